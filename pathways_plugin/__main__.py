@@ -1,0 +1,3 @@
+from pathways_plugin.cli.main import main
+
+main()

@@ -1,0 +1,93 @@
+"""Finds out what is at a target before jaxlib's client tries it.
+
+That client retries every failure in silence for two minutes, and waits for a silent peer forever.
+"""
+
+import socket
+import time
+
+from pathways_plugin import config, versions
+from pathways_plugin.address import Address, UnixAddress
+from pathways_plugin.client import rpc
+from pathways_plugin.errors import Code, SetupError, StatusError
+from pathways_plugin.log import logger
+from pathways_plugin.wire import messages
+
+_RETRY_SECONDS = 0.25
+_CONNECT_SECONDS = 1.5  # A host that drops packets is reported as promptly as one that refuses.
+_ANSWER_SECONDS = 5.0
+
+# Wide enough for any server. Whether it suits this jaxlib shows when that connects.
+_ANY_VERSION = messages.GetVersionRequest(
+    min_version={"protocol_version": 1},
+    max_version={"protocol_version": 2**20, "ifrt_serdes_version_number": 2**20},
+).SerializeToString()
+
+
+def wait_for_listener(server: Address, timeout: float) -> None:
+    deadline, attempts = time.monotonic() + timeout, 0
+    while problem := _try_to_connect(server, _CONNECT_SECONDS * min(attempts + 1, 4)):
+        if time.monotonic() >= deadline:
+            raise SetupError(
+                f"Nothing is listening at {server} ({problem}); gave up after {timeout:g} s. Start "
+                f"`pathways serve` there, or unset {config.TARGET} to use this machine's devices."
+            )
+        if not attempts:
+            logger.warning(
+                "nothing is listening at %s (%s); trying for up to %g s (%s)",
+                *(server, problem, timeout, config.CONNECTION_TIMEOUT),
+            )
+        attempts += 1
+        time.sleep(_RETRY_SECONDS)
+
+
+def _try_to_connect(server: Address, seconds: float) -> str | None:
+    try:
+        if isinstance(server, UnixAddress):
+            with socket.socket(socket.AF_UNIX) as sock:
+                sock.settimeout(seconds)
+                sock.connect(server.path)
+        else:
+            socket.create_connection((server.host, server.port), seconds).close()
+    except (OSError, UnicodeError) as error:
+        return getattr(error, "strerror", None) or str(error)
+    return None
+
+
+def check_server(server: Address, deadline: float) -> None:
+    """Raises unless a proxy server answers in plaintext. One that is starting may take a while."""
+    warned = False
+    while True:
+        seconds = max(min(deadline - time.monotonic(), _ANSWER_SECONDS), _RETRY_SECONDS)
+        error = _ask_version(server, seconds)
+        if error is None:
+            return
+        if error.code != Code.DEADLINE_EXCEEDED:
+            raise SetupError(
+                f"What listens at {server} is not a Pathways server, or not one that this client "
+                f"({versions.summary()}) can use in plaintext. Check the address. It said: {error}"
+            )
+        if time.monotonic() >= deadline:
+            raise SetupError(
+                f"{server} accepts connections but does not answer. Check that it is a Pathways "
+                f"server, or raise {config.CONNECTION_TIMEOUT} if it is slow to start."
+            )
+        if not warned:
+            logger.warning("%s accepts connections but has not answered; still waiting", server)
+            warned = True
+
+
+def speaks_plaintext(server: Address) -> bool:
+    return _ask_version(server, _ANSWER_SECONDS) is None
+
+
+def _ask_version(server: Address, seconds: float) -> StatusError | None:
+    try:
+        reply = rpc.call(server, messages.GET_VERSION, _ANY_VERSION, seconds)
+        if messages.GetVersionResponse.FromString(reply).version.protocol_version > 0:
+            return None
+    except StatusError as error:
+        return error
+    except messages.DecodeError:
+        pass
+    return StatusError(Code.UNKNOWN, "its answer has no protocol version")

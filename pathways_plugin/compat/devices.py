@@ -1,0 +1,95 @@
+"""The server's own JAX backend."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax._src import compiler
+from jax._src.lib import _jax, xla_client
+
+from pathways_plugin.specs import Attributes, Device, DType, Platform, Shape
+
+# What JAX reads from a client to decide how to lower, and from a device to lay out a mesh.
+_CLIENT_ATTRIBUTES = ("xla_version", "stablehlo_current_version", "pjrt_c_api_major_version",
+                      "pjrt_c_api_minor_version")  # fmt: skip
+_DEVICE_ATTRIBUTES = ("compute_capability", "coords", "core_on_chip", "core_count", "num_cores",
+                      "device_vendor", "device_memory_bytes_limit",
+                      "shared_memory_per_block_optin")  # fmt: skip
+
+
+def open_backend(platform: str | None, cpu_devices: int | None) -> Any:
+    """Starts the backend that plain JAX would pick, with none of a client program's settings."""
+    inherited = jax.config.jax_platforms or ""
+    jax.config.update("jax_platforms", platform or (None if "proxy" in inherited else inherited))
+    if platform or jax.config.read("jax_platform_name") == "proxy":
+        jax.config.update("jax_platform_name", "")
+    jax.config.update("jax_backend_target", "")
+    if cpu_devices is not None:
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
+    jax.config.update("jax_enable_x64", True)  # Or 64-bit uploads would be narrowed.
+    jax.config.update("jax_transfer_guard", "allow")
+    jax.config.update("jax_debug_nans", False)
+    jax.config.update("jax_debug_infs", False)
+    _jax.set_tracebacks_enabled(False)
+    return jax.devices()[0].client
+
+
+def describe(backend: Any) -> Platform:
+    devices = tuple(_describe_device(i, device) for i, device in enumerate(backend.local_devices()))
+    attributes = {
+        **_attributes(backend, _CLIENT_ATTRIBUTES),
+        "supports_executable_serialization": False,  # Turns JAX's own compile cache off.
+    }
+    return Platform(backend._raw_platform, backend.platform_version, devices, attributes)
+
+
+def _describe_device(index: int, device: Any) -> Device:
+    default = device.default_memory().kind
+    others = [memory.kind for memory in device.addressable_memories() if memory.kind != default]
+    return Device(
+        id=index,
+        platform=device.client._raw_platform,
+        kind=device.device_kind,
+        text=str(device),
+        # Orbax and Tunix read a device's host from its repr, in exactly this spelling.
+        description=f"{repr(device).removesuffix(')')},logical_task=0,slice_index=0)",
+        memory_kinds=(default, *others),
+        attributes={
+            **_attributes(device, _DEVICE_ATTRIBUTES),
+            "slice_index": 0,
+            "virtual_task_index": 0,
+            "colocation_id": index,
+        },
+    )
+
+
+def _attributes(owner: Any, names: Sequence[str]) -> Attributes:
+    return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
+
+
+def default_compile_options() -> bytes:
+    """Compile options that carry this process's XLA flags and library paths."""
+    return bytes(compiler.get_compile_options(1, 1).SerializeAsString())
+
+
+def default_layout(device: Any, dtype: DType, shape: Shape) -> str:
+    return str(device.client.get_default_layout(dtype, shape, device))
+
+
+def compiler_identity(backend: Any) -> bytes:
+    """Everything about this machine and its libraries that shapes compiled code."""
+    try:
+        topology = xla_client.get_topology_for_devices(backend.local_devices())
+        hardware = topology.fingerprint()
+    except jax.errors.JaxRuntimeError:
+        hardware = [device.device_kind for device in backend.local_devices()]
+    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+    return repr((jax.lib.__version__, backend.platform_version, hardware, flags)).encode()
+
+
+# Programs launched with one id run in order on CPU, where the default id is the thread's.
+set_launch_order_id = _jax.set_execution_stream_id
+
+# jaxlib parks the host memory of freed arrays until its next call.
+release_host_memory = _jax.collect_garbage

@@ -1,0 +1,179 @@
+"""Compiling on the server's own backend, and reading what the compiler made."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.interpreters import mlir
+from jax._src.lib import _jax, xla_client
+
+from pathways_plugin.errors import invalid
+from pathways_plugin.specs import TOKEN, ArraySpec, Signature
+
+Executable = Any
+Callbacks = Sequence[Callable[..., Any]]
+
+_ALIASES = re.compile(r"\{[\d, ]*\}: \((\d+), \{([\d, ]*)\}, m[a-z]+-alias\)")
+_COLLECTIVE = re.compile(r" (all-[a-z-]+|collective-[a-z-]+|reduce-scatter|ragged-all-to-all)\(")
+_MEMORY_STATS = (
+    *(
+        f"{where}{what}_size_in_bytes"
+        for where in ("", "host_")
+        for what in ("generated_code", "argument", "output", "alias", "temp")
+    ),
+    "peak_memory_in_bytes",
+    "total_allocation_bytes",
+    "indefinite_allocations",
+    "peak_unpadded_heap_bytes",
+)
+
+
+def parse(artifact: bytes) -> Any:
+    try:
+        return _jax.mlir.deserialize_portable_artifact(artifact, mlir.make_ir_context())
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        raise invalid(
+            f"The server's jaxlib {jax.lib.__version__} cannot read the program. If the client's "
+            f"is newer, install the same version on both sides. {error}"
+        ) from None
+
+
+def compile_module(
+    module: Any, options: bytes, devices: Sequence[Any], callbacks: Callbacks
+) -> Executable:
+    backend, device_list = devices[0].client, _jax.DeviceList(tuple(devices))
+    return backend.compile_and_load(module, device_list, _options(options, devices), callbacks)
+
+
+def deserialize(
+    data: bytes, options: bytes | None, devices: Sequence[Any], callbacks: Callbacks
+) -> Executable:
+    backend, device_list = devices[0].client, _jax.DeviceList(tuple(devices))
+    parsed = None if options is None else _options(options, devices)
+    return backend.deserialize_executable(data, device_list, parsed, callbacks)
+
+
+def _options(data: bytes, devices: Sequence[Any]) -> Any:
+    options = _jax.CompileOptions.ParseFromString(data)
+    ids = np.array([device.id for device in devices], np.int32)
+    options.device_assignment = _jax.DeviceAssignment.create(ids.reshape(options.num_replicas, -1))
+    return options
+
+
+class Compiled:
+    """Facts about an executable, from its optimised HLO."""
+
+    def __init__(self, executable: Executable, devices: tuple[int, ...]) -> None:
+        (module,) = executable.hlo_modules()
+        text = module.to_string()
+        shapes = xla_client.XlaComputation(module.as_serialized_hlo_module_proto()).program_shape()
+        parameters = [leaf for shape in shapes.parameter_shapes() for leaf in _leaves(shape)]
+        aliases = _ALIASES.findall(text.partition("\n")[0])
+        output_shardings = _shardings(executable.get_output_shardings())
+
+        self.text_bytes = len(text)
+        self.has_collectives = _COLLECTIVE.search(text) is not None
+        self.signature = Signature(
+            name=module.name,
+            devices=devices,
+            parameter_count=len(parameters),
+            outputs=_outputs(executable, _leaves(shapes.result_shape()), output_shardings, devices),
+            # Of the donated arguments, XLA consumes only those that it found an output for.
+            donated=tuple(sorted({int(in_tuple or number) for number, in_tuple in aliases})),
+            parameter_shardings=_serialized(_shardings(executable.get_parameter_shardings())),
+            output_shardings=_serialized(output_shardings),
+            parameter_layouts=_layouts(executable.get_parameter_layouts),
+            output_layouts=_layouts(executable.get_output_layouts),
+            memory_stats=_memory_stats(executable),
+            code_bytes=max(executable.size_of_generated_code_in_bytes(), 0),
+            fingerprint=executable.fingerprint,
+        )
+
+
+def _leaves(shape: Any) -> list[Any]:
+    return shape.tuple_shapes() if shape.is_tuple() else [shape]  # type: ignore[no-any-return]
+
+
+def _shardings(protos: list[Any] | None) -> list[Any] | None:
+    if protos is None:
+        return None
+    sharding = xla_client.HloSharding
+    return [sharding.v3_to_v2_sharding(sharding.from_proto(proto)) for proto in protos]
+
+
+def _serialized(shardings: list[Any] | None) -> tuple[bytes, ...] | None:
+    if shardings is None:
+        return None
+    return tuple(sharding.to_proto().SerializeToString() for sharding in shardings)
+
+
+def _outputs(
+    executable: Executable, shapes: list[Any], shardings: list[Any] | None, devices: tuple[int, ...]
+) -> tuple[ArraySpec, ...]:
+    default_kind = executable.local_devices()[0].default_memory().kind
+    kinds = _if_supported(executable.get_output_memory_kinds)
+    tilings = _serialized(shardings)
+    specs: dict[ArraySpec, ArraySpec] = {}
+    outputs = []
+    for index, shard in enumerate(shapes):
+        if shard.is_token():
+            spec = ArraySpec(TOKEN, (), (), devices, default_kind, b"")
+        else:
+            shape = shard_shape = tuple(shard.dimensions())
+            tiling = b"" if len(devices) == 1 else None
+            if shardings and tilings:
+                tiling = tilings[index]
+                if shardings[index].is_tiled():
+                    tiles = shardings[index].tile_assignment_dimensions()
+                    shape = tuple(n * count for n, count in zip(shard_shape, tiles, strict=False))
+            kind = kinds[0][index] if kinds else default_kind
+            spec = ArraySpec(shard.numpy_dtype(), shape, shard_shape, devices, kind, tiling)
+        outputs.append(specs.setdefault(spec, spec))
+    return tuple(outputs)
+
+
+def _if_supported(query: Callable[[], Any]) -> Any:
+    try:
+        return query()
+    except jax.errors.JaxRuntimeError as error:
+        if str(error).startswith("UNIMPLEMENTED"):
+            return None
+        raise
+
+
+def _layouts(query: Callable[[], Any]) -> tuple[bytes, ...] | None:
+    layouts = _if_supported(query)
+    if layouts is None:
+        return None
+    return tuple(layout._xla_layout().__getstate__()[0] for layout in layouts)
+
+
+def _memory_stats(executable: Executable) -> dict[str, int | bytes] | None:
+    stats = _if_supported(executable.get_compiled_memory_stats)
+    if stats is None:
+        return None
+    figures = {name: getattr(stats, name) for name in _MEMORY_STATS if hasattr(stats, name)}
+    return {**figures, "serialized_buffer_assignment": stats.serialized_buffer_assignment_proto}
+
+
+class Completion:
+    """The end of one execution, with the two methods of an array that waiting needs."""
+
+    def __init__(self, token: Any) -> None:
+        self.block_until_ready = token.block_until_ready
+
+    def is_ready(self) -> bool:
+        return False  # jaxlib can only wait for a token.
+
+
+def execute(
+    executable: Executable, arguments: list[Any], handlers: list[Any], with_completion: bool
+) -> list[Any]:
+    """The outputs, and after them the completion if it was asked for."""
+    results = executable.execute_sharded(arguments, with_completion)
+    outputs: list[Any] = results.consume_with_handlers(handlers)
+    if with_completion:
+        outputs.append(Completion(results.consume_token()))
+    return outputs

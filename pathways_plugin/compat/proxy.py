@@ -1,0 +1,34 @@
+"""JAX's table of backends, and jaxlib's proxy client."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax._src import xla_bridge
+from jax._src.lib import ifrt_proxy
+
+NAME = "proxy"
+
+
+def register(factory: Callable[[], Any]) -> None:
+    # With JAX_PLATFORMS unset JAX tries every factory, and ours must be able to decline in silence.
+    xla_bridge.register_backend_factory(NAME, factory, priority=-1, fail_quietly=True)
+
+
+def selected_platforms() -> list[str]:
+    return (jax.config.jax_platforms or "").split(",")  # type: ignore[no-any-return]
+
+
+def configured_target() -> str:
+    return jax.config.read("jax_backend_target") or ""
+
+
+def configured_cpu_devices() -> int:
+    """Negative when unset."""
+    return int(jax.config.jax_num_cpu_devices)
+
+
+def get_client(url: str, retry_seconds: int) -> Any:
+    options = ifrt_proxy.ClientConnectionOptions()
+    options.connection_timeout_in_seconds = retry_seconds
+    return ifrt_proxy.get_client(url, options)

@@ -1,0 +1,99 @@
+"""Moving and regrouping the shards of the server's own arrays.
+
+Only the client needs to know which part of an array a shard is. So a value here is labelled as if
+each shard were a replica, which holds for every kind of sharding, and jaxlib never reads the label.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import core
+from jax._src.array import ArrayImpl
+from jax._src.lib import _jax, xla_client
+from jax._src.sharding_impls import GSPMDSharding
+
+from pathways_plugin.specs import TOKEN, ArraySpec, DType, HostArray, Shape
+
+Value = Any  # A jax.Array on the server's own backend.
+
+_REMEMBERED_LABELS = 4096
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Label:
+    aval: Any
+    sharding: Any
+    devices: list[Any]
+
+
+class Shards:
+    def __init__(self, devices: Sequence[Any]) -> None:
+        self._devices = devices
+        self._labels = functools.lru_cache(_REMEMBERED_LABELS)(self._make_label)
+
+    def put(self, spec: ArraySpec, parts: Sequence[HostArray]) -> Value:
+        """On CPU the result shares the memory of each part that is dense and aligned."""
+        if any(part is not parts[0] for part in parts):
+            return self.join(spec, [self.put(spec.shard(i), [p]) for i, p in enumerate(parts)])
+        label = self._label(spec)
+        return _jax.batched_device_put(label.aval, label.sharding, parts, label.devices)
+
+    def join(self, spec: ArraySpec, shards: list[Value]) -> Value:
+        if len(shards) == 1:
+            return shards[0]
+        label = self._label(spec)
+        return ArrayImpl(label.aval, label.sharding, shards, True, _skip_checks=True)
+
+    def split(self, value: Value) -> list[Value]:
+        return value._arrays  # type: ignore[no-any-return]
+
+    def copy(self, value: Value, spec: ArraySpec, may_share: bool) -> Value:
+        sharding = self._label(spec).sharding
+        semantics = _jax.ArrayCopySemantics
+        return _jax.batched_copy_array_to_devices_with_sharding(
+            [value],
+            [sharding._internal_device_list],
+            [sharding],
+            [semantics.REUSE_INPUT if may_share else semantics.ALWAYS_COPY],
+        )[0]
+
+    def reshard(self, value: Value, source: ArraySpec, target: ArraySpec) -> Value:
+        aval = core.ShapedArray(source.shape, source.dtype)
+        whole = ArrayImpl(aval, self._sharding(source), self.split(value), True, _skip_checks=True)
+        return jax.device_put(whole, self._sharding(target), may_alias=False)
+
+    def fetch(self, value: Value) -> HostArray:
+        """The first shard. It waits for the value, and on CPU gives a view of it."""
+        # jaxlib keeps the host copy on the array that was read, so read a throwaway.
+        return value.clone()._single_device_array_to_np_array_did_copy()[0]  # type: ignore[no-any-return]
+
+    def result_handler(self, spec: ArraySpec) -> Any:
+        label = self._label(spec)
+        return _jax.array_result_handler(label.aval, label.sharding, True, *_skip_checks())
+
+    def _label(self, spec: ArraySpec) -> _Label:
+        return self._labels(spec.dtype, spec.shard_shape, spec.devices, spec.memory_kind)
+
+    def _make_label(self, dtype: DType, shape: Shape, ids: tuple[int, ...], kind: str) -> _Label:
+        devices = [self._devices[i] for i in ids]
+        if dtype == TOKEN:
+            dtype, shape = np.dtype(np.bool_), (0,)
+        sharding = GSPMDSharding(devices, xla_client.HloSharding.replicate(), memory_kind=kind)
+        return _Label(core.ShapedArray(shape, dtype), sharding, devices)
+
+    def _sharding(self, spec: ArraySpec) -> Any:
+        tiling = xla_client.OpSharding()
+        tiling.ParseFromString(spec.tiling)
+        devices = [self._devices[i] for i in spec.devices]
+        return GSPMDSharding(devices, tiling, memory_kind=spec.memory_kind)
+
+
+@functools.cache
+def _skip_checks() -> tuple[bool, ...]:
+    """Result handlers compare shards with the label in jaxlib 0.10, unless told not to."""
+    return (True,) if "_skip_checks" in (inspect.getdoc(_jax.array_result_handler) or "") else ()

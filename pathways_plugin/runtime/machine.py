@@ -1,0 +1,117 @@
+"""This process's devices, shared by all sessions."""
+
+import dataclasses
+import hashlib
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from pathways_plugin.compat import client_calls, devices, executables, kernels
+from pathways_plugin.compat.shards import Shards
+from pathways_plugin.errors import Code, StatusError, as_status
+from pathways_plugin.runtime.cache import ProgramCache, Recipe
+from pathways_plugin.runtime.program import Program
+from pathways_plugin.runtime.stand_ins import ClientFunctions, StandIns
+from pathways_plugin.specs import DType, Shape
+
+_MISSING_TARGET = ("No FFI handler registered", "No registered implementation for")
+_PRELOAD_ADVICE = (
+    " Custom calls run on the server, so it has to import the module that registers this one: "
+    "start it with `pathways serve --preload MODULE`, or set PATHWAYS_PRELOAD=MODULE for an "
+    "embedded server."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    module: bytes  # A StableHLO portable artifact.
+    options: bytes  # An xla.CompileOptionsProto.
+    devices: tuple[int, ...]
+
+
+class Machine:
+    def __init__(self, backend: Any, cache: ProgramCache) -> None:
+        self.platform = devices.describe(backend)
+        self.default_options = devices.default_compile_options()
+        self.cache = cache
+        self._devices = backend.local_devices()
+        self._identity = devices.compiler_identity(backend)
+        self._launch_locks = [threading.Lock() for _ in self._devices]
+        self.shards = Shards(self._devices)
+
+    def launch_order(self, ids: Iterable[int]) -> "_Together":
+        """Hold this while starting a program on several devices.
+
+        Any two such programs then start in the same order on every device that they share, so
+        their collectives cannot wait for each other.
+        """
+        return _Together([self._launch_locks[i] for i in sorted(ids)])
+
+    def compile(self, source: Source, client: ClientFunctions) -> Program:
+        """Blocks for as long as the compiler takes."""
+        kernels.load_those_named_in(source.module)
+        module = calls = stand_ins = None
+        if client_calls.may_be_in(source.module):
+            module = executables.parse(source.module)
+            calls = client_calls.ClientCalls(module, client.call_compiler_hook)
+            if calls.callback_results:
+                stand_ins = StandIns(client, calls.callback_results)
+        callbacks = stand_ins.callables() if stand_ins else []
+        targets = [self._devices[i] for i in source.devices]
+
+        def compile_program() -> Program:
+            parsed = module or executables.parse(source.module)
+            try:
+                executable = executables.compile_module(parsed, source.options, targets, callbacks)
+            except Exception as error:
+                raise _with_advice(as_status(error)) from None
+            return self._program(executable, source.devices, stand_ins)
+
+        def load(data: bytes) -> Program:
+            executable = executables.deserialize(data, source.options, targets, callbacks)
+            return self._program(executable, source.devices, stand_ins)
+
+        if calls and calls.hooks:  # The result depends on code in the client.
+            return self.cache.bypass(compile_program)
+        return self.cache.get(Recipe(self._key(source), compile_program, load, not callbacks))
+
+    def deserialize(self, data: bytes, options: bytes | None, ids: tuple[int, ...]) -> Program:
+        kernels.load_those_named_in(data)
+        executable = executables.deserialize(data, options, [self._devices[i] for i in ids], [])
+        return self._program(executable, ids, None)
+
+    def default_layout(self, device: int, dtype: DType, shape: Shape) -> str:
+        return devices.default_layout(self._devices[device], dtype, shape)
+
+    def memory_stats(self, device: int) -> dict[str, int] | None:
+        return self._devices[device].memory_stats()  # type: ignore[no-any-return]
+
+    def host_memory_bytes(self) -> int:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    def _program(self, executable: Any, ids: tuple[int, ...], calls: StandIns | None) -> Program:
+        return Program(executable, ids, self.shards, self.launch_order(ids), calls)
+
+    def _key(self, source: Source) -> str:
+        parts = (self._identity, source.module, source.options, repr(source.devices).encode())
+        return hashlib.sha256(b"".join(hashlib.sha256(p).digest() for p in parts)).hexdigest()
+
+
+class _Together:
+    def __init__(self, locks: list[threading.Lock]) -> None:
+        self._locks = locks
+
+    def __enter__(self) -> None:
+        for lock in self._locks:
+            lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        for lock in self._locks:
+            lock.release()
+
+
+def _with_advice(error: StatusError) -> StatusError:
+    if any(text in error.message for text in _MISSING_TARGET):
+        return StatusError(Code.FAILED_PRECONDITION, error.message + _PRELOAD_ADVICE)
+    return error

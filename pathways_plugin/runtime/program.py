@@ -1,0 +1,54 @@
+"""A compiled program on this machine's devices."""
+
+import contextlib
+from typing import Any
+
+from pathways_plugin.compat import executables
+from pathways_plugin.compat.shards import Shards
+from pathways_plugin.runtime.stand_ins import StandIns
+from pathways_plugin.specs import Attributes
+
+# What an executable takes beyond its code and its HLO.
+_OVERHEAD_BYTES = 2**18
+
+
+class Program:
+    def __init__(
+        self,
+        executable: executables.Executable,
+        devices: tuple[int, ...],
+        shards: Shards,
+        launch_order: contextlib.AbstractContextManager[None],
+        stand_ins: StandIns | None,
+    ) -> None:
+        compiled = executables.Compiled(executable, devices)
+        self.signature = compiled.signature
+        self.estimated_bytes = _OVERHEAD_BYTES + compiled.text_bytes + self.signature.code_bytes
+        self._executable = executable
+        self._launch_order = launch_order if len(devices) > 1 else None
+        handlers = {spec: shards.result_handler(spec) for spec in set(self.signature.outputs)}
+        self._handlers = [handlers[spec] for spec in self.signature.outputs]
+        self._stand_ins = stand_ins if len(devices) > 1 and compiled.has_collectives else None
+
+    def launch(self, arguments: list[Any], with_completion: bool) -> list[Any]:
+        """Starts the program. This blocks when XLA runs it inline, or has too many in flight."""
+        if self._launch_order is None:
+            return executables.execute(self._executable, arguments, self._handlers, with_completion)
+        with self._launch_order:
+            if self._stand_ins is None:
+                return executables.execute(
+                    self._executable, arguments, self._handlers, with_completion
+                )
+            with self._stand_ins.failing_at_the_end():
+                outputs = executables.execute(self._executable, arguments, self._handlers, True)
+                outputs[-1].block_until_ready()
+            return outputs if with_completion else outputs[:-1]
+
+    def cost_analysis(self) -> Attributes:
+        return dict(self._executable.cost_analysis())
+
+    def text(self) -> str:
+        return str(self._executable.get_hlo_text())
+
+    def serialize(self) -> bytes:
+        return bytes(self._executable.serialize())

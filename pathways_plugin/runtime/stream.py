@@ -1,0 +1,189 @@
+"""What one session asks of the devices, in terms of whole arrays.
+
+No method waits or needs an answer: results exist at once as `Array`s, and a failure reaches whoever
+reads them. Dropping the last reference to an array frees it.
+"""
+
+import concurrent.futures
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+from pathways_plugin.compat import devices
+from pathways_plugin.errors import StatusError, as_status
+from pathways_plugin.runtime.arrays import Array, Buffer
+from pathways_plugin.runtime.jobs import Job, JobQueue
+from pathways_plugin.runtime.machine import Machine
+from pathways_plugin.runtime.program import Program
+from pathways_plugin.specs import TOKEN, ArraySpec, HostArray
+
+OnEnd = Callable[[StatusError | None], None]
+
+# The backlog is counted in bytes: those uploaded for programs that have not started, and a nominal
+# size for each job, which makes the limit about a thousand programs.
+BACKLOG_LIMIT = 2**30
+_PROGRAM_COST, _OUTPUT_COST, _JOB_COST = 2**20, 2**12, 2**15
+
+# jaxlib can only wait for a result by blocking, so each unfinished read takes a thread.
+_WAITING_THREADS = 64
+_SMALL_FETCH_BYTES = 2**20
+
+_COMPLETION = ArraySpec(TOKEN, (), (), (0,), "", None)
+_stream_ids = itertools.count(1)
+
+
+class Stream:
+    def __init__(self, machine: Machine, backlog_limit: int = BACKLOG_LIMIT) -> None:
+        self._machine = machine
+        self._shards = machine.shards
+        # Several threads take turns to launch, and XLA has to see them as one.
+        in_order = functools.partial(devices.set_launch_order_id, next(_stream_ids))
+        self.jobs = JobQueue(backlog_limit, in_order)
+        self._waiters = concurrent.futures.ThreadPoolExecutor(_WAITING_THREADS, "wait")
+        self._bytes_for_next_program = 0
+
+    def put(
+        self, spec: ArraySpec, uploads: Sequence[Job], parts: Callable[[], Sequence[HostArray]]
+    ) -> Array:
+        """`parts` gives the data of each shard, once the jobs in `uploads` have finished."""
+        result = Array(spec, Job(_JOB_COST))
+
+        def action() -> None:
+            result.value = self._shards.put(spec, parts())
+
+        result.job.action = action
+        self._bytes_for_next_program += spec.shard_bytes * len(uploads)
+        self.jobs.submit(result.job, uploads)
+        return result
+
+    def regroup(self, spec: ArraySpec, picks: Sequence[tuple[Array, int]]) -> Array:
+        """An array made of the given shards of others, whose memory it shares."""
+        if len(picks) == 1 and picks[0][0].spec == spec:
+            picks[0][0].identify_buffers()
+            return picks[0][0]
+
+        def shard(source: Array, index: int) -> object:
+            whole = len(source.spec.devices) == 1
+            return source.value if whole else self._shards.split(source.value)[index]
+
+        sources = [source for source, _ in picks]
+        result = self._derive(
+            spec, sources, lambda: self._shards.join(spec, [shard(*pick) for pick in picks])
+        )
+        result.buffers = tuple([source.buffers[index] for source, index in picks])
+        return result
+
+    def copy(self, source: Array, spec: ArraySpec, may_share: bool) -> Array:
+        """Shard i goes to device i. With `may_share`, one that is there already is not copied."""
+        result = self._derive(
+            spec, [source], lambda: self._shards.copy(source.value, spec, may_share)
+        )
+        if may_share and spec.memory_kind == source.spec.memory_kind:
+            moves = zip(source.buffers, source.spec.devices, spec.devices, strict=True)
+            result.buffers = tuple([buffer if a == b else Buffer() for buffer, a, b in moves])
+        return result
+
+    def reshard(self, source: Array, spec: ArraySpec) -> Array:
+        def make() -> object:
+            with self._machine.launch_order({*source.spec.devices, *spec.devices}):
+                return self._shards.reshard(source.value, source.spec, spec)
+
+        return self._derive(spec, [source], make)
+
+    def execute(
+        self, program: Program, arguments: list[Array], with_completion: bool, in_order: bool = True
+    ) -> list[Array]:
+        """The outputs and, if asked for, one more array that is ready when the program ends."""
+        signature = program.signature
+        cost = _PROGRAM_COST + _OUTPUT_COST * len(signature.outputs) + self._bytes_for_next_program
+        self._bytes_for_next_program = 0
+        job = Job(cost, in_order)
+        results = [Array(spec, job) for spec in signature.outputs]
+        if with_completion:
+            results.append(Array(_COMPLETION, job))
+
+        def action() -> None:
+            values = program.launch([argument.value for argument in arguments], with_completion)
+            for result, value in zip(results, values):  # noqa: B905 (a keyword slows this down)
+                result.value = value
+
+        job.action = action
+        readers = [
+            reader
+            for index in signature.donated
+            for buffer in arguments[index].buffers
+            for reader in buffer.readers.copy()
+        ]
+        if not in_order:
+            self._note_reader(job, arguments, None)
+        self.jobs.submit(job, {argument.job for argument in arguments}, readers)
+        return results
+
+    def when_ready(self, arrays: Sequence[Array], on_end: OnEnd) -> None:
+        def wait() -> None:
+            for array in arrays:
+                array.value.block_until_ready()
+
+        self._read(arrays, wait, on_end, quick=True)
+
+    def fetch(self, array: Array, receive: Callable[[HostArray], None], on_end: OnEnd) -> None:
+        """Hands the first shard to `receive`."""
+        quick = array.spec.shard_bytes <= _SMALL_FETCH_BYTES
+        self._read([array], lambda: receive(self._shards.fetch(array.value)), on_end, quick)
+
+    def close(self) -> None:
+        self.jobs.close()
+        self._waiters.shutdown(wait=False)
+
+    def _derive(self, spec: ArraySpec, sources: list[Array], make: Callable[[], object]) -> Array:
+        result = Array(spec, Job(_JOB_COST))
+
+        def action() -> None:
+            result.value = make()
+
+        result.job.action = action
+        self._note_reader(result.job, sources, None)
+        self.jobs.submit(result.job, {source.job for source in sources})
+        return result
+
+    def _read(
+        self, arrays: Sequence[Array], read: Callable[[], None], on_end: OnEnd, quick: bool
+    ) -> None:
+        job = Job(_JOB_COST)
+
+        def read_elsewhere() -> None:
+            try:
+                read()
+            except Exception as error:
+                self.jobs.finish(job, as_status(error))
+            else:
+                self.jobs.finish(job)
+            self.jobs.run()
+
+        def action() -> bool:
+            if quick and all(_is_ready(array) for array in arrays):
+                read()
+                return False
+            self._waiters.submit(read_elsewhere)
+            return True
+
+        job.action = action
+        self._note_reader(job, arrays, on_end)
+        self.jobs.submit(job, {array.job for array in arrays})
+
+    def _note_reader(self, job: Job, arrays: Sequence[Array], on_end: OnEnd | None) -> None:
+        buffers = [buffer for array in arrays for buffer in array.identify_buffers()]
+        for buffer in buffers:
+            buffer.readers.add(job)
+
+        def end(error: StatusError | None) -> None:
+            for buffer in buffers:
+                buffer.readers.discard(job)
+            if on_end:
+                on_end(error)
+
+        job.on_end = end
+
+
+def _is_ready(array: Array) -> bool:
+    return bool(array.value.is_ready())

@@ -1,0 +1,1 @@
+"""The front door: transport, sessions and their handle tables."""

@@ -1,0 +1,136 @@
+"""A session's uploads and downloads, which travel beside its requests on another connection."""
+
+import threading
+import time
+
+import numpy as np
+
+from pathways_plugin.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.runtime.jobs import Job, JobQueue
+from pathways_plugin.wire.host_data import Bytes
+
+# How long a request waits for its upload while no byte of any upload arrives. It outlasts a short
+# outage of the link.
+UPLOAD_PATIENCE_SECONDS = 60.0
+
+# XLA's CPU backend adopts memory with this alignment instead of copying it.
+_ALIGNMENT = 64
+_SMALL_BYTES = 4096
+
+
+class Upload:
+    """Its `job` finishes when the data is whole or has failed. The request may come first."""
+
+    def __init__(self) -> None:
+        self.job = Job()
+        self.data = memoryview(b"")
+        self.size: int | None = None  # Known once the transfer has begun.
+        self.received = 0
+        self.claimed = False
+        self.ended = False
+
+
+class HostBuffers:
+    def __init__(self, jobs: JobQueue, patience: float) -> None:
+        self._jobs = jobs
+        self._patience = patience
+        self._lock = threading.Lock()
+        self._uploads: dict[int, Upload] = {}
+        self._last_progress = 0.0
+        self._closed = threading.Event()
+        self._watcher: threading.Thread | None = None
+        self.downloads: dict[int, Bytes] = {}
+
+    def claim(self, handle: int) -> Upload:
+        """The upload that a request names. It leaves the table once both have come."""
+        with self._lock:
+            upload = self._uploads.get(handle) or Upload()
+            if upload.claimed:
+                raise invalid(f"The upload {handle} is already promised to another request.")
+            upload.claimed = True
+            if upload.ended:
+                del self._uploads[handle]
+                return upload
+            self._uploads[handle] = upload
+            self._last_progress = time.monotonic()
+            if self._watcher is None:
+                self._watcher = threading.Thread(target=self._watch, name="uploads", daemon=True)
+                self._watcher.start()
+        return upload
+
+    def begin(self, handle: int, size: int) -> Upload:
+        with self._lock:
+            upload = self._uploads.setdefault(handle, Upload())
+            if upload.size is not None:
+                raise StatusError(Code.ALREADY_EXISTS, f"The upload {handle} was sent before.")
+            upload.size = size
+        try:
+            upload.data = _allocate(size)
+        except (MemoryError, ValueError):
+            # A refused upload ends the client's whole session, so only its array fails.
+            message = f"The server has no host memory for an upload of {size} bytes."
+            self.end(handle, upload, StatusError(Code.RESOURCE_EXHAUSTED, message))
+        return upload
+
+    def write(self, upload: Upload, chunk: Bytes) -> None:
+        start = upload.received
+        upload.received = end = start + len(chunk)
+        self._last_progress = time.monotonic()
+        data = upload.data
+        if end <= len(data):
+            data[start:end] = chunk
+
+    def end(self, handle: int, upload: Upload, error: StatusError | None) -> None:
+        with self._lock:
+            if upload.ended:
+                return
+            upload.ended = True
+            if upload.claimed:
+                del self._uploads[handle]
+        if error:
+            upload.data = memoryview(b"")
+        self._jobs.finish(upload.job, error and as_status(error))
+
+    def discard(self, handle: int) -> None:
+        """Drops a download that was read, or an upload that no request will claim."""
+        if self.downloads.pop(handle, None) is None:
+            with self._lock:
+                upload = self._uploads.get(handle)
+                if upload and not upload.claimed:
+                    upload.claimed = True
+                    if upload.ended:
+                        del self._uploads[handle]
+
+    def bytes_held(self) -> int:
+        uploads = sum(len(upload.data) for upload in self._uploads.copy().values())
+        return uploads + sum(map(len, self.downloads.copy().values()))
+
+    def close(self) -> None:
+        self._closed.set()
+        for handle, upload in self._uploads.copy().items():
+            self.discard(handle)
+            self.end(handle, upload, StatusError(Code.CANCELLED, "The session has ended."))
+        self.downloads.clear()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(self._patience / 4):
+            if time.monotonic() - self._last_progress > self._patience:
+                self._give_up()
+
+    def _give_up(self) -> None:
+        for handle, upload in self._uploads.copy().items():
+            if upload.claimed:
+                message = (
+                    f"An array's data never came: nothing of the upload {handle} arrived for "
+                    f"{self._patience:g} s. Check the link to the server, and put the array again."
+                )
+                self.end(handle, upload, StatusError(Code.ABORTED, message))
+        self._jobs.run()
+
+
+def _allocate(size: int) -> memoryview:
+    if size <= _SMALL_BYTES:
+        return memoryview(bytearray(size))
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    return block[start : start + size].data

@@ -1,0 +1,22 @@
+"""Gives the host memory of freed arrays back to the system."""
+
+import ctypes
+import gc
+import threading
+
+from pathways_plugin.compat import devices
+
+_DELAY_SECONDS = 0.2  # Lets an ended session's queued work fail first.
+
+
+def release_soon() -> None:
+    timer = threading.Timer(_DELAY_SECONDS, _release)
+    timer.daemon = True
+    timer.start()
+
+
+def _release() -> None:
+    gc.collect()
+    devices.release_host_memory()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+        trim(0)

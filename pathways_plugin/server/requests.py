@@ -1,0 +1,92 @@
+"""The one table from each kind of request to its handler."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pathways_plugin.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.server import array_requests as arrays
+from pathways_plugin.server import program_requests as programs
+from pathways_plugin.server.replies import body
+from pathways_plugin.server.session import Session
+from pathways_plugin.wire import extensions, handshake, messages
+
+# A handler replies exactly once, now or later, or raises without having replied.
+Handler = Callable[[Session, int, Any], None]
+
+
+def _init(session: Session, op_id: int, request: Any) -> None:
+    extras = {
+        extensions.VERSION_ATTRIBUTE: extensions.VERSION,
+        extensions.SESSION_ATTRIBUTE: session.id,
+    }
+    response = handshake.init_response(session.host.machine.platform, session.id, extras)
+    session.replies.succeed(op_id, body(init_response=response))
+
+
+HANDLERS: dict[str, Handler] = {
+    "init_request": _init,
+    "make_array_from_host_buffer_request": arrays.make_array,
+    "make_arrays_from_host_buffer_shards_request": arrays.make_arrays,
+    "make_error_arrays_request": arrays.make_error_arrays,
+    "assemble_array_from_single_device_arrays_request": arrays.assemble,
+    "disassemble_into_single_device_arrays_request": arrays.disassemble,
+    "fully_replicated_shard_request": arrays.first_shard,
+    "copy_arrays_request": arrays.copy,
+    "remap_arrays_request": arrays.remap_shards,
+    "reshard_arrays_request": arrays.reshard,
+    "copy_to_host_buffer_request": arrays.copy_to_host,
+    "check_value_ready_request": arrays.check_ready,
+    "is_array_deleted_request": arrays.is_deleted,
+    "delete_array_request": arrays.delete,
+    "destruct_array_request": arrays.destruct,
+    "compile_request": programs.compile_program,
+    "deserialize_loaded_executable_request": programs.deserialize,
+    "loaded_executable_metadata_request": programs.metadata,
+    "loaded_executable_cost_analysis_request": programs.cost_analysis,
+    "loaded_executable_human_readable_program_text_request": programs.text,
+    "loaded_executable_execute_request": programs.execute,
+    "loaded_executable_fetch_execute_result_request": programs.await_completion,
+    "loaded_executable_destruct_request": programs.destruct,
+    "check_future_request": programs.check_future,
+    "get_default_device_assignment_request": programs.default_assignment,
+    "get_default_layout_request": programs.default_layout,
+}
+
+REFUSED = {
+    "bitcast_arrays_request": "nothing in jaxlib sends it",
+    "cancel_execution_request": "nothing in jaxlib sends it",
+    "hash_values_request": "nothing in jaxlib sends it",
+    "loaded_executable_delete_request": "it is deprecated, and jaxlib no longer sends it",
+    "loaded_executable_is_deleted_request": "it is deprecated, and jaxlib no longer sends it",
+    "loaded_executable_mpmd_metadata_request": "it only follows an MPMD compile",
+    "loaded_executable_mpmd_cost_analysis_request": "it only follows an MPMD compile",
+    "loaded_host_callback_poll_request": "no open-source jaxlib can run such a callback",
+    "loaded_host_callback_return_request": "no open-source jaxlib can run such a callback",
+}
+
+_parse = messages.Request.FromString
+
+
+def handle(session: Session, data: bytes) -> None:
+    """Raises only if the request is so broken that it cannot be answered."""
+    try:
+        request = _parse(data)
+    except messages.DecodeError as error:
+        op_id = messages.Envelope.FromString(data).request_metadata.op_id
+        session.replies.fail(op_id, invalid(f"The request does not parse: {error}"))
+        return
+    metadata = request.request_metadata
+    op_id = metadata.op_id
+    if context := metadata.user_context_id:
+        session.replies.release_context(context)
+    kind = request.WhichOneof("request")
+    try:
+        if handler := HANDLERS.get(kind):
+            handler(session, op_id, getattr(request, kind))
+        else:
+            reason = REFUSED.get(kind, "it is empty, or newer than this server")
+            raise StatusError(Code.UNIMPLEMENTED, f"{kind or 'A request'} is refused: {reason}.")
+    except messages.DecodeError as error:
+        session.replies.fail(op_id, invalid(f"A part of the {kind} does not parse: {error}"))
+    except Exception as error:
+        session.replies.fail(op_id, as_status(error))

@@ -1,0 +1,107 @@
+"""One client's state. It has no transport: a request goes in, and its reply comes out now or later.
+
+One thread at a time calls `requests.handle`, which never waits, and then `run`, which may.
+"""
+
+import concurrent.futures
+import dataclasses
+import itertools
+import secrets
+import time
+from collections.abc import Callable
+
+from pathways_plugin.errors import StatusError, as_status
+from pathways_plugin.runtime.arrays import Array
+from pathways_plugin.runtime.machine import Machine
+from pathways_plugin.runtime.program import Program
+from pathways_plugin.runtime.stream import BACKLOG_LIMIT, Stream
+from pathways_plugin.server.array_table import ArrayTable
+from pathways_plugin.server.callback_channel import CallbackChannel
+from pathways_plugin.server.host_buffers import UPLOAD_PATIENCE_SECONDS, HostBuffers
+from pathways_plugin.server.replies import Replies, Send
+from pathways_plugin.specs import Attributes
+from pathways_plugin.wire.arrays import SpecReader
+
+# Handles from here on are ours to give out. The first two name futures that are always ready: the
+# client asks after each, and the replies are numbered differently.
+DELETION_FUTURE, COMPILE_FUTURE, _FIRST_HANDLE = range(2**48, 2**48 + 3)
+
+_COMPILING_THREADS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    backlog: int = BACKLOG_LIMIT
+    upload_patience: float = UPLOAD_PATIENCE_SECONDS
+
+
+class Host:
+    """What all sessions share."""
+
+    def __init__(self, machine: Machine, limits: Limits) -> None:
+        self.machine = machine
+        self.limits = limits
+        self.specs = SpecReader(machine.platform.devices)
+        self.sessions: dict[int, Session] = {}
+        self.session_numbers = itertools.count(1)
+
+    def memory_stats(self, device: int) -> dict[str, int]:
+        """The platform's own figures, or else our accounts of the arrays that sessions hold."""
+        if stats := self.machine.memory_stats(device):
+            return stats
+        place = device, self.machine.platform.devices[device].memory_kinds[0]
+        in_use = sum(s.arrays.bytes_held()[place] for s in self.sessions.copy().values())
+        return {"bytes_in_use": in_use, "bytes_limit": self.machine.host_memory_bytes()}
+
+
+class Session:
+    def __init__(self, host: Host, send: Send) -> None:
+        # Host-buffer calls carry nothing but the id, so it is a secret. People see the number.
+        self.id = secrets.randbits(62) + 1
+        self.number = next(host.session_numbers)
+        self.started = time.monotonic()
+        self.host = host
+        self.replies = Replies(send)
+        self.stream = Stream(host.machine, host.limits.backlog)
+        self.run = self.stream.jobs.run
+        self.arrays = ArrayTable()
+        self.programs: dict[int, Program] = {}
+        self.answers: dict[int, Attributes] = {}  # Of plugin programs that only ask a question.
+        self.completions: dict[int, Array | StatusError] = {}
+        self.host_buffers = HostBuffers(self.stream.jobs, host.limits.upload_patience)
+        self.callbacks = CallbackChannel(self.stream.jobs.make_room)
+        self._handles = itertools.count(_FIRST_HANDLE)
+        self._helpers = concurrent.futures.ThreadPoolExecutor(_COMPILING_THREADS, "compile")
+        self.closed = False
+        host.sessions[self.id] = self
+
+    def new_handles(self, count: int) -> list[int]:
+        return list(itertools.islice(self._handles, count))
+
+    def reply_later(self, op_id: int, make_reply: Callable[[], bytes]) -> None:
+        """For slow work, such as compiling."""
+
+        def work() -> None:
+            try:
+                self.replies.succeed(op_id, make_reply())
+            except Exception as error:
+                self.replies.fail(op_id, as_status(error))
+            if self.closed:
+                self.programs.clear()
+
+        self._helpers.submit(work)
+
+    def bytes_held(self) -> int:
+        return self.arrays.bytes_held().total() + self.host_buffers.bytes_held()
+
+    def close(self) -> None:
+        """Frees everything. Call `run` afterwards, to fail the work that is still queued."""
+        self.closed = True
+        self.stream.close()
+        self.callbacks.close()
+        self.host_buffers.close()
+        self._helpers.shutdown(wait=False, cancel_futures=True)
+        self.arrays.clear()
+        self.programs.clear()
+        self.completions.clear()
+        del self.host.sessions[self.id]

@@ -1,0 +1,86 @@
+"""Descriptions of devices, arrays and programs, shared by the wire format and the runtime."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+Attributes = Mapping[str, str | bool | int | float | list[int]]
+Shape = tuple[int, ...]
+DType = np.dtype[Any]
+HostArray = np.ndarray[Any, Any]
+
+# Tokens order effects and hold no data. Numpy has no such type, so an empty record stands in.
+TOKEN: DType = np.dtype([])
+STRING: DType = np.dtypes.StringDType()
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    id: int
+    platform: str
+    kind: str
+    text: str  # str(device), by which Orbax finds a device again.
+    description: str  # repr(device)
+    memory_kinds: tuple[str, ...]  # The default comes first.
+    attributes: Attributes
+
+
+@dataclasses.dataclass(frozen=True)
+class Platform:
+    name: str  # "cuda" rather than "gpu": JAX picks lowering rules by it.
+    version: str
+    devices: tuple[Device, ...]
+    attributes: Attributes
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class ArraySpec:
+    """One shard of `shard_shape` on each of `devices`, in that order."""
+
+    dtype: DType
+    shape: Shape
+    shard_shape: Shape
+    devices: tuple[int, ...]
+    memory_kind: str
+    # A serialised xla.OpSharding (empty for replicated), or None when the client did not say
+    # which part of the array each shard is.
+    tiling: bytes | None
+
+    def shard(self, index: int) -> "ArraySpec":
+        shape, devices = self.shard_shape, (self.devices[index],)
+        return ArraySpec(self.dtype, shape, shape, devices, self.memory_kind, b"")
+
+    @property
+    def shard_bytes(self) -> int:
+        return math.prod(self.shard_shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        name = "token" if self.dtype == TOKEN else self.dtype.name
+        return f"{name}{list(self.shape)} on devices {list(self.devices)} in {self.memory_kind}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """What a compiled program takes and gives. Shardings and layouts are XLA's messages."""
+
+    name: str
+    devices: tuple[int, ...]
+    parameter_count: int
+    outputs: tuple[ArraySpec, ...]
+    donated: tuple[int, ...]
+    parameter_shardings: tuple[bytes, ...] | None
+    output_shardings: tuple[bytes, ...] | None
+    parameter_layouts: tuple[bytes, ...] | None
+    output_layouts: tuple[bytes, ...] | None
+    memory_stats: Mapping[str, int | bytes] | None
+    code_bytes: int
+    fingerprint: bytes | None
+
+
+def dtype_named(name: str) -> DType:
+    special = {"token": TOKEN, "string": STRING}
+    return special[name] if name in special else np.dtype(getattr(ml_dtypes, name, name))

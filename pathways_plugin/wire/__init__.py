@@ -1,0 +1,1 @@
+"""The protocol's messages and their conversions. No I/O happens here."""
