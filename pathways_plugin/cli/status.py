@@ -6,9 +6,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import grpc
+
 from pathways_plugin import address, config
-from pathways_plugin.client import rpc
-from pathways_plugin.errors import SetupError, StatusError
+from pathways_plugin.errors import SetupError
 from pathways_plugin.wire import messages
 
 _TIMEOUT_SECONDS = 10
@@ -21,10 +22,12 @@ def run(arguments: argparse.Namespace) -> None:
             f"Name a server, as in `pathways status localhost:29000`, or set {config.TARGET}."
         )
     server = address.parse(target, "The target")
+    options = [("grpc.enable_http_proxy", int(not server.is_local))]
     try:
-        reply = rpc.call(server, messages.STATUS, b"", _TIMEOUT_SECONDS)
-    except StatusError as error:
-        raise SetupError(f"No `pathways serve` answers at {server}. {error}") from None
+        with grpc.insecure_channel(str(server), options) as channel:
+            reply = channel.unary_unary(messages.STATUS)(b"", timeout=_TIMEOUT_SECONDS)
+    except grpc.RpcError as error:
+        raise SetupError(f"No `pathways serve` answers at {server}: {error.details()}") from None
     report = json.loads(messages.StatusReport.FromString(reply).json)
     print(json.dumps(report, indent=2) if arguments.json else _describe(report))
 

@@ -3,23 +3,40 @@
 from typing import Any
 
 from pathways_plugin import address, config
-from pathways_plugin.client import connect, embedded
+from pathways_plugin.client import connect, embedded, extras
 from pathways_plugin.compat import proxy
 from pathways_plugin.log import logger
 
 
 def make_client() -> Any:
-    if target := config.target(proxy.configured_target()):
-        server = address.parse(target, config.TARGET)
-        client = connect.to_target(server)
-        source = f"the server at {server}"
-    else:
-        cpu_devices = proxy.configured_cpu_devices()
-        shared = embedded.find(cpu_devices)
-        server = shared or embedded.Starting(cpu_devices).wait()
-        client = connect.in_plaintext(server)
-        source = "" if shared else f"an embedded server (set {config.TARGET} to use another)"
-    if source:
-        count = client.device_count()
-        logger.info("using %d %s device%s of %s", count, client.platform, "s" * (count > 1), source)
+    target = config.target(proxy.configured_target())
+    return _use_target(address.parse(target, config.TARGET)) if target else _use_embedded()
+
+
+def _use_target(server: address.Address) -> Any:
+    client = connect.to_target(server)
+    extras.switch_on(client, server)
+    _announce(client, f"the server at {server}")
+    if flags := config.xla_flags():
+        logger.warning(
+            "the server does not see this program's XLA_FLAGS (%s). Set them where `pathways serve` "
+            "runs, or pass them to jax.jit as compiler_options.",
+            ", ".join(flags),
+        )
     return client
+
+
+def _use_embedded() -> Any:
+    cpu_devices = proxy.configured_cpu_devices()
+    shared = embedded.find(cpu_devices)
+    server = shared or embedded.start(cpu_devices)
+    client = connect.in_plaintext(server)
+    extras.switch_on(client, server)
+    if not shared:
+        _announce(client, f"an embedded server (set {config.TARGET} to use another)")
+    return client
+
+
+def _announce(client: Any, source: str) -> None:
+    count = client.device_count()
+    logger.info("using %d %s device%s of %s", count, client.platform, "s" * (count > 1), source)

@@ -58,7 +58,7 @@ def _open(server: Address, environment: Mapping[str, str], retry_seconds: float)
             client.set_exception(error)
 
     # On a thread, because the call has no deadline and does not notice Ctrl-C.
-    with _environment(environment):
+    with _environment(environment), _quietly():
         threading.Thread(target=attempt, name="pathways-connect", daemon=True).start()
         try:
             return client.result(retry_seconds + _HANDSHAKE_SECONDS)
@@ -68,6 +68,17 @@ def _open(server: Address, environment: Mapping[str, str], retry_seconds: float)
             raise SetupError(
                 f"The server at {server} did not accept this client ({versions.summary()}): {error}"
             ) from None
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        # If a new JAX breaks this, `extras` says so, and the cost is two warnings.
+        with contextlib.suppress(ImportError, AttributeError):
+            from pathways_plugin.compat.patches import quiet
+
+            stack.enter_context(quiet.while_connecting())
+        yield
 
 
 @contextlib.contextmanager

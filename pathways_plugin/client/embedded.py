@@ -48,50 +48,45 @@ def find(cpu_devices: int) -> UnixAddress | None:
     return None
 
 
-class Starting:
-    """A server on its way up. It ends when this process does."""
+def start(cpu_devices: int) -> UnixAddress:
+    """Waits until a new server is ready. It ends when this process does."""
+    try:
+        folder = tempfile.mkdtemp(prefix=_prefix(os.getpid()), dir=_temporary_folders()[0])
+        pathlib.Path(folder, _SETTINGS).write_text(json.dumps(_settings(cpu_devices)))
+        output_pipe, pid = _spawn(folder, cpu_devices)
+    except OSError as error:
+        raise SetupError(f"The embedded server could not start: {error}") from None
+    try:
+        with open(output_pipe, errors="replace") as pipe:
+            output = pipe.read()
+    except BaseException:  # Ctrl-C
+        os.kill(pid, signal.SIGKILL)
+        _reap(pid, folder)
+        raise
+    path = os.path.join(folder, _SOCKET)
+    if not os.path.exists(path):
+        ending = _reap(pid, folder)
+        raise SetupError(f"The embedded server could not start ({ending}):\n{output.strip()}")
+    if output and sys.stderr:
+        sys.stderr.write(output)  # Whatever plain JAX would have said as it started.
+    atexit.register(_clean_up_if_dead, pid, folder)
+    return UnixAddress(path)
 
-    def __init__(self, cpu_devices: int) -> None:
-        try:
-            self._folder = tempfile.mkdtemp(
-                prefix=_prefix(os.getpid()), dir=_temporary_folders()[0]
-            )
-            pathlib.Path(self._folder, _SETTINGS).write_text(json.dumps(_settings(cpu_devices)))
-            self._output, self._pid = _spawn(self._folder, cpu_devices)
-        except OSError as error:
-            raise SetupError(f"The embedded server could not start: {error}") from None
 
-    def wait(self) -> UnixAddress:
-        try:
-            with open(self._output, errors="replace") as pipe:
-                output = pipe.read()
-        except BaseException:  # Ctrl-C
-            os.kill(self._pid, signal.SIGKILL)
-            self._reap()
-            raise
-        path = os.path.join(self._folder, _SOCKET)
-        if not os.path.exists(path):
-            raise SetupError(
-                f"The embedded server could not start ({self._reap()}):\n{output.strip()}"
-            )
-        if output and sys.stderr:
-            sys.stderr.write(output)  # Whatever plain JAX would have said as it started.
-        atexit.register(self._clean_up_if_dead, os.getpid())
-        return UnixAddress(path)
+def _reap(pid: int, folder: str) -> str:
+    try:
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    except ChildProcessError:  # The program reaps its own children.
+        code = 1
+    shutil.rmtree(folder, ignore_errors=True)
+    return f"exit status {code}" if code >= 0 else signal.Signals(-code).name
 
-    def _reap(self) -> str:
-        shutil.rmtree(self._folder, ignore_errors=True)
-        try:
-            code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-        except ChildProcessError:  # The program reaps its own children.
-            return "it exited"
-        return f"exit status {code}" if code >= 0 else signal.Signals(-code).name
 
-    def _clean_up_if_dead(self, owner: int) -> None:
-        """A live server removes its folder itself, after JAX's own exit handlers have used it."""
-        with contextlib.suppress(ChildProcessError):
-            if os.getpid() == owner and os.waitpid(self._pid, os.WNOHANG)[0]:
-                shutil.rmtree(self._folder, ignore_errors=True)
+def _clean_up_if_dead(pid: int, folder: str) -> None:
+    """A live server removes its folder itself, after JAX's own exit handlers have used it."""
+    with contextlib.suppress(ChildProcessError):  # In a fork, it is not our child.
+        if os.waitpid(pid, os.WNOHANG)[0]:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _spawn(folder: str, cpu_devices: int) -> tuple[int, int]:

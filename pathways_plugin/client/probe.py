@@ -3,11 +3,10 @@
 That client retries every failure in silence for two minutes, and waits for a silent peer forever.
 """
 
-import socket
 import time
 
 from pathways_plugin import config, versions
-from pathways_plugin.address import Address, UnixAddress
+from pathways_plugin.address import Address
 from pathways_plugin.client import rpc
 from pathways_plugin.errors import Code, SetupError, StatusError
 from pathways_plugin.log import logger
@@ -43,12 +42,7 @@ def wait_for_listener(server: Address, timeout: float) -> None:
 
 def _try_to_connect(server: Address, seconds: float) -> str | None:
     try:
-        if isinstance(server, UnixAddress):
-            with socket.socket(socket.AF_UNIX) as sock:
-                sock.settimeout(seconds)
-                sock.connect(server.path)
-        else:
-            socket.create_connection((server.host, server.port), seconds).close()
+        rpc.open_socket(server, seconds).close()
     except (OSError, UnicodeError) as error:
         return getattr(error, "strerror", None) or str(error)
     return None

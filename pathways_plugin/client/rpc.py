@@ -1,25 +1,143 @@
-"""Our own calls to a server, beside those of jaxlib's client."""
+"""Our own calls to a server from inside the user's process, beside those of jaxlib's client.
 
-import grpc
+These do not use grpcio. With a call open, it prints a message at each fork of a data loader, and
+leaves itself unusable in the child, where the program may want it.
+"""
 
-from pathways_plugin.address import Address
+import collections
+import contextlib
+import select
+import socket
+import threading
+import time
+import urllib.parse
+from collections.abc import Mapping
+from typing import Any
+
+import ngh2
+
+from pathways_plugin.address import Address, UnixAddress
 from pathways_plugin.errors import Code, StatusError
+from pathways_plugin.wire import framing
+
+_WINDOW_BYTES = 2**26
+_READ_BYTES = 2**16
 
 
-def channel(server: Address) -> grpc.Channel:
-    options = [
-        ("grpc.max_send_message_length", -1),
-        ("grpc.max_receive_message_length", -1),
-        ("grpc.enable_http_proxy", int(not server.is_local)),
-        # Or a new channel would inherit an old one's failure, and wait out its back-off.
-        ("grpc.use_local_subchannel_pool", 1),
-    ]
-    return grpc.insecure_channel(str(server), options)
+def open_socket(server: Address, timeout: float) -> socket.socket:
+    if not isinstance(server, UnixAddress):
+        sock = socket.create_connection((server.host, server.port), timeout)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return sock
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.settimeout(timeout)
+        sock.connect(server.path)
+    except OSError:
+        sock.close()
+        raise
+    return sock
 
 
 def call(server: Address, method: str, request: bytes, timeout: float) -> bytes:
-    with channel(server) as opened:
+    with contextlib.closing(Stream(server, method, {}, timeout)) as stream:
+        stream.send(request, last=True)
+        return stream.receive(timeout)
+
+
+class Stream:
+    """One call on a connection of its own. Any thread may send, and one at a time may receive."""
+
+    def __init__(
+        self, server: Address, method: str, metadata: Mapping[str, str], timeout: float
+    ) -> None:
         try:
-            return bytes(opened.unary_unary(method)(request, timeout=timeout))
-        except grpc.RpcError as error:
-            raise StatusError(Code[error.code().name], error.details() or "") from None
+            self._socket = open_socket(server, timeout)
+        except OSError as error:
+            raise StatusError(Code.UNAVAILABLE, str(error)) from None
+        self._socket.settimeout(None)
+        self._h2 = ngh2.Connection(ngh2.Role.CLIENT)
+        self._h2.initiate_connection({ngh2.Setting.INITIAL_WINDOW_SIZE: _WINDOW_BYTES})
+        self._h2.set_local_window_size(_WINDOW_BYTES)
+        headers = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "pathways"}
+        headers |= {"content-type": "application/grpc", "te": "trailers", **metadata}
+        self._id = self._h2.send_request([(k.encode(), v.encode()) for k, v in headers.items()])
+        self._messages: collections.deque[bytes] = collections.deque()
+        self._reader = framing.MessageReader(self._messages.append, framing.MAX_MESSAGE_BYTES)
+        self._ending: StatusError | None = None
+        self._changed = threading.Condition()  # Guards _h2.
+        # A thread of its own, because a reader that blocked in writing would stall both ends.
+        self._writer = threading.Thread(target=self._write, name="pathways-rpc", daemon=True)
+        self._writer.start()
+
+    def send(self, message: bytes, last: bool = False) -> None:
+        """Does nothing once the call has ended, which `receive` reports."""
+        with self._changed, contextlib.suppress(ngh2.NGH2Error):
+            self._h2.send_data(self._id, framing.prefix(len(message)) + message, end_stream=last)
+            self._changed.notify()
+
+    def receive(self, timeout: float | None = None) -> bytes:
+        deadline = timeout and time.monotonic() + timeout
+        while not self._messages:
+            if self._ending:
+                raise StatusError(self._ending.code, self._ending.message)
+            if deadline and not self._is_readable_by(deadline):
+                raise StatusError(Code.DEADLINE_EXCEEDED, f"no answer in {timeout:g} s")
+            try:
+                self._take_in(self._socket.recv(_READ_BYTES))
+            except (OSError, ngh2.NGH2Error) as error:
+                self._end(Code.UNAVAILABLE, f"the connection failed ({error})")
+        return self._messages.popleft()
+
+    def close(self) -> None:
+        self._end(Code.CANCELLED, "the call was closed")
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._writer.join()
+        self._socket.close()
+
+    def _is_readable_by(self, deadline: float) -> bool:
+        readable, seconds = select.poll(), deadline - time.monotonic()
+        readable.register(self._socket, select.POLLIN)
+        return seconds > 0 and bool(readable.poll(seconds * 1000))
+
+    def _take_in(self, data: bytes) -> None:
+        with self._changed:
+            self._h2.receive_data(data)
+            events = self._h2.events()
+            if self._h2.want_write:
+                self._changed.notify()
+        for event in events:
+            self._on_event(event)
+        if not data or data.startswith(b"HTTP/1"):
+            self._end(Code.UNAVAILABLE, "it answered in HTTP/1" if data else "it hung up")
+
+    def _on_event(self, event: Any) -> None:
+        if isinstance(event, ngh2.DataReceived):
+            self._reader.feed(event.data)
+        elif isinstance(event, ngh2.ResponseReceived | ngh2.TrailersReceived):
+            headers = dict(event.headers)
+            if (status := headers.get(b"grpc-status")) is not None:
+                code = next((code for code in Code if b"%d" % code == status), Code.UNKNOWN)
+                self._end(code, urllib.parse.unquote(headers.get(b"grpc-message", b"no message")))
+            elif not headers.get(b"content-type", b"").startswith(b"application/grpc"):
+                self._end(Code.UNAVAILABLE, "it does not speak gRPC")
+        elif isinstance(event, ngh2.ConnectionClosed):
+            self._end(Code.UNAVAILABLE, "it does not speak HTTP/2")
+        elif isinstance(event, ngh2.StreamClosed):
+            self._end(Code.UNAVAILABLE, "it reset the call")
+
+    def _end(self, code: Code, message: str) -> None:
+        with self._changed:
+            self._ending = self._ending or StatusError(code, message)
+            self._changed.notify()
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError, ngh2.NGH2Error):
+            while not self._ending:
+                with self._changed:
+                    data = self._h2.data_to_send(_WINDOW_BYTES)
+                    if not data and not self._ending:
+                        self._changed.wait()
+                if data:
+                    self._socket.sendall(data)

@@ -15,7 +15,6 @@ from pathways_plugin.server.session import Host, Session
 from pathways_plugin.server.transport.call import Call, Handler
 from pathways_plugin.wire import framing, handshake, messages
 
-_MAX_MESSAGE_BYTES = 2**31 - 1  # Protobuf's own limit. Programs travel as one message.
 _MAX_UNARY_BYTES = 2**16
 _DOWNLOAD_CHUNK_BYTES = 2**18
 _UPLOAD_WINDOW_BYTES = 2**26  # Enough for 3 GB/s over a 20 ms round trip.
@@ -41,7 +40,7 @@ class _SessionStream(Handler):
         self._call = call
         self._session = session = Session(host, call.send)
         handle = functools.partial(requests.handle, session)
-        self._reader = framing.MessageReader(handle, _MAX_MESSAGE_BYTES)
+        self._reader = framing.MessageReader(handle, framing.MAX_MESSAGE_BYTES)
         self.when_ready_for_more = session.stream.jobs.when_there_is_room  # type: ignore[method-assign]
         logging.info("Session %d began.", session.number)
 
@@ -104,9 +103,9 @@ class _Callbacks(Handler):
     def __init__(self, host: Host, call: Call) -> None:
         session_id = call.header(messages.CALLBACKS_HEADER)
         self._channel = _session(host, int(session_id) if session_id.isdigit() else 0).callbacks
-        self._reader = framing.MessageReader(self._channel.receive, _MAX_MESSAGE_BYTES)
+        self._reader = framing.MessageReader(self._channel.receive, framing.MAX_MESSAGE_BYTES)
         self._call = call
-        self._channel.attach(call.send)
+        self._channel.attach(call.send, call.finish)
         call.connection.widen(call, _UPLOAD_WINDOW_BYTES)
 
     def on_data(self, data: bytes) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from pathways_plugin.errors import Code, StatusError, invalid
 
+MAX_MESSAGE_BYTES = 2**31 - 1  # Protobuf's own limit.
+
 _PREFIX = struct.Struct(">BI")
 _PREFIX_BYTES = _PREFIX.size
 _DATA_TAG = 0x0A  # HostBufferChunk.data
@@ -94,7 +96,7 @@ class ChunkReader:
         header = self._header
         if len(header) < _PREFIX_BYTES:
             return
-        size, field = _read_prefix(header, 0, 2**31), header[_PREFIX_BYTES:]
+        size, field = _read_prefix(header, 0, MAX_MESSAGE_BYTES), header[_PREFIX_BYTES:]
         if size and (len(field) < 2 or (field[-1] & 0x80 and len(field) <= _MAX_VARINT_BYTES)):
             return
         length = sum((byte & 0x7F) << 7 * i for i, byte in enumerate(field[1:]))

@@ -1,0 +1,87 @@
+"""DLPack, by copying, and honest errors for what needs a pointer.
+
+Upstream limit: jaxlib implements all of these only for memory in its own process.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.array import ArrayImpl
+from jax._src.lib import _jax
+from jax._src.typing import DLDeviceType
+
+from pathways_plugin.compat.patches import is_proxy, is_proxy_array, wrap
+from pathways_plugin.compat.patches.platforms import local_cpu
+
+_ELSEWHERE = "The array lives in the Pathways server's process"
+
+
+def install_dlpack() -> None:
+    @wrap(ArrayImpl, "__dlpack_device__")
+    def device_of(original: Any, self: Any) -> Any:
+        return (DLDeviceType.kDLCPU, 0) if _is_exportable(self) else original(self)
+
+    @wrap(ArrayImpl, "__dlpack__")
+    def export(original: Any, self: Any, **options: Any) -> Any:
+        if not _is_exportable(self):
+            return original(self, **options)
+        if options.get("copy") is False:
+            raise BufferError(f"{_ELSEWHERE}, so DLPack has to copy it. Leave out copy=False.")
+        if (options.get("dl_device") or (DLDeviceType.kDLCPU,))[0] != DLDeviceType.kDLCPU:
+            raise BufferError(f"{_ELSEWHERE}, and DLPack can bring it only to this one's CPU.")
+        with jax.enable_x64(True):  # A private copy, as the consumer may write to it.
+            copy = jax.device_put(np.array(self), local_cpu())
+        return original(copy, max_version=options.get("max_version"))
+
+    # Not `from_dlpack` itself: as a program's first call, it is running before we are installed.
+    @wrap(_jax.Client, "device_from_local_hardware_id")
+    def device_numbered(original: Any, self: Any, number: int) -> Any:
+        return self.devices()[number] if is_proxy(self) else original(self, number)
+
+    @wrap(_jax.Device, "get_stream_for_external_ready_events")
+    def stream_of(original: Any, self: Any) -> Any:
+        if not is_proxy(self.client):
+            return original(self)
+        if self.platform != "cpu":
+            raise BufferError(
+                f"DLPack cannot hand this process's {self.platform} memory to the Pathways server. "
+                "Copy the tensor to the CPU first."
+            )
+        return None
+
+    @wrap(_jax, "dlpack_managed_tensor_to_buffer")
+    def adopt(original: Any, capsule: Any, device: Any, stream: Any, copy: Any, *rest: Any) -> Any:
+        if not is_proxy(device.client):
+            return original(capsule, device, stream, copy, *rest)
+        if copy is False:
+            raise ValueError(
+                "Sending an array to the Pathways server copies it. Leave out copy=False."
+            )
+        local = original(capsule, local_cpu(), stream, copy, *rest)
+        with jax.enable_x64(True):
+            return jax.device_put(np.array(local), device)
+
+
+def _is_exportable(array: Any) -> bool:
+    return array.sharding.num_devices == 1 and is_proxy_array(array)
+
+
+def install_pointer_errors() -> None:
+    @wrap(ArrayImpl, "unsafe_buffer_pointer")
+    def pointer(original: Any, self: Any) -> Any:
+        if is_proxy_array(self):
+            raise NotImplementedError(
+                f"{_ELSEWHERE}, so it has no address in this one. Use np.asarray(x) or DLPack for "
+                "a copy, or jax.ffi with `pathways serve --preload` to run native code on it."
+            )
+        return original(self)
+
+    cuda_interface = ArrayImpl.__cuda_array_interface__
+
+    def cuda_interface_of(self: Any) -> Any:
+        if is_proxy_array(self):  # Libraries probe for it with hasattr.
+            raise AttributeError(f"{_ELSEWHERE}, so it has no __cuda_array_interface__.")
+        return cuda_interface.__get__(self)
+
+    ArrayImpl.__cuda_array_interface__ = property(cuda_interface_of)

@@ -1,0 +1,48 @@
+"""Platforms by name.
+
+Upstream limit: JAX looks a backend up by the name it was registered under, so `jax.devices("gpu")`
+does not find GPUs behind "proxy"; and with JAX_PLATFORMS=proxy it starts no CPU backend at all.
+"""
+
+import functools
+from typing import Any
+
+from jax._src import xla_bridge
+from jax._src.lib import xla_client
+from jax.extend import backend as public_backend
+
+from pathways_plugin.compat import proxy
+from pathways_plugin.compat.patches import is_proxy, wrap
+
+
+def add_names(client: Any) -> None:
+    """Only from the factory, once it has connected: JAX cannot retry with a half-filled table."""
+    selected = [
+        name for p in proxy.selected_platforms() for name in xla_bridge.expand_platform_alias(p)
+    ]
+    backends = {client._raw_platform: client}
+    if "cpu" not in backends and "cpu" not in selected:
+        backends["cpu"] = xla_bridge.make_cpu_client()
+    xla_bridge._backends.update({k: v for k, v in backends.items() if k not in selected})
+
+
+def local_cpu() -> Any:
+    """A CPU device of this process, even when "cpu" names the server's."""
+    named = xla_bridge._backends.get("cpu")
+    return (_unnamed_cpu() if named is None or is_proxy(named) else named).local_devices()[0]
+
+
+@functools.cache
+def _unnamed_cpu() -> Any:
+    return xla_client.make_cpu_client(num_devices=1)
+
+
+def allow_registering_again() -> None:
+    """Upstream limit: `pathwaysutils.initialize()` registers "proxy", which raises once JAX runs."""
+
+    def register(original: Any, name: str, *args: Any, **kwargs: Any) -> None:
+        if name != proxy.NAME:
+            original(name, *args, **kwargs)
+
+    for module in (xla_bridge, public_backend):
+        wrap(module, "register_backend_factory")(register)

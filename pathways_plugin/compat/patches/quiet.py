@@ -1,0 +1,45 @@
+"""A healthy run prints nothing of jaxlib's.
+
+Upstream limit: the proxy client warns for each plaintext channel that it opens, even on a Unix
+socket, and prints a stack trace when it is destroyed.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax._src import logging_config, xla_bridge
+from jax._src.lib import utils
+
+from pathways_plugin.compat import proxy
+
+_INFO, _ERROR = 0, 2
+
+
+@contextlib.contextmanager
+def while_connecting() -> Iterator[None]:
+    """Hides XLA's warnings for those moments, in which no backend exists yet to have any."""
+    level = _log_level()
+    utils.absl_set_min_log_level(level if level == _INFO else max(level, _ERROR))
+    try:
+        yield
+    finally:
+        utils.absl_set_min_log_level(level)
+
+
+def _log_level() -> int:
+    from_variable = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "")
+    default = int(from_variable) if from_variable.isdecimal() else _INFO
+    return int(logging_config._tf_cpp_map.get(jax.config.jax_logging_level, default))
+
+
+def install_silent_exit() -> None:
+    @atexit.register
+    def keep_client_forever() -> None:
+        # The process's end closes the connection just as well.
+        client: Any = xla_bridge._backends.get(proxy.NAME)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))

@@ -1,0 +1,134 @@
+"""Runs JAX's own checks on plain JAX and through the proxy, and compares the two.
+
+    python tests/conformance/run.py                  every primitive harness in the jax wheel
+    python tests/conformance/run.py --sample 300     a seeded sample of them
+    python tests/conformance/run.py --jax-tree PATH  the tests of a JAX source tree
+
+The tree has to match the installed jax. The exit status is 1 if anything that passes on plain JAX
+fails through the proxy, other than the tests in exclusions.toml, or if one of those passes.
+"""
+
+import argparse
+import concurrent.futures
+import fnmatch
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+import tomllib
+from xml.etree import ElementTree
+
+HERE = pathlib.Path(__file__).parent
+TEST_FILES = [
+    "array",
+    "pjit",
+    "layout",
+    "memories",
+    "mutable_array",
+    "shard_alike",
+    "shard_map",
+    "pmap",
+    "python_callback",
+    "debugging_primitives",
+]
+SECONDS_PER_TEST = 300
+PASSED = "passed"
+
+
+def environment(platform):
+    return {**os.environ, "JAX_PLATFORMS": platform, "JAX_BACKEND_TARGET": ""}
+
+
+def run_harnesses(platform, arguments, work):
+    """Each harness's outcome: "passed" and a digest of its results, or what went wrong."""
+    log = work / f"harnesses-{platform}.jsonl"
+    log.write_text("")
+    command = [
+        sys.executable,
+        HERE / "harnesses.py",
+        log,
+        str(arguments.sample),
+        str(arguments.seed),
+    ]
+    while True:  # After a crash, the worker goes on behind the harness that it last began.
+        size = log.stat().st_size
+        if subprocess.run(command, env=environment(platform)).returncode == 0:
+            return dict(json.loads(line) for line in log.read_text().splitlines())
+        if log.stat().st_size == size:
+            sys.exit(f"The harnesses do not start with JAX_PLATFORMS={platform}.")
+
+
+def run_tests(platform, arguments, work):
+    outcomes = {}
+    for name in arguments.files:
+        file = arguments.jax_tree.resolve() / "tests" / f"{name}_test.py"
+        report = work / f"{name}-{platform}.xml"
+        report.unlink(missing_ok=True)
+        # One xdist worker, which is replaced if a test kills it. Importing by path, from another
+        # folder, keeps the tree's own copy of jax out of the way.
+        command = [sys.executable, "-m", "pytest", file, "-q", "-n1", "--max-worker-restart=20"]
+        command += ["--import-mode=importlib", "--noconftest", "-p", "no:cacheprovider"]
+        command += [f"--timeout={SECONDS_PER_TEST}", "--timeout-method=thread"]
+        with report.with_suffix(".log").open("w") as log:
+            status = subprocess.run(
+                [*command, f"--junitxml={report}"],
+                env=environment(platform),
+                cwd=work,
+                stdout=log,
+                stderr=log,
+            ).returncode
+        if status not in (0, 1):
+            sys.exit(
+                f"pytest could not run {file}:\n{report.with_suffix('.log').read_text()[-3000:]}"
+            )
+        for case in ElementTree.parse(report).iter("testcase"):
+            test = f"{name}::{case.get('classname').rpartition('.')[2]}::{case.get('name')}"
+            problems = [p for p in case if p.tag in ("failure", "error", "skipped")]
+            if problems:
+                outcomes[test] = f"{problems[0].tag}: {problems[0].get('message')}"
+            else:
+                outcomes.setdefault(test, PASSED)
+    return outcomes
+
+
+def compare(plain, proxy):
+    """Prints the differences. True if there are only the expected ones."""
+    groups = tomllib.loads((HERE / "exclusions.toml").read_text())["exclusion"]
+    patterns = [pattern for group in groups for pattern in group["tests"]]
+    passing = [name for name, outcome in plain.items() if outcome.startswith(PASSED)]
+    failing = {name for name in passing if proxy.get(name) != plain[name]}
+    excluded = {name for name in passing if any(fnmatch.fnmatchcase(name, p) for p in patterns)}
+    for name in sorted(failing - excluded):
+        print(f"DIFFERS {name}: {proxy.get(name, 'did not run')[:300]}")
+    for name in sorted(excluded - failing):
+        print(f"PASSES BUT IS EXCLUDED {name}")
+    agreeing = len(passing) - len(failing)
+    print(
+        f"{len(plain)} ran, {len(passing)} pass on plain JAX, {agreeing} of those pass through the "
+        f"proxy ({agreeing / max(len(passing), 1):.2%}); {len(failing & excluded)} excluded"
+    )
+    return bool(passing) and failing == excluded
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--sample", type=int, default=0, metavar="N", help="only N harnesses")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jax-tree", type=pathlib.Path, metavar="PATH")
+    parser.add_argument("--files", nargs="+", default=TEST_FILES, help="without _test.py")
+    parser.add_argument("--keep", type=pathlib.Path, metavar="DIR", help="keep the logs here")
+    arguments = parser.parse_args()
+    run = run_tests if arguments.jax_tree else run_harnesses
+    with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor() as pool:
+        work = (arguments.keep or pathlib.Path(scratch)).resolve()
+        work.mkdir(parents=True, exist_ok=True)
+        plain, proxy = pool.map(lambda platform: run(platform, arguments, work), ["cpu", "proxy"])
+    sys.exit(0 if compare(plain, proxy) else 1)
+
+
+if __name__ == "__main__":
+    main()
