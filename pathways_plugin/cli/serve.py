@@ -1,6 +1,7 @@
 """`pathways serve`"""
 
 import argparse
+import faulthandler
 import os
 import signal
 import sys
@@ -20,6 +21,7 @@ def run(arguments: argparse.Namespace) -> NoReturn:
         sys.stdout.flush()
         os._exit(0)  # A normal exit would wait for whatever XLA is compiling or running.
 
+    faulthandler.enable()
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, stop)
     try:

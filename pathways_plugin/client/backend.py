@@ -19,8 +19,8 @@ def _use_target(server: address.Address) -> Any:
     _announce(client, f"the server at {server}")
     if flags := config.xla_flags():
         logger.warning(
-            "the server does not see this program's XLA_FLAGS (%s). Set them where `pathways serve` "
-            "runs, or pass them to jax.jit as compiler_options.",
+            "the server does not see this program's XLA_FLAGS (%s). Set them where "
+            "`pathways serve` runs, or pass them to jax.jit as compiler_options.",
             ", ".join(flags),
         )
     return client

@@ -27,12 +27,16 @@ def switch_on(client: Any, server: Address) -> None:
 
 @functools.cache
 def install_patches() -> None:
+    memory = _question(extensions.MEMORY_STATS_REQUEST, "device")
+    liveness = _question(extensions.LIVENESS_REQUEST, "devices")
     patches: dict[str, Callable[[], None]] = {
         "host callbacks": lambda: _patch("callbacks").install(_open_channel),
         "reversed and broadcast numpy inputs": lambda: _patch("strides").install(),
         "DLPack": lambda: _patch("interchange").install_dlpack(),
         "errors for buffer pointers": lambda: _patch("interchange").install_pointer_errors(),
-        "memory_stats": lambda: _patch("introspection").install_memory_stats(_memory_question),
+        "memory_stats": lambda: _patch("introspection").install_memory_stats(memory),
+        "is_deleted on aliases": lambda: _patch("introspection").install_is_deleted(liveness),
+        "the buffer protocol": lambda: _patch("interchange").install_buffer_protocol(),
         "Lowered.cost_analysis": lambda: _patch("introspection").install_lowered_cost_analysis(),
         "hlo_modules": lambda: _patch("introspection").install_hlo_modules(),
         "a late pathwaysutils.initialize()": lambda: _patch("platforms").allow_registering_again(),
@@ -73,7 +77,8 @@ def _open_channel(client: Any) -> Any:
         return _channels[session]
 
 
-def _memory_question(device: Any) -> str | None:
-    if _session_of(device.client) not in _servers:
-        return None
-    return json.dumps({extensions.MEMORY_STATS_REQUEST: {"device": device.id}})
+def _question(key: str, field: str) -> Callable[[Any, Any], str | None]:
+    def text(client: Any, value: Any) -> str | None:
+        return json.dumps({key: {field: value}}) if _session_of(client) in _servers else None
+
+    return text

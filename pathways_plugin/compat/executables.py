@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax, xla_client
+from jax._src.lib import version as jaxlib_version
 
 from pathways_plugin.errors import invalid
 from pathways_plugin.specs import TOKEN, ArraySpec, Signature
@@ -75,6 +76,9 @@ class Compiled:
 
         self.text_bytes = len(text)
         self.has_collectives = _COLLECTIVE.search(text) is not None
+        # Serialising such a program is a segfault in jaxlib 0.10. It is fixed by 0.12.
+        takes_shared_token = len(devices) > 1 and any(shape.is_token() for shape in parameters)
+        self.can_serialize = not takes_shared_token or jaxlib_version >= (0, 12)
         self.signature = Signature(
             name=module.name,
             devices=devices,

@@ -1,4 +1,4 @@
-"""The arguments and results of compiler hooks, as bytes. JSON, because nothing is ever unpickled."""
+"""The arguments and results of compiler hooks, as JSON, because nothing is ever unpickled."""
 
 import base64
 import json

@@ -41,7 +41,9 @@ class Shards:
         if any(part is not parts[0] for part in parts):
             return self.join(spec, [self.put(spec.shard(i), [p]) for i, p in enumerate(parts)])
         label = self._label(spec)
-        return _jax.batched_device_put(label.aval, label.sharding, parts, label.devices)
+        return _jax.batched_device_put(
+            label.aval, label.sharding, parts, label.devices, enable_x64=True
+        )
 
     def join(self, spec: ArraySpec, shards: list[Value]) -> Value:
         if len(shards) == 1:

@@ -25,6 +25,7 @@ class Program:
         self.signature = compiled.signature
         self.estimated_bytes = _OVERHEAD_BYTES + compiled.text_bytes + self.signature.code_bytes
         self._executable = executable
+        self._can_serialize = compiled.can_serialize
         self._launch_order = launch_order if len(devices) > 1 else None
         handlers = {spec: shards.result_handler(spec) for spec in set(self.signature.outputs)}
         self._handlers = [handlers[spec] for spec in self.signature.outputs]
@@ -50,5 +51,5 @@ class Program:
     def text(self) -> str:
         return str(self._executable.get_hlo_text())
 
-    def serialize(self) -> bytes:
-        return bytes(self._executable.serialize())
+    def serialize(self) -> bytes | None:
+        return bytes(self._executable.serialize()) if self._can_serialize else None

@@ -6,6 +6,7 @@ with the client's standard error on descriptor 3, and a pipe on 1 and 2. What it
 is its account of starting up. Closing the pipe with the socket in place means that it is ready.
 """
 
+import faulthandler
 import os
 import select
 import shutil
@@ -35,6 +36,7 @@ def main(folder: str, parent: int, cpu_devices: int) -> NoReturn:
     wakeups, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
+    faulthandler.enable()  # Or a crash in XLA would look like a closed socket and nothing more.
     signal.signal(signal.SIGTERM, lambda *_: stop())
     threading.Thread(target=stop_with_parent, name="parent", daemon=True).start()
     try:

@@ -6,8 +6,7 @@ They travel on the session's own stream, so the answer reflects every earlier re
 import json
 
 from pathways_plugin.errors import Code, StatusError
-from pathways_plugin.server.session import Host
-from pathways_plugin.specs import Attributes
+from pathways_plugin.server.session import Answer, Host
 from pathways_plugin.wire import extensions
 
 TYPE_NAME = "xla::ifrt::PluginProgram"
@@ -15,7 +14,7 @@ _PREFIX = b"__serialized_plugin_program "
 _QUOTED_BYTES = 80
 
 
-def answer(host: Host, data: bytes) -> Attributes:
+def answer(host: Host, data: bytes) -> Answer:
     text = data.removeprefix(_PREFIX)
     try:
         program = json.loads(text)
@@ -23,7 +22,9 @@ def answer(host: Host, data: bytes) -> Attributes:
         program = None
     match program:
         case {extensions.MEMORY_STATS_REQUEST: {"device": int(device)}}:
-            return host.memory_stats(*host.specs.checked_devices([device]))
+            return Answer((), host.memory_stats(*host.specs.checked_devices([device])))
+        case {extensions.LIVENESS_REQUEST: {"devices": list(devices)}}:
+            return Answer(host.specs.checked_devices(devices), {})
     raise StatusError(
         Code.UNIMPLEMENTED,
         f"This server does not serve the plugin program {text[:_QUOTED_BYTES]!r}.",

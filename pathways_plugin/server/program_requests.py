@@ -26,8 +26,15 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
     kind = request.program.type_name
     if kind == plugin_programs.TYPE_NAME:
         (handle,) = session.new_handles(1)
-        session.answers[handle] = plugin_programs.answer(session.host, request.program.data)
-        response = {"loaded_executable_handle": handle, "ready_future_handle": COMPILE_FUTURE}
+        answer = session.answers[handle] = plugin_programs.answer(
+            session.host, request.program.data
+        )
+        response = messages.CompileResponse(
+            loaded_executable_handle=handle,
+            ready_future_handle=COMPILE_FUTURE,
+            device_ids=answer.devices,
+            addressable_device_ids=answer.devices,
+        )
         session.replies.succeed(op_id, body(compile_response=response))
         return
     if kind != programs.XLA_PROGRAM:
@@ -113,7 +120,7 @@ def metadata(session: Session, op_id: int, request: Any) -> None:
 def cost_analysis(session: Session, op_id: int, request: Any) -> None:
     answer = session.answers.get(request.loaded_executable_handle)
     if answer is not None:
-        response = {"attributes": handshake.attribute_map(answer)}
+        response = {"attributes": handshake.attribute_map(answer.figures)}
         session.replies.succeed(op_id, body(loaded_executable_cost_analysis_response=response))
         return
 
@@ -148,6 +155,9 @@ def _describe(
 
 
 def execute(session: Session, op_id: int, request: Any) -> None:
+    if request.loaded_executable_handle in session.answers:
+        session.replies.succeed(op_id, _STARTED)
+        return
     table, options = session.arrays, request.execute_options
     handles, status_handle = request.result_array_handle[:], request.result_status_handle
     argument_handles, with_status = request.args_handles[:], options.fill_status

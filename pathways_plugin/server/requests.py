@@ -72,7 +72,8 @@ def handle(session: Session, data: bytes) -> None:
     try:
         request = _parse(data)
     except messages.DecodeError as error:
-        op_id = messages.Envelope.FromString(data).request_metadata.op_id
+        # The metadata comes first, and is shorter than 128 bytes.
+        op_id = messages.Envelope.FromString(data[: 2 + sum(data[1:2])]).request_metadata.op_id
         session.replies.fail(op_id, invalid(f"The request does not parse: {error}"))
         return
     metadata = request.request_metadata

@@ -35,6 +35,14 @@ class Limits:
     upload_patience: float = UPLOAD_PATIENCE_SECONDS
 
 
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    """A plugin program that only asked a question. Running it does nothing."""
+
+    devices: tuple[int, ...]
+    figures: Attributes
+
+
 class Host:
     """What all sessions share."""
 
@@ -66,7 +74,7 @@ class Session:
         self.run = self.stream.jobs.run
         self.arrays = ArrayTable()
         self.programs: dict[int, Program] = {}
-        self.answers: dict[int, Attributes] = {}  # Of plugin programs that only ask a question.
+        self.answers: dict[int, Answer] = {}
         self.completions: dict[int, Array | StatusError] = {}
         self.host_buffers = HostBuffers(self.stream.jobs, host.limits.upload_patience)
         self.callbacks = CallbackChannel(self.stream.jobs.make_room)

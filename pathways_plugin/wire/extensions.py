@@ -14,5 +14,8 @@ CALLBACKS_OPTION = "pathways_plugin_callbacks"
 # The execution stream of programs that a callback starts. They cannot queue behind their caller.
 CALLBACK_STREAM_ID = 2**62
 
-# The key of a plugin program that asks for a device's memory figures, which are its cost analysis.
+# The keys of our plugin programs. The first asks for a device's memory figures, which come as its
+# cost analysis. The second does nothing, and does not say what it donates, so that the client asks
+# the server whether its argument is still alive.
 MEMORY_STATS_REQUEST = "memoryStatsRequest"
+LIVENESS_REQUEST = "livenessRequest"

@@ -43,8 +43,9 @@ def environment(platform):
 
 def run_harnesses(platform, arguments, work):
     """Each harness's outcome: "passed" and a digest of its results, or what went wrong."""
-    log = work / f"harnesses-{platform}.jsonl"
-    log.write_text("")
+    log = work / f"harnesses-{arguments.sample}-{arguments.seed}-{platform}.jsonl"
+    if platform == "proxy" or not log.exists():
+        log.write_text("")
     command = [
         sys.executable,
         HERE / "harnesses.py",
@@ -60,29 +61,26 @@ def run_harnesses(platform, arguments, work):
             sys.exit(f"The harnesses do not start with JAX_PLATFORMS={platform}.")
 
 
+def run_pytest(platform, file, report):
+    # One xdist worker, which is replaced if a test kills it. Importing by path, from another
+    # folder, keeps the tree's own copy of jax out of the way.
+    command = [sys.executable, "-m", "pytest", file, "-q", "-n1", "--max-worker-restart=20"]
+    command += ["--import-mode=importlib", "--noconftest", "-p", "no:cacheprovider"]
+    command += [f"--timeout={SECONDS_PER_TEST}", "--timeout-method=thread", f"--junitxml={report}"]
+    log = report.with_suffix(".log")
+    with log.open("w") as output:
+        options = {"cwd": report.parent, "stdout": output, "stderr": output}
+        status = subprocess.run(command, env=environment(platform), **options).returncode
+    if status not in (0, 1):
+        sys.exit(f"pytest could not run {file}:\n{log.read_text()[-3000:]}")
+
+
 def run_tests(platform, arguments, work):
     outcomes = {}
     for name in arguments.files:
-        file = arguments.jax_tree.resolve() / "tests" / f"{name}_test.py"
         report = work / f"{name}-{platform}.xml"
-        report.unlink(missing_ok=True)
-        # One xdist worker, which is replaced if a test kills it. Importing by path, from another
-        # folder, keeps the tree's own copy of jax out of the way.
-        command = [sys.executable, "-m", "pytest", file, "-q", "-n1", "--max-worker-restart=20"]
-        command += ["--import-mode=importlib", "--noconftest", "-p", "no:cacheprovider"]
-        command += [f"--timeout={SECONDS_PER_TEST}", "--timeout-method=thread"]
-        with report.with_suffix(".log").open("w") as log:
-            status = subprocess.run(
-                [*command, f"--junitxml={report}"],
-                env=environment(platform),
-                cwd=work,
-                stdout=log,
-                stderr=log,
-            ).returncode
-        if status not in (0, 1):
-            sys.exit(
-                f"pytest could not run {file}:\n{report.with_suffix('.log').read_text()[-3000:]}"
-            )
+        if platform == "proxy" or not report.exists():
+            run_pytest(platform, arguments.jax_tree.resolve() / "tests" / f"{name}_test.py", report)
         for case in ElementTree.parse(report).iter("testcase"):
             test = f"{name}::{case.get('classname').rpartition('.')[2]}::{case.get('name')}"
             problems = [p for p in case if p.tag in ("failure", "error", "skipped")]
@@ -120,7 +118,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jax-tree", type=pathlib.Path, metavar="PATH")
     parser.add_argument("--files", nargs="+", default=TEST_FILES, help="without _test.py")
-    parser.add_argument("--keep", type=pathlib.Path, metavar="DIR", help="keep the logs here")
+    parser.add_argument("--keep", type=pathlib.Path, metavar="DIR", help="keep logs; reuse plain JAX's")
     arguments = parser.parse_args()
     run = run_tests if arguments.jax_tree else run_harnesses
     with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor() as pool:

@@ -1,14 +1,15 @@
-"""DLPack, by copying, and honest errors for what needs a pointer.
+"""DLPack and the buffer protocol, by copying, and honest errors for what needs a pointer.
 
 Upstream limit: jaxlib implements all of these only for memory in its own process.
 """
 
+import sys
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src.array import ArrayImpl
-from jax._src.lib import _jax
+from jax._src.lib import _jax, xla_client
 from jax._src.typing import DLDeviceType
 
 from pathways_plugin.compat.patches import is_proxy, is_proxy_array, wrap
@@ -65,6 +66,30 @@ def install_dlpack() -> None:
 
 def _is_exportable(array: Any) -> bool:
     return array.sharding.num_devices == 1 and is_proxy_array(array)
+
+
+def install_buffer_protocol() -> None:
+    """`memoryview(x)` on a CPU server, as on plain JAX's CPU. Only C can offer it before 3.12."""
+    if sys.version_info < (3, 12):
+        return
+
+    @wrap(ArrayImpl, "__buffer__")
+    def buffer(original: Any, self: Any, flags: int) -> Any:
+        if not is_proxy_array(self):
+            return original(self, flags)
+        if self.platform() != "cpu" or self.sharding.num_devices > 1:
+            raise BufferError("The buffer protocol is only for arrays on a single CPU device.")
+        if self.dtype.isbuiltin != 1:
+            # numpy comes here first for every read, so this must be cheap.
+            name = _xla_name(self.dtype)
+            raise BufferError(
+                f"Buffers of type {name} are not supported by the Python buffer protocol."
+            )
+        return self._value.__buffer__(flags)
+
+
+def _xla_name(dtype: Any) -> str:
+    return str(xla_client.dtype_to_etype(dtype).name if dtype.kind != "T" else "STRING")
 
 
 def install_pointer_errors() -> None:

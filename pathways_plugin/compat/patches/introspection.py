@@ -1,29 +1,53 @@
-"""Memory figures, costs and HLO."""
+"""Questions about devices, arrays and programs."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from jax._src import util
+from jax._src.array import ArrayImpl
 from jax._src.lib import _jax, xla_client
 
 from pathways_plugin.compat.patches import is_proxy, wrap
 from pathways_plugin.compat.patches.platforms import local_cpu
 
+# Each gives the text of a plugin program, or None if the server does not serve it.
+Question = Callable[[Any, Any], str | None]
 
-def install_memory_stats(question_for: Callable[[Any], str | None]) -> None:
-    """Upstream limit: `memory_stats` raises, as the protocol has no request for it.
 
-    `question_for` gives the text of the plugin program that asks, if the device's server has one.
-    """
+def _compile_question(client: Any, text: str) -> Any:
+    programs = _jax.ifrt_programs
+    program, options = programs.make_plugin_program(text), programs.make_plugin_compile_options()
+    return client.compile_ifrt_program(program, options)
+
+
+def install_memory_stats(question_for: Question) -> None:
+    """Upstream limit: `memory_stats` raises, as the protocol has no request for it."""
 
     @wrap(_jax.Device, "memory_stats")
     def memory_stats(original: Any, self: Any) -> Any:
         if not is_proxy(self.client):
             return original(self)
-        if (question := question_for(self)) is None:
-            return None  # What JAX gives for any device without figures.
-        program = _jax.ifrt_programs.make_plugin_program(question)
-        options = _jax.ifrt_programs.make_plugin_compile_options()
-        return self.client.compile_ifrt_program(program, options).cost_analysis()
+        question = question_for(self.client, self.id)
+        # None is what JAX gives for any device without figures.
+        return question and _compile_question(self.client, question).cost_analysis()
+
+
+def install_is_deleted(question_for: Question) -> None:
+    """Upstream limit: the client does not learn that an array died with one that it aliased."""
+    original = ArrayImpl.is_deleted
+    compiled = util.cache(trace_context_in_key=False)(_compile_question)
+
+    def is_deleted(self: Any) -> bool:
+        # JAX's own checks are on the hot path, and a dead array fails on the server anyway.
+        if not original(self) and sys._getframe(1).f_globals.get("__name__") != "jax._src.array":
+            devices = self.sharding._device_assignment
+            client = devices[0].client
+            if question := question_for(client, [device.id for device in devices]):
+                compiled(client, question).execute_sharded([self])
+        return bool(original(self))
+
+    ArrayImpl.is_deleted = is_deleted
 
 
 def install_lowered_cost_analysis() -> None:

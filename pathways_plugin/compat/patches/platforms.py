@@ -38,7 +38,7 @@ def _unnamed_cpu() -> Any:
 
 
 def allow_registering_again() -> None:
-    """Upstream limit: `pathwaysutils.initialize()` registers "proxy", which raises once JAX runs."""
+    """Upstream limit: pathwaysutils registers "proxy" again, which raises once JAX runs."""
 
     def register(original: Any, name: str, *args: Any, **kwargs: Any) -> None:
         if name != proxy.NAME:

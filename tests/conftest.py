@@ -1,0 +1,50 @@
+import contextlib
+
+import hypothesis
+import jax
+import pytest
+from processes import Launcher
+
+DEVICES = 4
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def launch(tmp_path):
+    with contextlib.closing(Launcher(tmp_path)) as launcher:
+        yield launcher
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """One that many tests share, so nothing may kill it or count on having it alone."""
+    with contextlib.closing(Launcher(tmp_path_factory.mktemp("server"))) as launcher:
+        yield launcher.server("--platform", "cpu", "--cpu-devices", DEVICES)
+
+
+@pytest.fixture(scope="session")
+def remote(server):
+    """The shared server's devices, which are this process's default ones."""
+    jax.config.update("jax_platforms", "proxy,cpu")
+    jax.config.update("jax_backend_target", server.target)
+    jax.config.update("jax_num_cpu_devices", DEVICES)
+    devices = jax.devices()
+    assert devices[0].client.runtime_type == "proxy/pathways"
+    yield devices
+    jax.effects_barrier()
+
+
+@pytest.fixture(scope="session")
+def local(remote):
+    """Plain JAX's devices in this process: the oracle."""
+    devices = jax.devices("cpu")
+    assert not devices[0].client.runtime_type.startswith("proxy")
+    return devices

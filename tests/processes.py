@@ -1,0 +1,166 @@
+"""Real servers and real client programs, as processes that end with the test that started them."""
+
+import json
+import os
+import pathlib
+import select
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+
+import grpc
+import psutil
+
+from pathways_plugin.wire import messages
+
+REPOSITORY = pathlib.Path(__file__).parent.parent
+PATHWAYS = [sys.executable, "-P", "-m", "pathways_plugin"]
+PATIENCE_SECONDS = 90
+_OURS = ("JAX_", "XLA_", "PATHWAYS_", "IFRT_", "TF_CPP_", "ENABLE_PATHWAYS")
+# So that a server goes even if pytest is killed.
+_END_WITH_STDIN = """import os, threading
+threading.Thread(target=lambda: os.read(0, 1) or os._exit(0), daemon=True).start()"""
+_PRELUDE = """\
+import os, sys, time, jax, jax.numpy as jnp, numpy as np
+def sharded(values, devices=None):
+    mesh = jax.sharding.Mesh(devices or jax.devices(), "x")
+    return jax.device_put(values, jax.NamedSharding(mesh, jax.P("x")))
+"""
+
+
+def environment(**variables):
+    """Without the developer's own settings, and with no cloud metadata server to look for."""
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
+    offline = {"NO_GCE_CHECK": "true", "GCE_METADATA_HOST": "127.0.0.1:9"}
+    given = {name: str(value) for name, value in variables.items() if value is not None}
+    return {**clean, **offline, "PYTHONUNBUFFERED": "1", **given}
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Process:
+    def __init__(self, command, cwd, **variables):
+        self._stderr = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self.popen = subprocess.Popen(
+            list(map(str, command)),
+            cwd=cwd,
+            env=environment(**variables),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._stderr,
+            bufsize=0,
+            start_new_session=True,
+        )
+        self.pid = self.popen.pid
+        self.stdout = None
+
+    @property
+    def stderr(self):
+        return os.pread(self._stderr.fileno(), 2**24, 0).decode(errors="replace")
+
+    def read_line(self):
+        assert select.select([self.popen.stdout], [], [], PATIENCE_SECONDS)[0], self.stderr
+        line = self.popen.stdout.readline().decode()
+        assert line, f"it ended with:\n{self.stderr}"
+        return line.rstrip("\n")
+
+    def resume(self):
+        """For a program that is waiting in input()."""
+        self.popen.stdin.write(b"\n")
+
+    def wait(self):
+        self.stdout = self.popen.communicate(timeout=PATIENCE_SECONDS)[0].decode()
+        return self.popen.returncode
+
+    def succeeds(self):
+        assert self.wait() == 0, self.stderr
+        return self
+
+    def fails(self):
+        assert self.wait() != 0, self.stdout
+        return self
+
+    def children(self):
+        return psutil.Process(self.pid).children(recursive=True)
+
+    def close(self):
+        if self.popen.poll() is None:
+            children = self.children()
+            self.popen.kill()
+            self.popen.wait()
+            for survivor in psutil.wait_procs(children, timeout=2)[1]:
+                survivor.kill()
+        self.popen.stdin.close()
+        self.popen.stdout.close()
+        self._stderr.close()
+
+
+class Server(Process):
+    def wait_until_ready(self):
+        name, _, self.target = self.read_line().partition("=")
+        assert name == "JAX_BACKEND_TARGET"
+        self.address = self.target.removeprefix("grpc://")
+        return self
+
+    def wait(self):
+        self.popen.wait(PATIENCE_SECONDS)  # Before its standard input is closed.
+        return super().wait()
+
+    def channel(self):
+        options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+        return grpc.insecure_channel(self.address, options)
+
+    def status(self):
+        with self.channel() as channel:
+            reply = channel.unary_unary(messages.STATUS)(b"", timeout=PATIENCE_SECONDS)
+        return json.loads(messages.StatusReport.FromString(reply).json)
+
+    def memory(self):
+        return psutil.Process(self.pid).memory_info().rss
+
+
+class Launcher:
+    def __init__(self, folder):
+        self._folder = folder
+        self._started = []
+
+    def command(self, *command, kind=Process, **variables):
+        self._started.append(kind(command, self._folder, **variables))
+        return self._started[-1]
+
+    def pathways(self, *arguments, **variables):
+        return self.command(*PATHWAYS, *arguments, **variables)
+
+    def server(self, *arguments, listen="127.0.0.1:0", setup="", **variables):
+        """`setup` is Python that runs in the server's process first."""
+        main = f"{_END_WITH_STDIN}\n{textwrap.dedent(setup)}\nimport pathways_plugin.__main__"
+        command = [sys.executable, "-P", "-c", main, "serve", "--listen", listen, *arguments]
+        return self.command(*command, kind=Server, **variables).wait_until_ready()
+
+    def script(self, path, *arguments, target=None, **variables):
+        variables = {"JAX_PLATFORMS": "proxy", "JAX_BACKEND_TARGET": target, **variables}
+        return self.command(sys.executable, path, *arguments, **variables)
+
+    def program(self, code, **settings):
+        path = self._folder / f"program_{len(self._started)}.py"
+        path.write_text(_PRELUDE + textwrap.dedent(code))
+        return self.script(path, **settings)
+
+    def close(self):
+        for process in reversed(self._started):
+            process.close()

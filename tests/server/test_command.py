@@ -1,0 +1,84 @@
+import json
+import os
+import signal
+import socket
+import stat
+
+import pytest
+from processes import wait_until
+
+
+def test_status_as_json_and_as_a_table(launch):
+    server = launch.server("--cpu-devices", 2, JAX_PLATFORMS="proxy", JAX_BACKEND_TARGET="x:1")
+    client = launch.program(
+        "x = jnp.zeros(2**18).block_until_ready(); print(); input()", target=server.target
+    )
+    client.read_line()
+    wait_until(lambda: [s["bytes"] for s in server.status()["sessions"]] == [2**20])
+    report = json.loads(launch.pathways("status", server.target, "--json").succeeds().stdout)
+    assert [device["bytes_in_use"] for device in report["devices"]] == [2**20, 0]
+    assert report["workers"] == [{"pid": server.pid, "slice": 0, "state": "ready"}]
+    assert report["compilations"]["misses"] > 0
+    table = launch.pathways("status", JAX_BACKEND_TARGET=server.address).succeeds().stdout
+    assert table.count("1.0 MiB") == 2
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_stops_it_cleanly_in_the_middle_of_work(launch, stop):
+    server = launch.server(listen="unix:My Socket")
+    path = server.address.removeprefix("unix:").replace("%20", " ")
+    assert stat.S_IMODE(os.stat(path).st_mode) == 0o600
+    client = launch.program(
+        "y = jax.lax.fori_loop(0, 2**31 - 1, lambda i, x: jnp.sin(x) + 1, 1.0); print(); print(y)",
+        target=server.target,
+    )
+    client.read_line()
+    os.kill(server.pid, stop)
+    assert server.succeeds().stdout == ""
+    assert "Traceback" not in server.stderr
+    assert not os.path.exists(path)
+    assert "UNAVAILABLE" in client.fails().stderr
+
+
+def test_a_stale_socket_is_replaced_but_a_live_one_or_a_file_is_not(launch, tmp_path):
+    with socket.socket(socket.AF_UNIX) as stale:
+        stale.bind(str(tmp_path / "s"))
+    launch.server(listen="unix:s")
+    (tmp_path / "file").write_text("precious")
+    for name in ("s", "file"):
+        assert "in use" in launch.pathways("serve", "--listen", f"unix:{name}").fails().stderr
+    assert (tmp_path / "file").read_text() == "precious"
+    assert (tmp_path / "s").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("serve --listen 0.0.0.0:0", "Refusing to listen on 0.0.0.0:0"),
+        ("serve --listen [::]:0", "Refusing to listen on [::]:0"),
+        ("serve --listen 29000", "--listen is '29000'"),
+        ("serve --listen unix:s --platform abacus", "Cannot start the 'abacus' devices"),
+        ("serve --listen unix:s --preload no_such", "Cannot preload the module 'no_such'"),
+        ("serve --listen unix:s --cache-dir /dev/null/x", "Cannot keep compiled programs"),
+        ("serve --cpu-devices 0", "'0' is not a number from 1"),
+        ("status unix:nothing", "No `pathways serve` answers at unix:"),
+        ("status", "Name a server"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_no_traceback(launch, tmp_path, arguments, message):
+    stderr = launch.pathways(*arguments.split()).fails().stderr
+    assert message in stderr
+    assert "Traceback" not in stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_servers_xla_flags_apply_and_the_clients_get_a_warning(launch, tmp_path):
+    server = launch.server(XLA_FLAGS=f"--xla_dump_to={tmp_path}/server")
+    flags = f"--xla_dump_to={tmp_path}/client --xla_force_host_platform_device_count=3"
+    client = launch.program(
+        "jnp.sin(1.0).block_until_ready()", target=server.target, XLA_FLAGS=flags
+    )
+    _, warning = client.succeeds().stderr.splitlines()
+    assert "XLA_FLAGS (--xla_dump_to, --xla_force_host_platform_device_count)" in warning
+    assert list(tmp_path.glob("server/*jit_sin*"))
+    assert not list(tmp_path.glob("client/*"))

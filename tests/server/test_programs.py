@@ -1,0 +1,184 @@
+import concurrent.futures
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify, serialize_executable
+from jax.experimental.layout import Format, Layout
+from oracle import assert_same, split
+
+from pathways_plugin.wire import handshake
+
+MATRIX = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
+
+
+def test_devices_are_what_the_ecosystem_expects(remote, local):
+    assert [device.id for device in remote] == [0, 1, 2, 3]
+    assert list(map(str, remote)) == list(map(str, local))
+    for device in remote:
+        assert ",logical_task=0" in repr(device)
+        assert (device.slice_index, device.virtual_task_index) == (0, 0)
+        assert device.colocation_id == device.id
+        assert [m.kind for m in device.addressable_memories()] == [
+            m.kind for m in local[0].addressable_memories()
+        ]
+    assert (jax.process_count(), jax.local_devices()) == (1, remote)
+    assert remote[0].client.supports_executable_serialization is False
+    assert handshake.attribute_map({"coords": []}).attributes["coords"].HasField("int64_list_value")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "jnp.linalg.svd(m), jnp.linalg.inv(m), jnp.linalg.eig(m)[0]",
+        "jax.jit(lambda s: s @ m, compiler_options={})(sparse.BCSR.fromdense(m))",
+    ],
+    ids=["lapack", "sparse"],
+)
+def test_kernels_that_jax_sets_up_while_lowering(launch, code):
+    """On a server of its own, which no earlier program has prepared."""
+    program = f"""
+        from jax.experimental import sparse
+        m = jnp.array({MATRIX.tolist()})
+        print({code})
+    """
+    ours, plain = launch.program(program), launch.program(program, JAX_PLATFORMS="cpu")
+    assert ours.succeeds().stdout == plain.succeeds().stdout
+
+
+def test_random_numbers_refs_and_checks(remote, local):
+    def program(devices):
+        ref = jax.new_ref(jnp.zeros(3))
+        jax.jit(lambda ref: jax.ref.addupdate(ref, 1, 2.0))(ref)
+        error, _ = checkify.checkify(jax.jit(jnp.log), checkify.float_checks)(-1.0)
+        return jax.random.normal(jax.random.key(1), (5,)), ref[...], error.get()
+
+    assert_same(program, remote, local)
+
+
+def test_shard_map_pmap_and_shardings_that_the_compiler_chose(remote, local):
+    def program(devices):
+        rows = split(devices, "x")
+        total = jax.shard_map(
+            lambda x: jax.lax.psum(x, "x"), mesh=rows.mesh, in_specs=rows.spec, out_specs=jax.P()
+        )
+        x = jax.device_put(MATRIX, rows)
+        mapped = jax.pmap(lambda x: x - jax.lax.pmax(x, "i"), "i", devices=devices)(MATRIX)
+        return total(x), jax.jit(lambda x: (x.T * 2, x[:0], x.sum()))(x), mapped
+
+    assert_same(program, remote, local)
+
+
+def test_tokens_as_arguments_and_results(remote):
+    @jax.jit
+    def step(token, x):
+        return jax.lax.after_all(token), x + 1
+
+    token, x = jax.lax.create_token(), jax.device_put(np.arange(4), split(remote, "x"))
+    for _ in range(3):
+        token, x = step(token, x)
+    token.block_until_ready()
+    assert x.tolist() == [3, 4, 5, 6]
+
+
+def test_layouts(remote, local):
+    def program(devices):
+        by_column = Format(Layout(major_to_minor=(1, 0)), split(devices[:2], "x"))
+        x = jax.device_put(MATRIX, by_column)
+        y = jax.jit(lambda x: x * 2, out_shardings=by_column)(x)
+        return x, y, y + 1, [a.format.layout.major_to_minor for a in (x, y, jnp.asarray(MATRIX))]
+
+    assert_same(program, remote, local)
+
+
+def test_a_donated_argument_that_xla_cannot_use_stays_alive(remote, local):
+    def program(devices):
+        x, y = jax.device_put((MATRIX, MATRIX[:, 0]), split(devices, "x"))
+        x, y = x + 1, y + 1
+        result = jax.jit(lambda x, y: x + y, donate_argnums=(0, 1))(x, y)
+        return result, x.is_deleted(), y.is_deleted()
+
+    with pytest.warns(UserWarning, match="not usable"):
+        assert_same(program, remote, local)
+
+
+def test_what_a_compiled_program_says_about_itself(remote, local):
+    def program(devices):
+        lowered = jax.jit(lambda x: x @ x).lower(jax.device_put(MATRIX, split(devices, "x")))
+        compiled = lowered.compile()
+        memory = compiled.memory_analysis()
+        assert "all-gather" in compiled.as_text()
+        (module,) = compiled.runtime_executable().hlo_modules()
+        costs = lowered.cost_analysis(), compiled.cost_analysis()
+        return costs, module.name, memory.argument_size_in_bytes, memory.temp_size_in_bytes
+
+    assert_same(program, remote, local)
+
+
+def test_the_clients_compiler_options_are_used(remote, tmp_path):
+    jax.jit(jnp.sin, compiler_options={"xla_dump_to": str(tmp_path)})(1.0).block_until_ready()
+    assert list(tmp_path.glob("*jit_sin*"))
+
+
+def test_a_compile_error_has_xlas_message_and_the_session_goes_on(remote):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="No such compile option: 'nonsense'"):
+        jax.jit(jnp.sin, compiler_options={"nonsense": 1})(1.0)
+    assert jnp.add(1, 2) == 3
+
+
+def test_running_out_of_memory_has_xlas_message_and_the_session_goes_on(remote):
+    huge = jax.jit(lambda x: jnp.full((2**23, 2**23), x))
+    for _ in range(2):  # The client waits for the first call's reply, and not for later ones.
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"RESOURCE_EXHAUSTED.*Out of memory"):
+            huge(1.0).block_until_ready()
+    assert jnp.add(1, 2) == 3
+
+
+def test_donating_a_buffer_twice_is_an_error_on_any_number_of_devices(remote):
+    add = jax.jit(lambda x, y: x + y, donate_argnums=0)
+    for devices in (remote[:1], remote):
+        x = jax.device_put(MATRIX, split(devices, "x")) + 1
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="donat"):
+            add(x, x).block_until_ready()
+
+
+def test_threads_of_one_client(remote):
+    step = jax.jit(lambda x: x + x.sum() * 0 + 1, donate_argnums=0)
+
+    def count(start):
+        x = jax.device_put(np.full(4, start, np.float32), split(remote, "x"))
+        for _ in range(100):
+            x = step(x)
+        return x.tolist()
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(count, range(4))) == [[start + 100] * 4 for start in range(4)]
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="older clients cannot send it")
+def test_a_program_that_plain_jax_serialised(remote, local):
+    compiled = jax.jit(lambda x: x * 2).lower(jax.device_put(MATRIX, local[0])).compile()
+    loaded = serialize_executable.deserialize_and_load(
+        *serialize_executable.serialize(compiled), remote[0].client, remote[:1]
+    )
+    result = loaded(jax.device_put(MATRIX, remote[0]))
+    assert result.devices() == {remote[0]}
+    np.testing.assert_array_equal(result, MATRIX * 2)
+
+
+def test_a_rerun_compiles_nothing_even_after_a_restart(launch, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import jax, jax.numpy as jnp\n"
+        "jax.jit(lambda x: jax.debug.print('{}', jnp.linalg.inv(x).sum()))(jnp.eye(2))"
+    )
+    for first_life in (True, False):
+        server = launch.server("--cache-dir", tmp_path / "cache")
+        counts = []
+        for _ in range(2):
+            assert launch.script(script, target=server.target).succeeds().stdout == "2.0\n"
+            counts.append(server.status()["compilations"])
+        assert counts[1]["misses"] == counts[0]["misses"]
+        assert bool(counts[0]["misses"]) == first_life
+        assert counts[1]["hits"] > counts[0]["hits"]
