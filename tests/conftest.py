@@ -12,6 +12,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
+    phases=[hypothesis.Phase.generate],  # Shrinking through a server takes minutes.
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
@@ -40,6 +41,7 @@ def remote(server):
     assert devices[0].client.runtime_type == "proxy/pathways"
     yield devices
     jax.effects_barrier()
+    jax.clear_caches()  # While the server can still hear of it.
 
 
 @pytest.fixture(scope="session")

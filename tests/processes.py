@@ -88,7 +88,7 @@ class Process:
         return self.popen.returncode
 
     def succeeds(self):
-        assert self.wait() == 0, self.stderr
+        assert self.wait() == 0, self.stdout + self.stderr
         return self
 
     def fails(self):

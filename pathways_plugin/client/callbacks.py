@@ -40,10 +40,10 @@ class CallbackChannel:
         with self._lock:
             self._add_thread()
 
-    def offer(self, functions: Sequence[patch.Function]) -> tuple[str, str]:
+    def offer(self, functions: Sequence[patch.Function]) -> tuple[str, int]:
         key = next(self._keys)
         self._programs[key] = functions
-        return extensions.CALLBACKS_OPTION, str(key)
+        return extensions.CALLBACKS_OPTION, key
 
     def _add_thread(self) -> None:
         # Not a pool from concurrent.futures: those stop before JAX waits for effects at exit.

@@ -32,6 +32,9 @@ def install_patches() -> None:
     patches: dict[str, Callable[[], None]] = {
         "host callbacks": lambda: _patch("callbacks").install(_open_channel),
         "reversed and broadcast numpy inputs": lambda: _patch("strides").install(),
+        "copies to and from local devices": lambda: _patch(
+            "platforms"
+        ).allow_copies_between_backends(),
         "DLPack": lambda: _patch("interchange").install_dlpack(),
         "errors for buffer pointers": lambda: _patch("interchange").install_pointer_errors(),
         "memory_stats": lambda: _patch("introspection").install_memory_stats(memory),

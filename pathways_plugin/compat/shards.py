@@ -65,9 +65,11 @@ class Shards:
         )[0]
 
     def reshard(self, value: Value, source: ArraySpec, target: ArraySpec) -> Value:
-        aval = core.ShapedArray(source.shape, source.dtype)
-        whole = ArrayImpl(aval, self._sharding(source), self.split(value), True, _skip_checks=True)
-        return jax.device_put(whole, self._sharding(target), may_alias=False)
+        sharding = self._true_sharding(source)
+        whole = jax.make_array_from_single_device_arrays(source.shape, sharding, self.split(value))
+        moved = jax.device_put(whole, self._true_sharding(target), may_alias=False)
+        by_device = {shard.device: shard for shard in self.split(moved)}
+        return self.join(target, [by_device[self._devices[i]] for i in target.devices])
 
     def fetch(self, value: Value) -> HostArray:
         """The first shard. It waits for the value, and on CPU gives a view of it."""
@@ -88,11 +90,21 @@ class Shards:
         sharding = GSPMDSharding(devices, xla_client.HloSharding.replicate(), memory_kind=kind)
         return _Label(core.ShapedArray(shape, dtype), sharding, devices)
 
-    def _sharding(self, spec: ArraySpec) -> Any:
-        tiling = xla_client.OpSharding()
-        tiling.ParseFromString(spec.tiling)
-        devices = [self._devices[i] for i in spec.devices]
-        return GSPMDSharding(devices, tiling, memory_kind=spec.memory_kind)
+    def _true_sharding(self, spec: ArraySpec) -> Any:
+        """As a mesh with an axis for each dimension, the only kind that JAX reshards freely."""
+        proto = xla_client.OpSharding()
+        proto.ParseFromString(spec.tiling)
+        tiling = xla_client.HloSharding.from_proto(proto)
+        devices, split_axes = np.array([self._devices[i] for i in spec.devices]), 0
+        if tiling.is_tiled():
+            devices = devices[tiling.tile_assignment_devices()]
+            devices, split_axes = (
+                devices.reshape(tiling.tile_assignment_dimensions()),
+                len(spec.shape),
+            )
+        names = [str(axis) for axis in range(devices.ndim)]
+        mesh = jax.sharding.Mesh(devices, names)
+        return jax.NamedSharding(mesh, jax.P(*names[:split_axes]), memory_kind=spec.memory_kind)
 
 
 @functools.cache

@@ -63,11 +63,11 @@ def _take_callbacks_key(session: Session, options: Any) -> int:
     overrides = options.env_option_overrides
     if extensions.CALLBACKS_OPTION not in overrides:
         return 0
-    key = int(overrides[extensions.CALLBACKS_OPTION].string_field)
+    key: int = overrides[extensions.CALLBACKS_OPTION].int_field
     del overrides[extensions.CALLBACKS_OPTION]
     if session.host.machine.platform.name == "cpu" and _CPU_COLLECTIVE_TIMEOUT not in overrides:
         # Or XLA would abort the server when one client sits in a callback for 40 s.
-        overrides[_CPU_COLLECTIVE_TIMEOUT].string_field = str(10**8)
+        overrides[_CPU_COLLECTIVE_TIMEOUT].int_field = 10**8
     return key
 
 

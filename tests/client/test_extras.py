@@ -159,7 +159,7 @@ def test_with_pathwaysutils_and_forked_data_loaders(launch, first):
         {first}
         pathwaysutils.initialize()
         show = jax.jit(lambda x: jax.debug.print("{{}}", x))
-        show(np.arange(2)[::-1])
+        show(np.int32([0, 1])[::-1])
         with multiprocessing.get_context("fork").Pool(2) as loaders:
             for batch in loaders.imap(np.arange, [1, 2]):
                 show(batch)

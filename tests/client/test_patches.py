@@ -8,9 +8,10 @@ from processes import Launcher
 
 PROBES = {
     "host callbacks": "jax.jit(lambda x: jax.debug.print('{}', x))(1)",
-    "reversed inputs": "jax.device_put(np.arange(3)[::-1])",
+    "reversed inputs": "jax.device_put(np.float32([1, 2])[::-1])",
     "broadcast inputs": "jax.device_put(np.broadcast_to(np.float32(1), (3,)))",
     "platforms by name": "jax.devices('cpu')",
+    "copies between backends": "from_local(sharded(np.ones(2), jax.devices()[:2]))",
     "DLPack out": "np.from_dlpack(jnp.ones(1))",
     "DLPack in": "jax.devices()[0].client.device_from_local_hardware_id(0)",
     "probing for a CUDA pointer": "hasattr(jnp.ones(1), '__cuda_array_interface__')",
@@ -28,6 +29,9 @@ def deleted_through_alias(x):
     jax.device_put(x, jax.NamedSharding(jax.make_mesh((2,), "x"), jax.P())).delete()
     return x
 jax.devices()
+local = jax._src.lib.xla_client.make_cpu_client(num_devices=2).devices()
+def from_local(x):
+    return jax.device_put(sharded(np.ones(2), local), x.sharding).block_until_ready()
 works = {{}}
 for name, probe in {PROBES!r}.items():
     try:

@@ -40,7 +40,7 @@ def main(path, sample, seed):
     on_proxy = jax.devices()[0].client.runtime_type.startswith("proxy/")
     assert on_proxy == (os.environ["JAX_PLATFORMS"] == "proxy")
     np.random.seed(seed)  # Some harnesses draw their inputs as they are defined.
-    harnesses = list(named_harnesses())
+    harnesses = sorted(named_harnesses())
     if sample:
         harnesses = random.Random(seed).sample(harnesses, sample)
     with open(path, "r+", buffering=1) as log:

@@ -38,7 +38,9 @@ PASSED = "passed"
 
 
 def environment(platform):
-    return {**os.environ, "JAX_PLATFORMS": platform, "JAX_BACKEND_TARGET": ""}
+    # Harnesses are defined by walking sets, whose order has to be the same on both sides.
+    settings = {"JAX_PLATFORMS": platform, "JAX_BACKEND_TARGET": "", "PYTHONHASHSEED": "0"}
+    return {**os.environ, **settings}
 
 
 def run_harnesses(platform, arguments, work):
@@ -118,7 +120,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jax-tree", type=pathlib.Path, metavar="PATH")
     parser.add_argument("--files", nargs="+", default=TEST_FILES, help="without _test.py")
-    parser.add_argument("--keep", type=pathlib.Path, metavar="DIR", help="keep logs; reuse plain JAX's")
+    parser.add_argument(
+        "--keep", type=pathlib.Path, metavar="DIR", help="keep logs; reuse plain JAX's"
+    )
     arguments = parser.parse_args()
     run = run_tests if arguments.jax_tree else run_harnesses
     with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor() as pool:

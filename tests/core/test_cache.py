@@ -43,7 +43,7 @@ def test_the_program_its_options_and_its_devices_are_all_in_the_key(fresh_peer):
         data = options.SerializeToString()
         return {**fields, "compile_options": {**fields["compile_options"], "data": data}}
 
-    fast_math = {"env_option_overrides": {"xla_cpu_enable_fast_math": {"string_field": "true"}}}
+    fast_math = {"env_option_overrides": {"xla_cpu_enable_fast_math": {"bool_field": True}}}
     other_device = {"executable_build_options": {"device_ordinal": 2}}
     for _ in range(2):
         for variant in (fields, changed(fast_math), changed(other_device)):

@@ -107,6 +107,7 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
 @settings(max_examples=120)
 @given(st.data())
 def test_any_sequence_of_operations(remote, local, data):
@@ -129,9 +130,12 @@ def test_any_sequence_of_operations(remote, local, data):
             source = live[index % len(live)]
             if name in ("step", "donate", "rebuild") and source.sharding.memory_kind != "device":
                 continue
+            target = place(devices)
+            if target.device_set == source.devices():  # JAX cannot change order and kind at once.
+                target = target.with_memory_kind(source.sharding.memory_kind)
             if name in ("move", "give"):  # The result may share some of its shards.
                 live = [x for x in live if x is not source]
-            result = OPERATIONS[name](source, place(devices))
+            result = OPERATIONS[name](source, target)
             (live if isinstance(result, jax.Array) else seen).append(result)
             if name in ("donate", "delete"):
                 seen.append(source.is_deleted())
@@ -180,6 +184,7 @@ def test_resharding_on_the_server(remote, donate):
         assert describe(x) == describe(jax.device_put(values, target))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # From importing Orbax.
 def test_splitting_along_a_mesh_axis_remaps_shards(remote):
     from pathwaysutils.experimental.split_by_mesh_axis import split_by_mesh_axis
 

@@ -29,7 +29,7 @@ _thread = threading.local()
 
 
 class Channel(Protocol):
-    def offer(self, functions: Sequence[Function]) -> tuple[str, str]:
+    def offer(self, functions: Sequence[Function]) -> tuple[str, int]:
         """Keeps the functions for the server to call. Gives the compile option that names them."""
 
 

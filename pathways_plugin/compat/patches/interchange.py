@@ -89,7 +89,9 @@ def install_buffer_protocol() -> None:
 
 
 def _xla_name(dtype: Any) -> str:
-    return str(xla_client.dtype_to_etype(dtype).name if dtype.kind != "T" else "STRING")
+    if dtype.kind == "T":
+        return "STRING"
+    return str(xla_client.Shape.scalar_shape(dtype).xla_element_type().name)
 
 
 def install_pointer_errors() -> None:

@@ -37,6 +37,28 @@ def _unnamed_cpu() -> Any:
     return xla_client.make_cpu_client(num_devices=1)
 
 
+def allow_copies_between_backends() -> None:
+    """Upstream limit: jaxlib copies a sharded array between backends only if both are local."""
+
+    @wrap(xla_client, "batched_copy_array_to_devices_with_sharding")
+    def copy(original: Any, *columns: Any) -> Any:
+        arrays, device_lists = columns[:2]
+        crossing = [_crosses(x, devices) for x, devices in zip(arrays, device_lists, strict=True)]
+        if not any(crossing):
+            return original(*columns)
+        return [
+            xla_client.batched_device_put(x.aval, sharding, x._arrays, list(devices), x._committed)
+            if crosses
+            else original([x], [devices], [sharding], [semantics])[0]
+            for crosses, x, devices, sharding, semantics in zip(crossing, *columns, strict=True)
+        ]
+
+
+def _crosses(array: Any, devices: Any) -> bool:
+    source, target = array.sharding._device_assignment[0].client, devices[0].client
+    return source is not target and (is_proxy(source) or is_proxy(target))
+
+
 def allow_registering_again() -> None:
     """Upstream limit: pathwaysutils registers "proxy" again, which raises once JAX runs."""
 

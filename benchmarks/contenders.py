@@ -1,0 +1,61 @@
+"""The processes that a benchmark starts."""
+
+import contextlib
+import json
+import os
+import pathlib
+import signal
+import subprocess
+import sys
+
+HERE = pathlib.Path(__file__).parent
+DEVICES = 4
+
+
+def environment(platform, target=""):
+    settings = {"JAX_PLATFORMS": platform, "JAX_BACKEND_TARGET": target}
+    return {**os.environ, **settings, "JAX_NUM_CPU_DEVICES": str(DEVICES)}
+
+
+@contextlib.contextmanager
+def listening(*command):
+    """Gives the process, with the `target` that it printed."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    with subprocess.Popen([sys.executable, *command], env=environment("cpu"), **options) as process:
+        try:
+            process.target = process.stdout.readline().strip().partition("=")[2]
+            if not process.target:
+                sys.exit(f"{command} did not start.")
+            yield process
+        finally:
+            process.terminate()
+
+
+def server(*program):
+    return listening(*(program or ["-m", "pathways_plugin"]), "serve", "--listen", "127.0.0.1:0")
+
+
+class Driver:
+    """Stopped between its turns, so that an idle client's threads cost the others nothing."""
+
+    def __init__(self, name, platform, target=""):
+        self.name = name
+        self._process = subprocess.Popen(
+            [sys.executable, HERE / "driver.py", name],
+            env=environment(platform, target),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def measure(self, workload, arguments, count):
+        self._process.send_signal(signal.SIGCONT)
+        print(json.dumps([workload, arguments, count]), file=self._process.stdin, flush=True)
+        seconds = float(self._process.stdout.readline())
+        if self.name != "ray":  # Ray takes a stopped process for a dead one.
+            self._process.send_signal(signal.SIGSTOP)
+        return seconds
+
+    def close(self):
+        self._process.send_signal(signal.SIGCONT)
+        self._process.communicate()

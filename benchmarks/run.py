@@ -1,0 +1,221 @@
+"""Times plain JAX, the proxy, a Ray actor and the floor, taking turns within one run.
+
+python benchmarks/run.py [--plot docs/throughput.png] [ROW ...]
+"""
+
+import argparse
+import contextlib
+import statistics
+import subprocess
+import sys
+import time
+
+import psutil
+from contenders import HERE, Driver, environment, listening, server
+
+ROUNDS = 9
+OURS = ("embedded", "tcp")
+ROUND_TRIP_SECONDS = 0.020
+STEP_MILLISECONDS = (0.1, 0.3, 0.8, 2, 6, 20)
+
+
+def take_turns(contenders, measure):
+    """Each contender's median. The order rotates, so that none always follows the same one."""
+    samples = {name: [] for name in contenders}
+    for turn in range(ROUNDS):
+        for index in range(len(contenders)):
+            name = contenders[(index + turn) % len(contenders)]
+            samples[name].append(measure(name))
+    for name, values in samples.items():
+        low, median, high = statistics.quantiles(values, n=4)
+        print(
+            f"  {name:9}{median * 1e6:12,.0f} us  (quartiles {low * 1e6:,.0f} to {high * 1e6:,.0f})"
+        )
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def verdict(what, figures, at_least=None, at_most=None):
+    met = min(figures) >= at_least if at_most is None else max(figures) <= at_most
+    target = f"at least {at_least}" if at_most is None else f"at most {at_most}"
+    shown = " and ".join(f"{figure:.2f}" for figure in figures)
+    print(f"  => {what}: {shown} (target: {target}) {'met' if met else 'MISSED'}", flush=True)
+
+
+class Benchmark:
+    def __init__(self, stack):
+        self.stack, self.server = stack, stack.enter_context(server())
+        floor = stack.enter_context(server(HERE / "floor_server.py"))
+        self.drivers, self.curve = {}, []
+        self.add_driver("plain", "cpu")
+        self.add_driver("embedded", "proxy")
+        self.add_driver("tcp", "proxy", self.server.target)
+        self.add_driver("ray", "cpu")
+        self.add_driver("floor", "proxy", floor.target)
+
+    def add_driver(self, name, *settings):
+        self.drivers[name] = self.stack.enter_context(contextlib.closing(Driver(name, *settings)))
+
+    def time(self, title, workload, arguments, count, others=("plain", "ray", "floor")):
+        print(title, flush=True)
+        return take_turns(
+            [*OURS, *others], lambda name: self.drivers[name].measure(workload, arguments, count)
+        )
+
+    def against_ray(self, title, workload, count, target):
+        seconds = self.time(title, workload, [], count)
+        verdict("times Ray's rate", [seconds["ray"] / seconds[name] for name in OURS], target)
+
+    def chain(self):
+        self.against_ray("A chain of tiny calls", "Chain", 3000, 5)
+
+    def fetch(self):
+        self.against_ray("Execute and fetch a scalar", "Fetch", 400, 1.6)
+        self.against_ray("Put, execute and fetch", "PutAndFetch", 400, 1.6)
+
+    def steps(self):
+        for milliseconds in STEP_MILLISECONDS:
+            width = 64 if milliseconds < 2 else 192
+            layer = min(self.drivers["plain"].measure("Step", [width, 20], 50) for _ in "abc") / 20
+            arguments = [width, max(round(milliseconds / 1000 / layer), 1)]
+            count = min(round(600 / milliseconds), 1500)
+            seconds = self.time(
+                f"A {milliseconds} ms step", "Step", arguments, count, ["plain", "ray"]
+            )
+            self.curve.append(seconds)
+            if target := {2: 1.15, 20: 1.03}.get(milliseconds):
+                ratios = [seconds[name] / seconds["plain"] for name in OURS]
+                verdict("times plain JAX's time", ratios, at_most=target)
+
+    def leaves(self):
+        few = self.time("A step with 1,000 leaves on 4 devices", "Leaves", [1000], 30)
+        verdict("times plain JAX's time", [few[name] / few["plain"] for name in OURS], at_most=2)
+        many = self.time("A step with 10,000 leaves", "Leaves", [10000], 6, ["plain"])
+        growth = {name: many[name] / few[name] / 10 for name in many}
+        print(f"  plain JAX's time per leaf grows {growth['plain']:.2f} times")
+        verdict("growth of the time per leaf", [growth[name] for name in OURS], at_most=1.25)
+
+    def transfers(self):
+        self.against_ray("Uploading 128 MiB", "Upload", 3, 2)
+        self.against_ray("Downloading 128 MiB", "Download", 3, 1)
+
+    def decode(self):
+        seconds = self.time("Decoding a token with distilgpt2", "Decode", [], 40, ["plain", "ray"])
+        verdict("of plain JAX's rate", [seconds["plain"] / seconds[name] for name in OURS], 0.9)
+
+    def latency(self):
+        print("1,000 chained steps, on loopback and over a 20 ms round trip")
+        port = self.server.target.rpartition(":")[2]
+        link = listening(HERE / "slow_link.py", port, str(ROUND_TRIP_SECONDS))
+        self.add_driver("20 ms", "proxy", self.stack.enter_context(link).target)
+        seconds = take_turns(
+            ["tcp", "20 ms"], lambda name: 1000 * self.drivers[name].measure("Chain", [], 1000)
+        )
+        extra = (seconds["20 ms"] - seconds["tcp"]) / ROUND_TRIP_SECONDS
+        verdict("round trips more", [extra], at_most=3)
+
+    def start(self):
+        print("From a process's start to its first result")
+        settings = {"plain": ["cpu"], "embedded": ["proxy"], "tcp": ["proxy", self.server.target]}
+
+        def first_result(name):
+            start = time.perf_counter()
+            # A new constant each time, so that the server's cache cannot help.
+            code = f"import jax; print(jax.jit(lambda x: x + {start})(1.0), flush=True)"
+            with python(code, *settings[name]) as process:
+                float(process.stdout.readline())
+                return time.perf_counter() - start
+
+        seconds = take_turns(list(settings), first_result)
+        verdict("embedded, times plain JAX's", [seconds["embedded"] / seconds["plain"]], at_most=2)
+        verdict("a running server, seconds more", [seconds["tcp"] - seconds["plain"]], at_most=0.3)
+
+    def memory(self):
+        print("A new server's memory while 1 GiB goes up and comes back, and its idle CPU")
+        code = (
+            "import jax, numpy as np; jax.device_put(1).block_until_ready(); print(); input();"
+            "np.asarray(jax.device_put(np.ones(2**30, np.uint8))); print(); input()"
+        )
+        with server() as fresh, python(code, "proxy", fresh.target) as client:
+            process = psutil.Process(fresh.pid)
+            client.stdout.readline()
+            idle = process.memory_info().rss
+            print(file=client.stdin, flush=True)
+            client.stdout.readline()
+            time.sleep(2)
+            verdict(
+                "GiB over idle at the peak", [(peak_memory(fresh.pid) - idle) / 2**30], at_most=2.2
+            )
+            verdict(
+                "GiB over idle after", [(process.memory_info().rss - idle) / 2**30], at_most=0.1
+            )
+            verdict("% of a core, idle", [process.cpu_percent(interval=10)], at_most=1)
+            print(file=client.stdin, flush=True)
+
+
+def python(code, *settings):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    command = [sys.executable, "-u", "-c", code]
+    return subprocess.Popen(command, env=environment(*settings), text=True, **pipes)
+
+
+def peak_memory(pid):
+    with open(f"/proc/{pid}/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+
+
+def plot(curve, path):
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(7, 4.2), layout="constrained").subplots()
+    lengths = [seconds["plain"] * 1000 for seconds in curve]
+    labels = {
+        "plain": "plain JAX",
+        "embedded": "proxy, embedded",
+        "tcp": "proxy, TCP",
+        "ray": "Ray actor",
+    }
+    for (name, label), style in zip(labels.items(), ["k--", "o-", "s-", "^-"], strict=True):
+        axes.loglog(lengths, [1 / seconds[name] for seconds in curve], style, label=label)
+    axes.set(xlabel="step length on plain JAX (ms)", ylabel="steps a second")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+    axes.grid(alpha=0.3, which="both")
+    axes.legend()
+    axes.figure.savefig(path, dpi=110)
+
+
+def main():
+    rows = [
+        "chain",
+        "fetch",
+        "steps",
+        "leaves",
+        "transfers",
+        "decode",
+        "latency",
+        "start",
+        "memory",
+    ]
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of: {' '.join(rows)}")
+    parser.add_argument("--plot", metavar="FILE", help="draw throughput against step length")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.rows) - set(rows):
+        parser.error(f"there is no row {' or '.join(sorted(unknown))}")
+    chosen = arguments.rows or rows
+    if arguments.plot and "steps" not in chosen:
+        parser.error("--plot needs the row 'steps'")
+    if "decode" in chosen:
+        import gpt2
+
+        gpt2.weights_file()  # Downloaded once, here.
+    with contextlib.ExitStack() as stack:
+        benchmark = Benchmark(stack)
+        for row in chosen:
+            getattr(benchmark, row)()
+    if arguments.plot:
+        plot(benchmark.curve, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""The work that is timed. The same classes run in the driver's process, or inside a Ray actor.
+
+`measure` runs in the driver. It reaches the instance through `remote.call`, which does not wait,
+and `remote.fetch`, which does, and gives the seconds for one operation.
+"""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+TRANSFER_BYTES = 128 * 2**20
+
+
+def seconds_each(count, operation, finish=lambda: None):
+    start = time.perf_counter()
+    for _ in range(count):
+        operation()
+    finish()
+    return (time.perf_counter() - start) / count
+
+
+class Chain:
+    """Each call takes the last one's result, and only the final one is waited for."""
+
+    def __init__(self):
+        self.function, self.state = jax.jit(lambda x: x + 1), jnp.zeros(())
+
+    def step(self):
+        self.state = self.function(self.state)
+
+    def finish(self):
+        jax.block_until_ready(self.state)
+
+    @staticmethod
+    def measure(remote, count):
+        return seconds_each(count, remote.bind("step"), lambda: remote.fetch("finish"))
+
+
+class Step(Chain):
+    """Layers of a network, as many as make the step the wanted length."""
+
+    def __init__(self, width, layers):
+        def forward(x, weights):
+            return jax.lax.fori_loop(0, layers, lambda _, x: jnp.tanh(x @ weights), x)
+
+        weights = jax.random.orthogonal(jax.random.key(0), width) * 2
+        compiled = jax.jit(forward)
+        self.function, self.state = lambda x: compiled(x, weights), weights
+
+
+class Leaves(Chain):
+    def __init__(self, leaves):
+        rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+        self.state = jax.device_put([np.zeros(16, np.float32)] * leaves, rows, may_alias=False)
+        self.function = jax.jit(lambda state: [x + 1 for x in state], donate_argnums=0)
+
+
+class Fetch(Chain):
+    def step(self):
+        self.state = self.function(self.state)
+        return float(self.state)
+
+    @staticmethod
+    def measure(remote, count):
+        return seconds_each(count, lambda: remote.fetch("step"))
+
+
+class PutAndFetch(Chain):
+    def step(self, value):
+        return float(self.function(jax.device_put(value)))
+
+    @staticmethod
+    def measure(remote, count):
+        value = np.ones((), np.float32)
+        return seconds_each(count, lambda: remote.fetch("step", value))
+
+
+class Upload:
+    def put(self, values):
+        # A copy of its own, as any real device would make.
+        jax.device_put(values, may_alias=False).block_until_ready()
+
+    @staticmethod
+    def measure(remote, count):
+        values = np.ones(TRANSFER_BYTES, np.uint8)
+        return seconds_each(count, lambda: remote.fetch("put", values))
+
+
+class Download:
+    def __init__(self):
+        self.make = jax.jit(lambda: jnp.ones(TRANSFER_BYTES, np.uint8))
+
+    def prepare(self):
+        self.array = self.make().block_until_ready()
+
+    def get(self):
+        return np.asarray(self.array)
+
+    @staticmethod
+    def measure(remote, count):
+        total = 0
+        for _ in range(count):
+            remote.fetch("prepare")  # JAX keeps the host copy of an array that was read.
+            total += seconds_each(1, lambda: remote.fetch("get"))
+        return total / count
+
+
+class Decode:
+    """Greedy decoding, with each token read by the driver before the next is asked for."""
+
+    def __init__(self):
+        import gpt2
+
+        self.decoder = gpt2.Decoder()
+
+    def restart(self):
+        self.decoder.restart()
+
+    def step(self):
+        return self.decoder.next_token()
+
+    @staticmethod
+    def measure(remote, count):
+        remote.fetch("restart")
+        return seconds_each(count, lambda: remote.fetch("step"))
