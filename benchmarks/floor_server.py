@@ -1,21 +1,31 @@
 """`pathways serve`, but it only acknowledges: what is left is jaxlib's client and the transport.
 
 It still compiles, and answers each program's first call, because the client needs to learn the
-outputs. Every download is zeros, of the size of the last program's first output.
+outputs, and waits for uploads. Every read is zeros, of the size of the last program's first output.
 """
 
 import functools
 
 from pathways_plugin.cli.main import main
+from pathways_plugin.runtime.jobs import Job
 from pathways_plugin.server import requests
 from pathways_plugin.server.replies import body
-from pathways_plugin.wire import programs
+from pathways_plugin.wire import extensions, programs
 
 zeros = functools.cache(bytes)
+MADE = body(make_array_from_host_buffer_response={})
+READY = body(check_value_ready_response={})
 STARTED = body(loaded_executable_execute_response={})
 
 
 def execute(session, op_id, request):
+    if answer := session.answers.get(request.loaded_executable_handle):
+        data = zeros(session.last.outputs[0].shard_bytes)
+        (sink,) = session.read_streams.values()
+        sink(extensions.READ_HEADER.pack(0, len(data)), data)
+        session.replies.succeed(op_id, STARTED, awaited=not answer.has_run)
+        answer.has_run = True
+        return
     session.last = signature = session.programs[request.loaded_executable_handle].signature
     if request.result_array_handle:
         session.replies.succeed(op_id, STARTED, awaited=False)
@@ -25,28 +35,28 @@ def execute(session, op_id, request):
         session.replies.succeed(op_id, body(loaded_executable_execute_response=response))
 
 
-def copy_to_host(session, op_id, request):
-    size = session.last.outputs[0].shard_bytes
-    session.host_buffers.downloads[request.host_buffer_handle] = zeros(size)
-    session.replies.succeed(op_id, body(copy_to_host_buffer_response={}))
-
-
-def acknowledge(kind, awaited=False):
+def acknowledge(kind):
     reply = body(**{f"{kind}_response": {}})
+    requests.HANDLERS[f"{kind}_request"] = lambda session, op_id, request: session.replies.succeed(
+        op_id, reply, awaited=False
+    )
 
-    def handler(session, op_id, request):
-        if kind == "make_array_from_host_buffer":
-            session.host_buffers.claim(request.host_buffer_handle)
-        session.replies.succeed(op_id, reply, awaited)
 
-    requests.HANDLERS[f"{kind}_request"] = handler
+def make_array(session, op_id, request):
+    upload = session.host_buffers.claim(request.host_buffer_handle)
+    session.uploading = upload.job
+    session.replies.succeed(op_id, MADE, awaited=False)
+
+
+def check_ready(session, op_id, request):
+    job = Job()
+    job.on_end = session.replies.when_done(op_id, READY)
+    session.stream.jobs.submit(job, [session.uploading] if hasattr(session, "uploading") else [])
 
 
 requests.HANDLERS["loaded_executable_execute_request"] = execute
-requests.HANDLERS["copy_to_host_buffer_request"] = copy_to_host
-acknowledge("check_value_ready", awaited=True)
-acknowledge("make_array_from_host_buffer")
+requests.HANDLERS["make_array_from_host_buffer_request"] = make_array
+requests.HANDLERS["check_value_ready_request"] = check_ready
 acknowledge("make_arrays_from_host_buffer_shards")
-acknowledge("fully_replicated_shard")
 acknowledge("copy_arrays")
 main()

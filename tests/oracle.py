@@ -26,7 +26,7 @@ def describe(value):
 def assert_same(program, remote, local):
     """`program` takes a list of devices."""
     results = []
-    for devices in (remote, local):
+    for devices in (local, remote):
         with jax.default_device(devices[0]):
             leaves = jax.tree.leaves(program(devices))
         arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]

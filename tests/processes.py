@@ -13,7 +13,7 @@ import time
 import grpc
 import psutil
 
-from pathways_plugin.wire import messages
+from pathways_plugin.wire import extensions, messages
 
 REPOSITORY = pathlib.Path(__file__).parent.parent
 PATHWAYS = [sys.executable, "-P", "-m", "pathways_plugin"]
@@ -127,7 +127,7 @@ class Server(Process):
 
     def status(self):
         with self.channel() as channel:
-            reply = channel.unary_unary(messages.STATUS)(b"", timeout=PATIENCE_SECONDS)
+            reply = channel.unary_unary(extensions.STATUS_METHOD)(b"", timeout=PATIENCE_SECONDS)
         return json.loads(messages.StatusReport.FromString(reply).json)
 
     def memory(self):

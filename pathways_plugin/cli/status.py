@@ -10,7 +10,7 @@ import grpc
 
 from pathways_plugin import address, config
 from pathways_plugin.errors import SetupError
-from pathways_plugin.wire import messages
+from pathways_plugin.wire import extensions, messages
 
 _TIMEOUT_SECONDS = 10
 
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     options = [("grpc.enable_http_proxy", int(not server.is_local))]
     try:
         with grpc.insecure_channel(str(server), options) as channel:
-            reply = channel.unary_unary(messages.STATUS)(b"", timeout=_TIMEOUT_SECONDS)
+            reply = channel.unary_unary(extensions.STATUS_METHOD)(b"", timeout=_TIMEOUT_SECONDS)
     except grpc.RpcError as error:
         raise SetupError(f"No `pathways serve` answers at {server}: {error.details()}") from None
     report = json.loads(messages.StatusReport.FromString(reply).json)

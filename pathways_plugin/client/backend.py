@@ -3,7 +3,7 @@
 from typing import Any
 
 from pathways_plugin import address, config
-from pathways_plugin.client import connect, embedded, extras
+from pathways_plugin.client import embedded
 from pathways_plugin.compat import proxy
 from pathways_plugin.log import logger
 
@@ -14,6 +14,7 @@ def make_client() -> Any:
 
 
 def _use_target(server: address.Address) -> Any:
+    connect, extras = _import_the_rest()
     client = connect.to_target(server)
     extras.switch_on(client, server)
     _announce(client, f"the server at {server}")
@@ -29,12 +30,20 @@ def _use_target(server: address.Address) -> Any:
 def _use_embedded() -> Any:
     cpu_devices = proxy.configured_cpu_devices()
     shared = embedded.find(cpu_devices)
-    server = shared or embedded.start(cpu_devices)
+    server = shared or embedded.start(cpu_devices, meanwhile=_import_the_rest)
+    connect, extras = _import_the_rest()
     client = connect.in_plaintext(server)
     extras.switch_on(client, server)
     if not shared:
         _announce(client, f"an embedded server (set {config.TARGET} to use another)")
     return client
+
+
+def _import_the_rest() -> tuple[Any, Any]:
+    """Late, so that it overlaps the embedded server's own imports."""
+    from pathways_plugin.client import connect, extras
+
+    return connect, extras
 
 
 def _announce(client: Any, source: str) -> None:

@@ -19,15 +19,13 @@ from pathways_plugin.errors import StatusError
 from pathways_plugin.wire import callbacks, extensions, messages
 
 _MAX_IDLE_THREADS = 4
-_ATTACH_SECONDS = 30.0
 
 
 class CallbackChannel:
     def __init__(self, server: Address, session_id: int) -> None:
-        metadata = {messages.CALLBACKS_HEADER: str(session_id)}
         try:
-            self._stream = rpc.Stream(server, messages.CALLBACKS, metadata, _ATTACH_SECONDS)
-            self._stream.receive(_ATTACH_SECONDS)
+            self._stream = rpc.session_stream(server, extensions.CALLBACKS_METHOD, session_id)
+            self._stream.receive()
         except StatusError as error:
             raise RuntimeError(
                 f"Cannot serve callbacks to the server at {server}: {error}"

@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import contextlib
+import ctypes
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -14,6 +16,7 @@ from pathways_plugin.compat import proxy
 from pathways_plugin.errors import SetupError
 
 _HANDSHAKE_SECONDS = 10.0
+_PR_SET_TIMERSLACK, _TIMER_SLACK_NANOSECONDS = 29, 5_000_000
 
 _CREDENTIAL_CHOICES = (
     "For another host, jaxlib uses ALTS, which works only with Google's server on Google Cloud. "
@@ -52,6 +55,7 @@ def _open(server: Address, environment: Mapping[str, str], retry_seconds: float)
     client: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
     def attempt() -> None:
+        _slow_down_polling()
         try:
             client.set_result(proxy.get_client(address.url(server), round(retry_seconds)))
         except Exception as error:
@@ -68,6 +72,15 @@ def _open(server: Address, environment: Mapping[str, str], retry_seconds: float)
             raise SetupError(
                 f"The server at {server} did not accept this client ({versions.summary()}): {error}"
             ) from None
+
+
+def _slow_down_polling() -> None:
+    """jaxlib's client wakes every 50 microseconds to look for deletes, which takes a tenth of a
+    core. Its threads inherit this thread's timer slack, and it sends deletes before any request."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(
+            _PR_SET_TIMERSLACK, ctypes.c_ulong(_TIMER_SLACK_NANOSECONDS), 0, 0, 0
+        )
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import pathways_plugin
 from pathways_plugin import config
@@ -48,7 +48,7 @@ def find(cpu_devices: int) -> UnixAddress | None:
     return None
 
 
-def start(cpu_devices: int) -> UnixAddress:
+def start(cpu_devices: int, meanwhile: Callable[[], object]) -> UnixAddress:
     """Waits until a new server is ready. It ends when this process does."""
     try:
         folder = tempfile.mkdtemp(prefix=_prefix(os.getpid()), dir=_temporary_folders()[0])
@@ -58,6 +58,7 @@ def start(cpu_devices: int) -> UnixAddress:
         raise SetupError(f"The embedded server could not start: {error}") from None
     try:
         with open(output_pipe, errors="replace") as pipe:
+            meanwhile()
             output = pipe.read()
     except BaseException:  # Ctrl-C
         os.kill(pid, signal.SIGKILL)

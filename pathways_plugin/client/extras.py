@@ -10,10 +10,12 @@ from typing import Any
 import jax
 
 from pathways_plugin.address import Address
+from pathways_plugin.client.reads import Reads
 from pathways_plugin.log import logger
 from pathways_plugin.wire import extensions
 
 _servers: dict[int, Address] = {}  # By session, for servers that announce our extensions.
+_reads: dict[int, Reads] = {}
 _channels: dict[int, Any] = {}
 _channels_lock = threading.Lock()
 
@@ -21,6 +23,7 @@ _channels_lock = threading.Lock()
 def switch_on(client: Any, server: Address) -> None:
     if getattr(client, extensions.VERSION_ATTRIBUTE, 0) >= extensions.VERSION:
         _servers[_session_of(client)] = server
+        _reads[_session_of(client)] = Reads(server, _session_of(client))
     install_patches()
     _attempt("platforms by name", lambda: _patch("platforms").add_names(client))
 
@@ -35,6 +38,7 @@ def install_patches() -> None:
         "copies to and from local devices": lambda: _patch(
             "platforms"
         ).allow_copies_between_backends(),
+        "fast reads": lambda: _patch("reads").install(lambda c: _reads.get(_session_of(c))),
         "DLPack": lambda: _patch("interchange").install_dlpack(),
         "errors for buffer pointers": lambda: _patch("interchange").install_pointer_errors(),
         "memory_stats": lambda: _patch("introspection").install_memory_stats(memory),

@@ -18,10 +18,11 @@ import ngh2
 
 from pathways_plugin.address import Address, UnixAddress
 from pathways_plugin.errors import Code, StatusError
-from pathways_plugin.wire import framing
+from pathways_plugin.wire import extensions, framing
 
 _WINDOW_BYTES = 2**26
-_READ_BYTES = 2**16
+_READ_BYTES = 2**18
+_ATTACH_SECONDS = 30.0
 
 
 def open_socket(server: Address, timeout: float) -> socket.socket:
@@ -42,15 +43,28 @@ def open_socket(server: Address, timeout: float) -> socket.socket:
 def call(server: Address, method: str, request: bytes, timeout: float) -> bytes:
     with contextlib.closing(Stream(server, method, {}, timeout)) as stream:
         stream.send(request, last=True)
-        return stream.receive(timeout)
+        return bytes(stream.receive(timeout))
+
+
+def session_stream(
+    server: Address, method: str, session_id: int, chunked: bool = False
+) -> "Stream":
+    metadata = {extensions.SESSION_HEADER: str(session_id)}
+    return Stream(server, method, metadata, _ATTACH_SECONDS, chunked)
 
 
 class Stream:
     """One call on a connection of its own. Any thread may send, and one at a time may receive."""
 
     def __init__(
-        self, server: Address, method: str, metadata: Mapping[str, str], timeout: float
+        self,
+        server: Address,
+        method: str,
+        metadata: Mapping[str, str],
+        timeout: float,
+        chunked: bool = False,
     ) -> None:
+        """With `chunked`, `receive` gives the data of HostBufferChunks piece by piece."""
         try:
             self._socket = open_socket(server, timeout)
         except OSError as error:
@@ -62,8 +76,13 @@ class Stream:
         headers = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "pathways"}
         headers |= {"content-type": "application/grpc", "te": "trailers", **metadata}
         self._id = self._h2.send_request([(k.encode(), v.encode()) for k, v in headers.items()])
-        self._messages: collections.deque[bytes] = collections.deque()
-        self._reader = framing.MessageReader(self._messages.append, framing.MAX_MESSAGE_BYTES)
+        self._messages: collections.deque[Any] = collections.deque()
+        self._reader = (
+            framing.ChunkReader(self._messages.append)
+            if chunked
+            else framing.MessageReader(self._messages.append, framing.MAX_MESSAGE_BYTES)
+        )
+        self._buffer = memoryview(bytearray(_READ_BYTES))
         self._ending: StatusError | None = None
         self._changed = threading.Condition()  # Guards _h2.
         # A thread of its own, because a reader that blocked in writing would stall both ends.
@@ -76,7 +95,7 @@ class Stream:
             self._h2.send_data(self._id, framing.prefix(len(message)) + message, end_stream=last)
             self._changed.notify()
 
-    def receive(self, timeout: float | None = None) -> bytes:
+    def receive(self, timeout: float | None = None) -> Any:
         deadline = timeout and time.monotonic() + timeout
         while not self._messages:
             if self._ending:
@@ -84,7 +103,7 @@ class Stream:
             if deadline and not self._is_readable_by(deadline):
                 raise StatusError(Code.DEADLINE_EXCEEDED, f"no answer in {timeout:g} s")
             try:
-                self._take_in(self._socket.recv(_READ_BYTES))
+                self._take_in(self._buffer[: self._socket.recv_into(self._buffer)])
             except (OSError, ngh2.NGH2Error) as error:
                 self._end(Code.UNAVAILABLE, f"the connection failed ({error})")
         return self._messages.popleft()
@@ -101,7 +120,7 @@ class Stream:
         readable.register(self._socket, select.POLLIN)
         return seconds > 0 and bool(readable.poll(seconds * 1000))
 
-    def _take_in(self, data: bytes) -> None:
+    def _take_in(self, data: memoryview) -> None:
         with self._changed:
             self._h2.receive_data(data)
             events = self._h2.events()
@@ -109,8 +128,8 @@ class Stream:
                 self._changed.notify()
         for event in events:
             self._on_event(event)
-        if not data or data.startswith(b"HTTP/1"):
-            self._end(Code.UNAVAILABLE, "it answered in HTTP/1" if data else "it hung up")
+        if not data:
+            self._end(Code.UNAVAILABLE, "the server closed the connection")
 
     def _on_event(self, event: Any) -> None:
         if isinstance(event, ngh2.DataReceived):

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from jax._src import xla_bridge
-from jax._src.lib import ifrt_proxy
+from jax._src.lib import _jax, ifrt_proxy
 
 NAME = "proxy"
 
@@ -32,3 +32,9 @@ def get_client(url: str, retry_seconds: int) -> Any:
     options = ifrt_proxy.ClientConnectionOptions()
     options.connection_timeout_in_seconds = retry_seconds
     return ifrt_proxy.get_client(url, options)
+
+
+def compile_plugin_program(client: Any, text: str) -> Any:
+    programs = _jax.ifrt_programs
+    program, options = programs.make_plugin_program(text), programs.make_plugin_compile_options()
+    return client.compile_ifrt_program(program, options)

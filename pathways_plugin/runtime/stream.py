@@ -41,6 +41,7 @@ class Stream:
         self.jobs = JobQueue(backlog_limit, in_order)
         self._waiters = concurrent.futures.ThreadPoolExecutor(_WAITING_THREADS, "wait")
         self._bytes_for_next_program = 0
+        self.release_host_memory = devices.release_host_memory  # After dropping arrays.
 
     def put(
         self, spec: ArraySpec, uploads: Sequence[Job], parts: Callable[[], Sequence[HostArray]]

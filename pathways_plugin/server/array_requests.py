@@ -135,7 +135,7 @@ def first_shard(session: Session, request: Any) -> list[Array]:
 def _shards_of(session: Session, request: Any, count: int | None) -> list[Array]:
     handles = [request.array_handle]
     (array,) = session.arrays.get_to_share(handles)
-    if len(array.spec.devices) == 1 and request.copy_semantics == messages.REUSE_INPUT:
+    if len(array.spec.devices) == 1 and request.copy_semantics != messages.DONATE_INPUT:
         return [array]
     indices = range(count or len(array.spec.devices))
     return _regroup(
@@ -162,8 +162,7 @@ def _regroup(
     for spec, picks in outputs:
         _check_shards_fit(spec, picks)
     results = [session.stream.regroup(spec, picks) for spec, picks in outputs]
-    if request.copy_semantics == messages.ALWAYS_COPY:
-        return [session.stream.copy(result, result.spec, may_share=False) for result in results]
+    # Plain JAX shares the shards even under ALWAYS_COPY, which jaxlib 0.12 sends for every read.
     _give_away_if_donated(session, handles, request)
     return results
 
@@ -249,9 +248,11 @@ def is_deleted(session: Session, op_id: int, request: Any) -> None:
 
 def delete(session: Session, op_id: int, request: Any) -> None:
     session.arrays.delete(request.array_handle[:])
+    session.stream.release_host_memory()
     session.replies.succeed_batched(op_id, _DELETED)
 
 
 def destruct(session: Session, op_id: int, request: Any) -> None:
     session.arrays.forget(request.array_handle[:])
+    session.stream.release_host_memory()
     session.replies.succeed_batched(op_id, _DESTRUCTED)

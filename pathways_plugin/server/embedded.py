@@ -7,6 +7,7 @@ is its account of starting up. Closing the pipe with the socket in place means t
 """
 
 import faulthandler
+import gc
 import os
 import select
 import shutil
@@ -51,6 +52,7 @@ def main(folder: str, parent: int, cpu_devices: int) -> NoReturn:
 
 
 def _start(folder: str, cpu_devices: int) -> None:
+    gc.disable()  # Collecting during imports is a tenth of their time. `start` turns it back on.
     from pathways_plugin.server import startup
     from pathways_plugin.server.transport.listener import Listener
 

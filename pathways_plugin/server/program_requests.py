@@ -26,9 +26,7 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
     kind = request.program.type_name
     if kind == plugin_programs.TYPE_NAME:
         (handle,) = session.new_handles(1)
-        answer = session.answers[handle] = plugin_programs.answer(
-            session.host, request.program.data
-        )
+        answer = session.answers[handle] = plugin_programs.answer(session, request.program.data)
         response = messages.CompileResponse(
             loaded_executable_handle=handle,
             ready_future_handle=COMPILE_FUTURE,
@@ -110,8 +108,8 @@ def _program(session: Session, request: Any) -> Program:
 
 
 def metadata(session: Session, op_id: int, request: Any) -> None:
-    if request.loaded_executable_handle in session.answers:
-        response = messages.ExecutableMetadata()
+    if answer := session.answers.get(request.loaded_executable_handle):
+        response = messages.ExecutableMetadata(donated_input_indices={} if answer.run else None)
     else:
         response = programs.metadata(_program(session, request).signature)
     session.replies.succeed(op_id, body(loaded_executable_metadata_response=response))
@@ -155,8 +153,11 @@ def _describe(
 
 
 def execute(session: Session, op_id: int, request: Any) -> None:
-    if request.loaded_executable_handle in session.answers:
-        session.replies.succeed(op_id, _STARTED)
+    if answer := session.answers.get(request.loaded_executable_handle):
+        if answer.run:
+            answer.run(request.args_handles[:])
+        session.replies.succeed(op_id, _STARTED, awaited=not answer.has_run)
+        answer.has_run = True
         return
     table, options = session.arrays, request.execute_options
     handles, status_handle = request.result_array_handle[:], request.result_status_handle

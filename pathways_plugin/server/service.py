@@ -1,6 +1,7 @@
 """The gRPC methods, each as a handler on the transport."""
 
 import functools
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -10,10 +11,10 @@ from absl import logging
 
 from pathways_plugin import config
 from pathways_plugin.errors import Code, StatusError, as_status, invalid
-from pathways_plugin.server import memory, report, requests
+from pathways_plugin.server import memory, read_streams, report, requests
 from pathways_plugin.server.session import Host, Session
 from pathways_plugin.server.transport.call import Call, Handler
-from pathways_plugin.wire import framing, handshake, messages
+from pathways_plugin.wire import extensions, framing, handshake, messages
 
 _MAX_UNARY_BYTES = 2**16
 _DOWNLOAD_CHUNK_BYTES = 2**18
@@ -31,6 +32,11 @@ def _session(host: Host, session_id: int) -> Session:
         return host.sessions[session_id]
     except KeyError:
         raise StatusError(Code.FAILED_PRECONDITION, "There is no such session.") from None
+
+
+def _named_session(host: Host, call: Call) -> Session:
+    session_id = call.header(extensions.SESSION_HEADER)[:20]
+    return _session(host, int(session_id) if session_id.isdigit() else 0)
 
 
 class _SessionStream(Handler):
@@ -101,8 +107,7 @@ class _Store(Handler):
 
 class _Callbacks(Handler):
     def __init__(self, host: Host, call: Call) -> None:
-        session_id = call.header(messages.CALLBACKS_HEADER)
-        self._channel = _session(host, int(session_id) if session_id.isdigit() else 0).callbacks
+        self._channel = _named_session(host, call).callbacks
         self._reader = framing.MessageReader(self._channel.receive, framing.MAX_MESSAGE_BYTES)
         self._call = call
         self._channel.attach(call.send, call.finish)
@@ -116,6 +121,38 @@ class _Callbacks(Handler):
 
     def on_close(self) -> None:
         self._channel.close()
+
+
+class _Reads(Handler):
+    def __init__(self, host: Host, call: Call) -> None:
+        self._call, self._session = call, _named_session(host, call)
+        (self._number,) = self._session.new_handles(1)
+        self._session.read_streams[self._number] = self._send
+        self._session.on_close.add(self._hang_up)
+        read_streams.greet(self._send, self._number)
+
+    def _send(self, header: bytes, data: bytes | memoryview = b"") -> None:
+        if len(data) <= _DOWNLOAD_CHUNK_BYTES:
+            whole = b"".join([framing.chunk_prefix(len(header) + len(data)), header, data])
+            self._call.send_framed([(whole, b"")])
+        else:
+            self._call.send_framed(itertools.chain(_chunks(header), _chunks(data)))
+
+    def _hang_up(self) -> None:
+        self._call.finish(StatusError(Code.UNAVAILABLE, "The session has ended."))
+
+    def on_data(self, data: bytes) -> None:
+        raise invalid("This method takes no messages.")
+
+    def on_close(self) -> None:
+        del self._session.read_streams[self._number]
+        self._session.on_close.discard(self._hang_up)
+
+
+def _chunks(data: bytes | memoryview) -> Iterator[tuple[bytes, memoryview]]:
+    for start in range(0, len(data), _DOWNLOAD_CHUNK_BYTES):
+        chunk = memoryview(data)[start : start + _DOWNLOAD_CHUNK_BYTES]
+        yield framing.chunk_prefix(len(chunk)), chunk
 
 
 class _Unary(Handler):
@@ -151,13 +188,8 @@ def _lookup(host: Host, call: Call, request: Any) -> None:
     if data is None:
         raise invalid(f"This session has no download with the handle {request.handle}.")
 
-    def parts() -> Iterator[tuple[bytes, memoryview]]:
-        for start in range(0, len(data), _DOWNLOAD_CHUNK_BYTES):
-            chunk = memoryview(data)[start : start + _DOWNLOAD_CHUNK_BYTES]
-            yield framing.chunk_prefix(len(chunk)), chunk
-
     if len(data) > _DOWNLOAD_CHUNK_BYTES:
-        call.reply_in_parts(parts())
+        call.reply_in_parts(_chunks(data))
     else:
         call.reply(messages.HostBufferChunk(data=bytes(data)).SerializeToString())
 
@@ -209,12 +241,13 @@ def _status(host: Host, call: Call, request: Any) -> None:
 METHODS: dict[str, Callable[[Host, Call], Handler]] = {
     messages.SESSION: _SessionStream,
     messages.STORE: _Store,
-    messages.CALLBACKS: _Callbacks,
+    extensions.CALLBACKS_METHOD: _Callbacks,
+    extensions.READS_METHOD: _Reads,
     messages.GET_VERSION: functools.partial(_Unary, messages.GetVersionRequest, _get_version),
     messages.LOOKUP: functools.partial(_Unary, messages.HostBufferName, _lookup),
     messages.DELETE: functools.partial(_Unary, messages.HostBufferName, _delete),
     messages.READ_FROM_DISK: functools.partial(
         _Unary, messages.ReadFromDiskRequest, _read_from_disk
     ),
-    messages.STATUS: functools.partial(_Unary, messages.Empty, _status),
+    extensions.STATUS_METHOD: functools.partial(_Unary, messages.Empty, _status),
 }

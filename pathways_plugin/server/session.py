@@ -18,6 +18,7 @@ from pathways_plugin.runtime.stream import BACKLOG_LIMIT, Stream
 from pathways_plugin.server.array_table import ArrayTable
 from pathways_plugin.server.callback_channel import CallbackChannel
 from pathways_plugin.server.host_buffers import UPLOAD_PATIENCE_SECONDS, HostBuffers
+from pathways_plugin.server.read_streams import Sink
 from pathways_plugin.server.replies import Replies, Send
 from pathways_plugin.specs import Attributes
 from pathways_plugin.wire.arrays import SpecReader
@@ -35,12 +36,14 @@ class Limits:
     upload_patience: float = UPLOAD_PATIENCE_SECONDS
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Answer:
-    """A plugin program that only asked a question. Running it does nothing."""
+    """A plugin program of our client layer's. It has no outputs."""
 
-    devices: tuple[int, ...]
-    figures: Attributes
+    devices: tuple[int, ...] = ()
+    figures: Attributes = dataclasses.field(default_factory=dict)  # Its cost analysis.
+    run: Callable[[list[int]], None] | None = None  # Takes the handles of its arguments.
+    has_run: bool = False
 
 
 class Host:
@@ -78,9 +81,11 @@ class Session:
         self.completions: dict[int, Array | StatusError] = {}
         self.host_buffers = HostBuffers(self.stream.jobs, host.limits.upload_patience)
         self.callbacks = CallbackChannel(self.stream.jobs.make_room)
+        self.read_streams: dict[int, Sink] = {}
         self._handles = itertools.count(_FIRST_HANDLE)
         self._helpers = concurrent.futures.ThreadPoolExecutor(_COMPILING_THREADS, "compile")
         self.closed = False
+        self.on_close: set[Callable[[], None]] = set()
         host.sessions[self.id] = self
 
     def new_handles(self, count: int) -> list[int]:
@@ -111,5 +116,8 @@ class Session:
         self._helpers.shutdown(wait=False, cancel_futures=True)
         self.arrays.clear()
         self.programs.clear()
+        self.answers.clear()
         self.completions.clear()
         del self.host.sessions[self.id]
+        for callback in self.on_close.copy():
+            callback()

@@ -7,6 +7,8 @@ import importlib
 import pathlib
 from collections.abc import Sequence
 
+from absl import flags
+
 from pathways_plugin.compat import devices
 from pathways_plugin.errors import SetupError
 from pathways_plugin.runtime.cache import Folder, ProgramCache
@@ -29,6 +31,7 @@ class Options:
 
 
 def start(listener: Listener, options: Options) -> Host:
+    flags.FLAGS.mark_as_parsed()  # Or absl's logging warns that they are not.
     folder = Folder(options.cache_dir, _CACHE_FOLDER_BYTES) if options.cache_dir else None
     try:
         backend = devices.open_backend(options.platform, options.cpu_devices)
@@ -40,6 +43,7 @@ def start(listener: Listener, options: Options) -> Host:
         _preload(module)
     host = Host(Machine(backend, ProgramCache(_CACHE_MEMORY_BYTES, folder)), options.limits)
     gc.freeze()  # Or every full collection would walk all of JAX's modules.
+    gc.enable()
     listener.start(functools.partial(service.route, host))
     return host
 

@@ -16,12 +16,9 @@ STORE = _IFRT_SERVICE + "HostBufferStore"
 LOOKUP = _IFRT_SERVICE + "HostBufferLookup"
 DELETE = _IFRT_SERVICE + "HostBufferDelete"
 READ_FROM_DISK = _IFRT_SERVICE + "HostBufferReadFromDisk"
-STATUS = "/pathways_plugin.Server/Status"
-CALLBACKS = "/pathways_plugin.Server/Callbacks"
 
 SESSION_HEADER = "ifrt-proxy-grpc-ifrt-session-metadata-bin"
 STORE_HEADER = "ifrt-proxy-grpc-host-buffer-store-metadata-bin"
-CALLBACKS_HEADER = "pathways-session"
 
 # The values of `copy_semantics`.
 ALWAYS_COPY, REUSE_INPUT, DONATE_INPUT = 1, 2, 3

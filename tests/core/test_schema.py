@@ -120,7 +120,7 @@ def test_every_method_is_served():
     (file,) = [file for file in jaxlib_files() if file.name.endswith("grpc_ifrt_service.proto")]
     (stub,) = file.service
     methods = {f"/{file.package}.{stub.name}/{method.name}" for method in stub.method}
-    assert methods == service.METHODS.keys() - {messages.STATUS, messages.CALLBACKS}
+    assert methods == {name for name in service.METHODS if not name.startswith("/pathways_plugin")}
 
 
 def test_every_dtype_is_known_by_jaxlibs_number():

@@ -15,9 +15,9 @@ from pathways_plugin.wire import messages
 REUSE = {"copy_semantics": messages.REUSE_INPUT}
 
 
-def shards_of(peer, array, count, semantics=messages.REUSE_INPUT):
+def shards_of(peer, array, count):
     handles = [peer.new_handle() for _ in range(count)]
-    fields = {"array_handle": array, "result_handles": handles, "copy_semantics": semantics}
+    fields = {"array_handle": array, "result_handles": handles, **REUSE}
     peer.call("disassemble_into_single_device_arrays", **fields)
     return handles
 
@@ -68,10 +68,11 @@ def test_a_read_sees_the_value_from_before_a_later_delete_or_donation(peer, end)
 def test_aliases_survive_a_destruct_but_not_a_delete(peer):
     first, second = peer.put([1], (0, 1)), peer.put([2], (0, 1))
     kept, lost = shards_of(peer, first, 2), shards_of(peer, second, 2)
-    copied = shards_of(peer, second, 2, messages.ALWAYS_COPY)
+    copied = peer.new_handle()
+    peer.call("copy_arrays", array_handles=[second], result_handles=[copied], copy_semantics=1)
     peer.call("destruct_array", array_handle=[first])
     peer.call("delete_array", array_handle=[second])
-    assert [peer.get(shard) for shard in kept + copied] == [[1], [1], [2], [2]]
+    assert [peer.get(shard) for shard in [*kept, copied]] == [[1], [1], [2]]
     assert "deleted or donated" in read_error(peer, lost[1])
 
 

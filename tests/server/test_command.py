@@ -35,7 +35,8 @@ def test_a_signal_stops_it_cleanly_in_the_middle_of_work(launch, stop):
     client.read_line()
     os.kill(server.pid, stop)
     assert server.succeeds().stdout == ""
-    assert "Traceback" not in server.stderr
+    assert all(line.startswith("I") for line in server.stderr.splitlines()), server.stderr
+    assert "Session 1 began." in server.stderr
     assert not os.path.exists(path)
     assert "UNAVAILABLE" in client.fails().stderr
 

@@ -8,17 +8,12 @@ from jax._src import util
 from jax._src.array import ArrayImpl
 from jax._src.lib import _jax, xla_client
 
+from pathways_plugin.compat import proxy
 from pathways_plugin.compat.patches import is_proxy, wrap
 from pathways_plugin.compat.patches.platforms import local_cpu
 
 # Each gives the text of a plugin program, or None if the server does not serve it.
 Question = Callable[[Any, Any], str | None]
-
-
-def _compile_question(client: Any, text: str) -> Any:
-    programs = _jax.ifrt_programs
-    program, options = programs.make_plugin_program(text), programs.make_plugin_compile_options()
-    return client.compile_ifrt_program(program, options)
 
 
 def install_memory_stats(question_for: Question) -> None:
@@ -30,13 +25,13 @@ def install_memory_stats(question_for: Question) -> None:
             return original(self)
         question = question_for(self.client, self.id)
         # None is what JAX gives for any device without figures.
-        return question and _compile_question(self.client, question).cost_analysis()
+        return question and proxy.compile_plugin_program(self.client, question).cost_analysis()
 
 
 def install_is_deleted(question_for: Question) -> None:
     """Upstream limit: the client does not learn that an array died with one that it aliased."""
     original = ArrayImpl.is_deleted
-    compiled = util.cache(trace_context_in_key=False)(_compile_question)
+    compiled = util.cache(trace_context_in_key=False)(proxy.compile_plugin_program)
 
     def is_deleted(self: Any) -> bool:
         # JAX's own checks are on the hot path, and a dead array fails on the server anyway.

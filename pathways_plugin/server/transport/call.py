@@ -2,7 +2,7 @@
 
 import base64
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from pathways_plugin.errors import StatusError, invalid
@@ -75,6 +75,10 @@ class Call:
     def reply_in_parts(self, parts: Iterator[tuple[bytes, bytes | memoryview]]) -> None:
         """Sends framed messages as fast as the peer takes them, then finishes."""
         self.connection.stream_out(self, parts)
+
+    def send_framed(self, parts: Iterable[tuple[bytes, bytes | memoryview]]) -> None:
+        """Waits between parts while the peer is behind: a handler may send only one."""
+        self.connection.send_parts(self, parts)
 
     def finish(self, error: StatusError | None = None) -> None:
         trailers = _OK

@@ -12,7 +12,7 @@ import contextlib
 import select
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import ngh2
@@ -49,6 +49,7 @@ class Connection:
         self._route = route
         self._watchdog = watchdog
         self._lock = threading.Lock()  # Guards _h2, and keeps its output in order on the socket.
+        self._room = threading.Condition(self._lock)  # Signalled when queued data may have left.
         self._h2 = ngh2.Connection(ngh2.Role.SERVER, ngh2.Configuration(auto_window_update=False))
         self._h2.initiate_connection(_SETTINGS)
         self._h2.set_local_window_size(_CONNECTION_WINDOW)
@@ -83,7 +84,7 @@ class Connection:
         self._close()
 
     def _read(self) -> bool:
-        while self._downloads and self._send_parts() and not self._readable.poll(0):
+        while self._downloads and self._advance_downloads() and not self._readable.poll(0):
             pass
         lazy = self._lazy
         if lazy and (
@@ -211,10 +212,21 @@ class Connection:
                 self._h2.send_trailers(call.id, trailers)
             self._write_locked()
 
+    def send_parts(self, call: Call, parts: Iterable[tuple[bytes, bytes | memoryview]]) -> None:
+        for index, (prefix, data) in enumerate(parts):
+            with self._lock, _peer_may_be_gone:
+                while index and not call.finished and self._h2.queued_body_size(call.id):
+                    self._room.wait()
+                if call.finished:
+                    return
+                self._queue(call, prefix)
+                self._queue(call, data)
+                self._write_locked()
+
     def stream_out(self, call: Call, parts: Parts) -> None:
         self._downloads[call] = parts
 
-    def _send_parts(self) -> bool:
+    def _advance_downloads(self) -> bool:
         """Sends one part of each download that has room. False if none had."""
         progress = False
         for call, parts in list(self._downloads.items()):
@@ -241,6 +253,7 @@ class Connection:
     def _write(self) -> None:
         with self._lock:
             self._write_locked()
+            self._room.notify_all()
 
     def _write_locked(self) -> None:
         if data := self._h2.data_to_send():
@@ -251,8 +264,10 @@ class Connection:
         self.shut_down()
         with self._lock:
             self._socket.close()
+            for call in self._calls.values():
+                call.finished = True
+            self._room.notify_all()
         for call in self._calls.values():
-            call.finished = True
             self._release(call)
         self._calls.clear()
         self._lazy = None
