@@ -69,7 +69,7 @@ class Signature:
 
     name: str
     devices: tuple[int, ...]
-    parameter_count: int
+    parameters: tuple[tuple[DType, Shape] | None, ...]  # Of one shard. None stands for a token.
     outputs: tuple[ArraySpec, ...]
     donated: tuple[int, ...]
     parameter_shardings: tuple[bytes, ...] | None

@@ -68,7 +68,9 @@ class Stream:
         try:
             self._socket = open_socket(server, timeout)
         except OSError as error:
-            raise StatusError(Code.UNAVAILABLE, str(error)) from None
+            raise StatusError(
+                Code.UNAVAILABLE, f"cannot reach the server at {server}: {error}"
+            ) from None
         self._socket.settimeout(None)
         self._h2 = ngh2.Connection(ngh2.Role.CLIENT)
         self._h2.initiate_connection({ngh2.Setting.INITIAL_WINDOW_SIZE: _WINDOW_BYTES})

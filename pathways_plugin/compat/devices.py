@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax._src import compiler
 from jax._src.lib import _jax, xla_client
+from jax._src.lib import version as jaxlib_version
 
 from pathways_plugin.specs import Attributes, Device, DType, Platform, Shape
 
@@ -66,6 +67,15 @@ def _describe_device(index: int, device: Any) -> Device:
 
 def _attributes(owner: Any, names: Sequence[str]) -> Attributes:
     return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
+
+
+def launches_can_starve(backend: Any) -> bool:
+    """Whether queueing programs on several devices can deadlock, and then abort, the process.
+
+    Before 0.12, the CPU backend waits for room in a device's queue on the very threads that the
+    queued programs need for their collectives.
+    """
+    return bool(backend.platform == "cpu" and jaxlib_version < (0, 12))
 
 
 def default_compile_options() -> bytes:

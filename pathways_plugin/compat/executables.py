@@ -82,7 +82,10 @@ class Compiled:
         self.signature = Signature(
             name=module.name,
             devices=devices,
-            parameter_count=len(parameters),
+            parameters=tuple(
+                None if p.is_token() else (p.numpy_dtype(), tuple(p.dimensions()))
+                for p in parameters
+            ),
             outputs=_outputs(executable, _leaves(shapes.result_shape()), output_shardings, devices),
             # Of the donated arguments, XLA consumes only those that it found an output for.
             donated=tuple(sorted({int(in_tuple or number) for number, in_tuple in aliases})),

@@ -37,6 +37,7 @@ class Machine:
         self.cache = cache
         self._devices = backend.local_devices()
         self._identity = devices.compiler_identity(backend)
+        self._one_at_a_time = devices.launches_can_starve(backend)
         self._launch_locks = [threading.Lock() for _ in self._devices]
         self.shards = Shards(self._devices)
 
@@ -46,7 +47,8 @@ class Machine:
         Any two such programs then start in the same order on every device that they share, so
         their collectives cannot wait for each other.
         """
-        return _Together([self._launch_locks[i] for i in sorted(ids)])
+        locks = self._launch_locks
+        return _Together(locks if self._one_at_a_time else [locks[i] for i in sorted(ids)])
 
     def compile(self, source: Source, client: ClientFunctions) -> Program:
         """Blocks for as long as the compiler takes."""
@@ -91,7 +93,9 @@ class Machine:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
     def _program(self, executable: Any, ids: tuple[int, ...], calls: StandIns | None) -> Program:
-        return Program(executable, ids, self.shards, self.launch_order(ids), calls)
+        return Program(
+            executable, ids, self.shards, self.launch_order(ids), calls, self._one_at_a_time
+        )
 
     def _key(self, source: Source) -> str:
         parts = (self._identity, source.module, source.options, repr(source.devices).encode())

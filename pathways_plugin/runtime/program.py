@@ -20,7 +20,9 @@ class Program:
         shards: Shards,
         launch_order: contextlib.AbstractContextManager[None],
         stand_ins: StandIns | None,
+        one_at_a_time: bool,
     ) -> None:
+        """With `one_at_a_time`, a launch on several devices lasts until the program has ended."""
         compiled = executables.Compiled(executable, devices)
         self.signature = compiled.signature
         self.estimated_bytes = _OVERHEAD_BYTES + compiled.text_bytes + self.signature.code_bytes
@@ -30,17 +32,22 @@ class Program:
         handlers = {spec: shards.result_handler(spec) for spec in set(self.signature.outputs)}
         self._handlers = [handlers[spec] for spec in self.signature.outputs]
         self._stand_ins = stand_ins if len(devices) > 1 and compiled.has_collectives else None
+        self._waits = one_at_a_time or self._stand_ins is not None
 
     def launch(self, arguments: list[Any], with_completion: bool) -> list[Any]:
         """Starts the program. This blocks when XLA runs it inline, or has too many in flight."""
         if self._launch_order is None:
             return executables.execute(self._executable, arguments, self._handlers, with_completion)
         with self._launch_order:
-            if self._stand_ins is None:
+            if not self._waits:
                 return executables.execute(
                     self._executable, arguments, self._handlers, with_completion
                 )
-            with self._stand_ins.failing_at_the_end():
+            with (
+                self._stand_ins.failing_at_the_end()
+                if self._stand_ins
+                else contextlib.nullcontext()
+            ):
                 outputs = executables.execute(self._executable, arguments, self._handlers, True)
                 outputs[-1].block_until_ready()
             return outputs if with_completion else outputs[:-1]

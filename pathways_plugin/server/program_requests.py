@@ -198,15 +198,17 @@ def execute(session: Session, op_id: int, request: Any) -> None:
 
 
 def _check_arguments(signature: Signature, arguments: list[Array]) -> None:
-    """XLA checks each device's part alone, and one that stops strands the rest in a collective."""
-    if len(arguments) != signature.parameter_count:
-        raise invalid(
-            f"{signature.name} takes {signature.parameter_count} arguments, not {len(arguments)}."
-        )
-    devices = signature.devices
-    for argument in arguments:
-        if argument.spec.devices != devices:
-            raise invalid(f"{signature.name} runs on {list(devices)}, but got {argument.spec}.")
+    """XLA checks these too, but on several devices it may abort, or strand some in a collective."""
+    devices, parameters = signature.devices, signature.parameters
+    if len(arguments) != len(parameters):
+        raise invalid(f"{signature.name} takes {len(parameters)} arguments, not {len(arguments)}.")
+    for argument, wanted in zip(arguments, parameters):  # noqa: B905 (a keyword slows this down)
+        spec = argument.spec
+        if spec.devices != devices:
+            raise invalid(f"{signature.name} runs on {list(devices)}, but got {spec}.")
+        if wanted and (spec.shard_shape != wanted[1] or spec.dtype.itemsize != wanted[0].itemsize):
+            shard = f"{wanted[0].name}{list(wanted[1])}"
+            raise invalid(f"{signature.name} takes shards of {shard}, but got {spec}.")
     if signature.donated and len(devices) > 1:
         _check_donations(signature, arguments)
 

@@ -70,7 +70,7 @@ def test_awkward_temporary_folders(launch, name):
 
 
 def test_the_programs_own_settings_and_files_do_not_confuse_it(launch, tmp_path):
-    (tmp_path / "ngh2.py").write_text("raise ImportError('the server imported from its folder')")
+    (tmp_path / "absl.py").write_text("raise ImportError('the server imported from its folder')")
     program = launch.program(
         "print(jax.device_get(jax.device_put(np.float32('nan'))))",
         JAX_TRANSFER_GUARD="disallow",

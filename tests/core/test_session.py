@@ -187,7 +187,7 @@ def test_arguments_that_do_not_fit_the_program_are_refused(peer):
     program = peer.compile(lambda x: x + 1, (1,))
     assert "takes 1 arguments, not 0" in read_error(peer, peer.execute(program))
     assert "runs on [0], but got" in read_error(peer, peer.execute(program, peer.put([1], (2,))))
-    assert "size" in read_error(peer, peer.execute(program, peer.put([1, 2])))
+    assert "takes shards of float32[1]" in read_error(peer, peer.execute(program, peer.put([1, 2])))
 
 
 def test_shards_that_do_not_fit_are_not_assembled(peer):

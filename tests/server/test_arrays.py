@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from jaxlib import _pathways
 from oracle import assert_same, describe, split
@@ -142,20 +142,24 @@ def test_any_sequence_of_operations(remote, local, data):
                 live = [x for x in live if x is not source]
         return len(live), live, seen
 
+    try:
+        jax.tree.map(describe, program(local))
+    except (ValueError, RuntimeError):  # Only what works on plain JAX has to work here.
+        reject()
     assert_same(program, remote, local)
 
 
 @pytest.mark.parametrize("end", [DONATING_STEP, lambda x: x.delete()], ids=["donate", "delete"])
-def test_an_alias_dies_with_its_source(remote, local, end):
-    for devices in (remote, local):
-        x = STEP(jax.device_put(np.arange(8.0), split(devices, "x")))
-        alias = jax.make_array_from_single_device_arrays(
-            x.shape, x.sharding, [shard.data for shard in x.addressable_shards]
-        )
-        end(x)
-        with pytest.raises((RuntimeError, ValueError), match="deleted"):
-            STEP(alias).block_until_ready()
-        assert alias.is_deleted()
+def test_an_alias_dies_with_its_source(remote, end):
+    """There is no oracle for this: plain JAX 0.10 segfaults."""
+    x = STEP(jax.device_put(np.arange(8.0), split(remote, "x")))
+    alias = jax.make_array_from_single_device_arrays(
+        x.shape, x.sharding, [shard.data for shard in x.addressable_shards]
+    )
+    end(x)
+    with pytest.raises((RuntimeError, ValueError), match="deleted"):
+        STEP(alias).block_until_ready()
+    assert alias.is_deleted()
 
 
 def test_collectives_on_every_order_of_three_devices(remote, local):

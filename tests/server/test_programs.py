@@ -127,8 +127,10 @@ def test_a_compile_error_has_xlas_message_and_the_session_goes_on(remote):
     assert jnp.add(1, 2) == 3
 
 
-def test_running_out_of_memory_has_xlas_message_and_the_session_goes_on(remote):
-    huge = jax.jit(lambda x: jnp.full((2**23, 2**23), x))
+@pytest.mark.parametrize("count", [1, 4])
+def test_running_out_of_memory_has_xlas_message_and_the_session_goes_on(remote, count):
+    rows = split(remote[:count], "x")
+    huge = jax.jit(lambda x: jnp.full((2**24, 2**23), x), out_shardings=rows)
     for _ in range(2):  # The client waits for the first call's reply, and not for later ones.
         with pytest.raises(jax.errors.JaxRuntimeError, match=r"RESOURCE_EXHAUSTED.*Out of memory"):
             huge(1.0).block_until_ready()
