@@ -49,7 +49,7 @@ def _log_to_stderr() -> None:
     logger = logging.get_absl_logger()
     logger.addHandler(logging.get_absl_handler())
     logger.propagate = False  # Leaves JAX's own loggers at their level.
-    logger.setLevel(logging.converter.STANDARD_INFO)
+    logger.setLevel("INFO")
 
 
 def _wait_for_signal() -> NoReturn:

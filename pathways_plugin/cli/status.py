@@ -25,7 +25,8 @@ def run(arguments: argparse.Namespace) -> None:
     options = [("grpc.enable_http_proxy", int(not server.is_local))]
     try:
         with grpc.insecure_channel(str(server), options) as channel:
-            reply = channel.unary_unary(extensions.STATUS_METHOD)(b"", timeout=_TIMEOUT_SECONDS)
+            ask: Any = channel.unary_unary(extensions.STATUS_METHOD)
+            reply = ask(b"", timeout=_TIMEOUT_SECONDS)
     except grpc.RpcError as error:
         raise SetupError(f"No `pathways serve` answers at {server}: {error.details()}") from None
     report = json.loads(messages.StatusReport.FromString(reply).json)

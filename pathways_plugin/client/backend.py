@@ -30,7 +30,9 @@ def _use_target(server: address.Address) -> Any:
 def _use_embedded() -> Any:
     cpu_devices = proxy.configured_cpu_devices()
     shared = embedded.find(cpu_devices)
-    server = shared or embedded.start(cpu_devices, meanwhile=_import_the_rest)
+    server = shared or embedded.start(
+        cpu_devices, proxy.configured_cache_folder(), _import_the_rest
+    )
     connect, extras = _import_the_rest()
     client = connect.in_plaintext(server)
     extras.switch_on(client, server)

@@ -48,12 +48,12 @@ def find(cpu_devices: int) -> UnixAddress | None:
     return None
 
 
-def start(cpu_devices: int, meanwhile: Callable[[], object]) -> UnixAddress:
+def start(cpu_devices: int, cache_folder: str, meanwhile: Callable[[], object]) -> UnixAddress:
     """Waits until a new server is ready. It ends when this process does."""
     try:
         folder = tempfile.mkdtemp(prefix=_prefix(os.getpid()), dir=_temporary_folders()[0])
         pathlib.Path(folder, _SETTINGS).write_text(json.dumps(_settings(cpu_devices)))
-        output_pipe, pid = _spawn(folder, cpu_devices)
+        output_pipe, pid = _spawn(folder, cpu_devices, cache_folder)
     except OSError as error:
         raise SetupError(f"The embedded server could not start: {error}") from None
     try:
@@ -90,10 +90,10 @@ def _clean_up_if_dead(pid: int, folder: str) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _spawn(folder: str, cpu_devices: int) -> tuple[int, int]:
+def _spawn(folder: str, cpu_devices: int, cache_folder: str) -> tuple[int, int]:
     package_parent = os.path.dirname(pathways_plugin.__path__[0])
     command = [sys.executable, "-P", "-c", _BOOTSTRAP, package_parent]
-    command += [folder, str(os.getpid()), str(cpu_devices)]
+    command += [cache_folder, folder, str(os.getpid()), str(cpu_devices)]
     environment = {k: v for k, v in os.environ.items() if k not in ("JAX_PLATFORMS", config.TARGET)}
     if config.preloaded_modules():  # They are the program's own, so they are on its path.
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))

@@ -34,7 +34,7 @@ def install_patches() -> None:
     liveness = _question(extensions.LIVENESS_REQUEST, "devices")
     patches: dict[str, Callable[[], None]] = {
         "host callbacks": lambda: _patch("callbacks").install(_open_channel),
-        "reversed and broadcast numpy inputs": lambda: _patch("strides").install(),
+        "strided and reused numpy inputs": lambda: _patch("numpy_inputs").install(),
         "copies to and from local devices": lambda: _patch(
             "platforms"
         ).allow_copies_between_backends(),

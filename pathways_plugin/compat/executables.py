@@ -100,7 +100,7 @@ class Compiled:
 
 
 def _leaves(shape: Any) -> list[Any]:
-    return shape.tuple_shapes() if shape.is_tuple() else [shape]  # type: ignore[no-any-return]
+    return shape.tuple_shapes() if shape.is_tuple() else [shape]
 
 
 def _shardings(protos: list[Any] | None) -> list[Any] | None:

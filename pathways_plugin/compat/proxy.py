@@ -1,5 +1,6 @@
 """JAX's table of backends, and jaxlib's proxy client."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ def register(factory: Callable[[], Any]) -> None:
 
 
 def selected_platforms() -> list[str]:
-    return (jax.config.jax_platforms or "").split(",")  # type: ignore[no-any-return]
+    return (jax.config.jax_platforms or "").split(",")
 
 
 def configured_target() -> str:
@@ -26,6 +27,12 @@ def configured_target() -> str:
 def configured_cpu_devices() -> int:
     """Negative when unset."""
     return int(jax.config.jax_num_cpu_devices)
+
+
+def configured_cache_folder() -> str:
+    """Where plain JAX would keep compiled programs, if that is a local folder."""
+    folder = os.fspath(jax.config.jax_compilation_cache_dir or "")
+    return folder if "://" not in folder and jax.config.jax_enable_compilation_cache else ""
 
 
 def get_client(url: str, retry_seconds: int) -> Any:

@@ -120,7 +120,7 @@ class Folder:
         except OSError as error:
             raise SetupError(
                 f"Cannot keep compiled programs in {str(path)!r}: {error.strerror}. "
-                "Give --cache-dir a folder that this user can write to."
+                "Choose a folder that this user can write to."
             ) from None
 
     def read(self, key: str) -> bytes | None:

@@ -1,6 +1,6 @@
-"""The embedded server's process. The client starts it as
+"""The embedded server's process. The client runs this module with the arguments
 
-    python -m pathways_plugin.server.embedded FOLDER PARENT_PID CPU_DEVICES
+    CACHE_FOLDER FOLDER PARENT_PID CPU_DEVICES
 
 with the client's standard error on descriptor 3, and a pipe on 1 and 2. What it writes to that pipe
 is its account of starting up. Closing the pipe with the socket in place means that it is ready.
@@ -9,6 +9,7 @@ is its account of starting up. Closing the pipe with the socket in place means t
 import faulthandler
 import gc
 import os
+import pathlib
 import select
 import shutil
 import signal
@@ -25,7 +26,7 @@ _PARENT_POLL_SECONDS = 0.25
 _CLIENT_STDERR = 3
 
 
-def main(folder: str, parent: int, cpu_devices: int) -> NoReturn:
+def main(cache_folder: str, folder: str, parent: int, cpu_devices: int) -> NoReturn:
     def stop(code: int = 0) -> NoReturn:
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(code)
@@ -41,7 +42,7 @@ def main(folder: str, parent: int, cpu_devices: int) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda *_: stop())
     threading.Thread(target=stop_with_parent, name="parent", daemon=True).start()
     try:
-        _start(folder, cpu_devices)
+        _start(folder, cpu_devices, cache_folder)
     except SetupError as error:
         print(error, flush=True)
         stop(1)
@@ -51,7 +52,7 @@ def main(folder: str, parent: int, cpu_devices: int) -> NoReturn:
         os.read(wakeups, 1)
 
 
-def _start(folder: str, cpu_devices: int) -> None:
+def _start(folder: str, cpu_devices: int, cache_folder: str) -> None:
     gc.disable()  # Collecting during imports is a tenth of their time. `start` turns it back on.
     from pathways_plugin.server import startup
     from pathways_plugin.server.transport.listener import Listener
@@ -59,7 +60,9 @@ def _start(folder: str, cpu_devices: int) -> None:
     # It takes its final name only when it serves, so whoever finds it can use it.
     starting, ready = os.path.join(folder, "s"), os.path.join(folder, "socket")
     options = startup.Options(
-        cpu_devices=cpu_devices if cpu_devices >= 0 else None, preload=config.preloaded_modules()
+        cpu_devices=cpu_devices if cpu_devices >= 0 else None,
+        preload=config.preloaded_modules(),
+        cache_dir=pathlib.Path(cache_folder, "pathways") if cache_folder else None,
     )
     startup.start(Listener(UnixAddress(starting)), options)
     os.rename(starting, ready)
@@ -81,4 +84,4 @@ def _wait_for_exit(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))

@@ -10,7 +10,7 @@ import secrets
 import time
 from collections.abc import Callable
 
-from pathways_plugin.errors import StatusError, as_status
+from pathways_plugin.errors import Code, StatusError, as_status
 from pathways_plugin.runtime.arrays import Array
 from pathways_plugin.runtime.machine import Machine
 from pathways_plugin.runtime.program import Program
@@ -55,6 +55,13 @@ class Host:
         self.specs = SpecReader(machine.platform.devices)
         self.sessions: dict[int, Session] = {}
         self.session_numbers = itertools.count(1)
+
+    def session(self, session_id: int | bytes) -> "Session":
+        """The id comes as a number in a message, or as digits in a header."""
+        try:
+            return self.sessions[int(session_id)]
+        except (KeyError, ValueError):
+            raise StatusError(Code.FAILED_PRECONDITION, "There is no such session.") from None
 
     def memory_stats(self, device: int) -> dict[str, int]:
         """The platform's own figures, or else our accounts of the arrays that sessions hold."""

@@ -95,6 +95,20 @@ def test_a_failure_to_start_is_raised_with_the_servers_words(launch, variables, 
     assert not list(pathlib.Path(tempfile.gettempdir()).glob(f"pathways-{program.pid}-*"))
 
 
+def test_it_keeps_compiled_programs_where_plain_jax_would(launch, tmp_path):
+    code = """
+        import json, subprocess, psutil
+        print(jnp.sin(0.0))
+        socket = psutil.Process().children()[0].cmdline()[-3] + "/socket"
+        status = [sys.executable, "-m", "pathways_plugin", "status", "unix:" + socket, "--json"]
+        print(json.loads(subprocess.check_output(status))["compilations"])
+    """
+    for counts in ({"hits": 0, "misses": 1}, {"hits": 1, "misses": 0}):
+        program = launch.program(code, JAX_COMPILATION_CACHE_DIR=tmp_path / "cache").succeeds()
+        assert program.stdout == f"0.0\n{counts}\n"
+        assert len(program.stderr.splitlines()) == 1, program.stderr
+
+
 def test_a_killed_server_gives_an_error_and_leaves_no_files(launch):
     program = launch.program(WAIT + "; print(jnp.add(1, 2))")
     program.read_line()

@@ -10,6 +10,7 @@ PROBES = {
     "host callbacks": "jax.jit(lambda x: jax.debug.print('{}', x))(1)",
     "reversed inputs": "jax.device_put(np.float32([1, 2])[::-1])",
     "broadcast inputs": "jax.device_put(np.broadcast_to(np.float32(1), (3,)))",
+    "refilled inputs": "1 / (len(refilled()) == 200)",
     "platforms by name": "jax.devices('cpu')",
     "copies between backends": "from_local(sharded(np.ones(2), jax.devices()[:2]))",
     "DLPack out": "np.from_dlpack(jnp.ones(1))",
@@ -30,6 +31,9 @@ def deleted_through_alias(x):
     return x
 jax.devices()
 local = jax._src.lib.xla_client.make_cpu_client(num_devices=2).devices()
+def refilled(buffer=np.zeros(10_000, np.float32)):
+    sent = [buffer.fill(value) or jnp.array(buffer) for value in range(200)]
+    return [x for value, x in enumerate(sent) if (np.asarray(x) == value).all()]
 def from_local(x):
     return jax.device_put(sharded(np.ones(2), local), x.sharding).block_until_ready()
 works = {{}}

@@ -96,6 +96,7 @@ def run_tests(platform, arguments, work):
 def compare(plain, proxy):
     """Prints the differences. True if there are only the expected ones."""
     groups = tomllib.loads((HERE / "exclusions.toml").read_text())["exclusion"]
+    groups = [group for group in groups if sys.version_info < (*group.get("before_python", [99]),)]
     patterns = [pattern for group in groups for pattern in group["tests"]]
     passing = [name for name, outcome in plain.items() if outcome.startswith(PASSED)]
     failing = {name for name in passing if proxy.get(name) != plain[name]}

@@ -90,6 +90,21 @@ def test_any_view_through_asarray_and_jits_fast_path(remote, view):
         np.testing.assert_array_equal(result, view * 2, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("send", "size"),
+    [
+        *((send, 10_000) for send in (jax.device_put, jnp.asarray, jax.jit(lambda x: x + 0))),
+        (jnp.array, 2**20),
+    ],
+)
+def test_a_buffer_can_be_refilled_as_soon_as_the_call_returns(remote, send, size):
+    buffer, sent = np.zeros(size, np.float32), []
+    for value in range(30):
+        buffer[:] = value
+        sent.append(send(buffer))
+    assert [np.unique(x).tolist() for x in sent] == [[value] for value in range(30)]
+
+
 STEP = jax.jit(lambda x: x + 1)
 DONATING_STEP = jax.jit(lambda x: x + 1, donate_argnums=0)
 OPERATIONS = {

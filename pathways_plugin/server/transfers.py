@@ -1,0 +1,140 @@
+"""The calls that carry the contents of arrays."""
+
+import functools
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from pathways_plugin import config
+from pathways_plugin.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.server import read_streams
+from pathways_plugin.server.session import Host
+from pathways_plugin.server.transport.call import Call, Handler
+from pathways_plugin.wire import extensions, framing, messages
+
+_DOWNLOAD_CHUNK_BYTES = 2**18
+UPLOAD_WINDOW_BYTES = 2**26  # Enough for 3 GB/s over a 20 ms round trip.
+
+
+class Store(Handler):
+    def __init__(self, host: Host, call: Call) -> None:
+        header = messages.StoreMetadata.FromString(call.header(messages.STORE_HEADER))
+        self._call, self._handle, self._size = call, header.handle, header.buffer_size
+        self._session = host.session(header.session_id)
+        if self._size < 0:
+            raise invalid(f"An upload cannot have {self._size} bytes.")
+        buffers = self._session.host_buffers
+        self._upload = buffers.begin(self._handle, self._size)
+        self._reader = framing.ChunkReader(functools.partial(buffers.write, self._upload))
+        call.connection.widen(call, min(self._size, UPLOAD_WINDOW_BYTES))
+
+    def on_data(self, data: bytes) -> None:
+        self._reader.feed(data)
+        if self._upload.received > self._size:
+            raise self._wrong_size()
+
+    def on_end(self) -> None:
+        self._reader.check_complete()
+        if self._upload.received != self._size:
+            raise self._wrong_size()
+        self._end(None)
+        # The client keeps only so many uploads going, so a late answer slows it down.
+        self._session.stream.jobs.when_there_is_room(functools.partial(self._call.reply, b""))
+
+    def on_close(self) -> None:
+        if not self._upload.ended:
+            self._end(StatusError(Code.ABORTED, f"The upload {self._handle} was cut short."))
+
+    def _wrong_size(self) -> StatusError:
+        got = self._upload.received
+        error = invalid(f"The upload {self._handle} announced {self._size} bytes, but has {got}.")
+        self._end(error)
+        return error
+
+    def _end(self, error: StatusError | None) -> None:
+        self._session.host_buffers.end(self._handle, self._upload, error)
+        self._call.connection.after_batch(self._session.run)
+
+
+class Reads(Handler):
+    def __init__(self, host: Host, call: Call) -> None:
+        self._call, self._session = call, host.session(call.header(extensions.SESSION_HEADER))
+        (self._number,) = self._session.new_handles(1)
+        self._session.read_streams[self._number] = self._send
+        self._session.on_close.add(self._hang_up)
+        read_streams.greet(self._send, self._number)
+
+    def _send(self, header: bytes, data: bytes | memoryview = b"") -> None:
+        if len(data) <= _DOWNLOAD_CHUNK_BYTES:
+            whole = b"".join([framing.chunk_prefix(len(header) + len(data)), header, data])
+            self._call.send_framed([(whole, b"")])
+        else:
+            self._call.send_framed(itertools.chain(_chunks(header), _chunks(data)))
+
+    def _hang_up(self) -> None:
+        self._call.finish(StatusError(Code.UNAVAILABLE, "The session has ended."))
+
+    def on_data(self, data: bytes) -> None:
+        raise invalid("This method takes no messages.")
+
+    def on_close(self) -> None:
+        del self._session.read_streams[self._number]
+        self._session.on_close.discard(self._hang_up)
+
+
+def _chunks(data: bytes | memoryview) -> Iterator[tuple[bytes, memoryview]]:
+    for start in range(0, len(data), _DOWNLOAD_CHUNK_BYTES):
+        chunk = memoryview(data)[start : start + _DOWNLOAD_CHUNK_BYTES]
+        yield framing.chunk_prefix(len(chunk)), chunk
+
+
+def lookup(host: Host, call: Call, request: Any) -> None:
+    data = host.session(request.session_id).host_buffers.downloads.get(request.handle)
+    if data is None:
+        raise invalid(f"This session has no download with the handle {request.handle}.")
+
+    if len(data) > _DOWNLOAD_CHUNK_BYTES:
+        call.reply_in_parts(_chunks(data))
+    else:
+        call.reply(messages.HostBufferChunk(data=bytes(data)).SerializeToString())
+
+
+def delete(host: Host, call: Call, request: Any) -> None:
+    if session := host.sessions.get(request.session_id):  # It may have just ended.
+        session.host_buffers.discard(request.handle)
+    call.reply(b"")
+
+
+def read_from_disk(host: Host, call: Call, request: Any) -> None:
+    """An error in the reply would end the client's session, so only the array fails."""
+    session, handle = host.session(request.metadata.session_id), request.metadata.handle
+    upload = session.host_buffers.begin(handle, request.metadata.buffer_size)
+
+    def read() -> None:
+        error = None
+        try:
+            _read_file(host, handle, upload.data)
+        except Exception as failure:
+            error = as_status(failure)
+        session.host_buffers.end(handle, upload, error)
+        call.reply(b"")
+        session.run()
+
+    call.connection.after_batch(read)
+
+
+def _read_file(host: Host, handle: int, into: memoryview) -> None:
+    folder = config.upload_folder()
+    # The file's name has no session in it, so clients that share the folder overwrite each other.
+    if folder is None or len(host.sessions) > 1:
+        raise StatusError(
+            Code.FAILED_PRECONDITION,
+            f"An upload through a folder needs {config.UPLOAD_FOLDER} set on the server too, and "
+            "no other client. Unset the IFRT_PROXY_GRPC_LARGE_TRANSFER_OPTIMIZATION variables.",
+        )
+    path = os.path.join(folder, f"lt_{handle}")
+    with open(path, "rb") as file:
+        os.unlink(path)
+        if file.readinto(into) != len(into) or file.read(1):
+            raise invalid(f"The file {path!r} does not have the {len(into)} bytes announced.")
