@@ -19,10 +19,10 @@ ROUND_TRIP_SECONDS = 0.020
 STEP_MILLISECONDS = (0.1, 0.3, 0.8, 2, 6, 20)
 
 
-def take_turns(contenders, measure):
+def take_turns(contenders, measure, rounds=ROUNDS):
     """Each contender's median. The order rotates, so that none always follows the same one."""
     samples = {name: [] for name in contenders}
-    for turn in range(ROUNDS):
+    for turn in range(rounds):
         for index in range(len(contenders)):
             name = contenders[(index + turn) % len(contenders)]
             samples[name].append(measure(name))
@@ -55,10 +55,14 @@ class Benchmark:
     def add_driver(self, name, *settings):
         self.drivers[name] = self.stack.enter_context(contextlib.closing(Driver(name, *settings)))
 
-    def time(self, title, workload, arguments, count, others=("plain", "ray", "floor")):
+    def time(
+        self, title, workload, arguments, count, others=("plain", "ray", "floor"), rounds=ROUNDS
+    ):
         print(title, flush=True)
         return take_turns(
-            [*OURS, *others], lambda name: self.drivers[name].measure(workload, arguments, count)
+            [*OURS, *others],
+            lambda name: self.drivers[name].measure(workload, arguments, count),
+            rounds,
         )
 
     def against_ray(self, title, workload, count, target):
@@ -77,12 +81,18 @@ class Benchmark:
             width = 64 if milliseconds < 2 else 192
             layer = min(self.drivers["plain"].measure("Step", [width, 20], 50) for _ in "abc") / 20
             arguments = [width, max(round(milliseconds / 1000 / layer), 1)]
-            count = min(round(600 / milliseconds), 1500)
+            target = {2: 1.15, 20: 1.03}.get(milliseconds)
+            count = min(round(200 / milliseconds), 500)
             seconds = self.time(
-                f"A {milliseconds} ms step", "Step", arguments, count, ["plain", "ray"]
+                f"A {milliseconds} ms step",
+                "Step",
+                arguments,
+                count,
+                ["plain", "ray"],
+                41 if target else ROUNDS,
             )
             self.curve.append(seconds)
-            if target := {2: 1.15, 20: 1.03}.get(milliseconds):
+            if target:
                 ratios = [seconds[name] / seconds["plain"] for name in OURS]
                 verdict("times plain JAX's time", ratios, at_most=target)
 

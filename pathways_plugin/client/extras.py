@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from pathways_plugin.address import Address
+from pathways_plugin.client import forks
 from pathways_plugin.client.reads import Reads
 from pathways_plugin.log import logger
 from pathways_plugin.wire import extensions
@@ -24,6 +25,7 @@ def switch_on(client: Any, server: Address) -> None:
     if getattr(client, extensions.VERSION_ATTRIBUTE, 0) >= extensions.VERSION:
         _servers[_session_of(client)] = server
         _reads[_session_of(client)] = Reads(server, _session_of(client))
+        forks.disconnect_children(server)
     install_patches()
     _attempt("platforms by name", lambda: _patch("platforms").add_names(client))
 
@@ -39,6 +41,9 @@ def install_patches() -> None:
             "platforms"
         ).allow_copies_between_backends(),
         "fast reads": lambda: _patch("reads").install(lambda c: _reads.get(_session_of(c))),
+        "results that match to the last bit": lambda: _patch("exact_programs").install(
+            extensions.PROGRAM_OPTION, _has_our_jaxlib
+        ),
         "DLPack": lambda: _patch("interchange").install_dlpack(),
         "errors for buffer pointers": lambda: _patch("interchange").install_pointer_errors(),
         "memory_stats": lambda: _patch("introspection").install_memory_stats(memory),
@@ -70,6 +75,11 @@ def _attempt(feature: str, install: Callable[[], None]) -> None:
 
 def _session_of(client: Any) -> int:
     return getattr(client, extensions.SESSION_ATTRIBUTE, 0)
+
+
+def _has_our_jaxlib(client: Any) -> bool:
+    version = getattr(client, extensions.JAXLIB_ATTRIBUTE, None)
+    return _session_of(client) in _servers and version == jax.lib.__version__
 
 
 def _open_channel(client: Any) -> Any:

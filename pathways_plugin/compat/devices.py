@@ -11,6 +11,8 @@ from jax._src.lib import version as jaxlib_version
 
 from pathways_plugin.specs import Attributes, Device, DType, Platform, Shape
 
+JAXLIB_VERSION: str = jax.lib.__version__
+
 # What JAX reads from a client to decide how to lower, and from a device to lay out a mesh.
 _CLIENT_ATTRIBUTES = ("xla_version", "stablehlo_current_version", "pjrt_c_api_major_version",
                       "pjrt_c_api_minor_version")  # fmt: skip

@@ -45,3 +45,10 @@ def compile_plugin_program(client: Any, text: str) -> Any:
     programs = _jax.ifrt_programs
     program, options = programs.make_plugin_program(text), programs.make_plugin_compile_options()
     return client.compile_ifrt_program(program, options)
+
+
+def with_compile_option(options: Any, name: str, value: str | int) -> Any:
+    """A copy, because JAX reuses its options."""
+    copy = _jax.CompileOptions.ParseFromString(options.SerializeAsString())
+    copy.env_option_overrides = [*copy.env_option_overrides, (name, value)]
+    return copy

@@ -25,7 +25,7 @@ _PRELOAD_ADVICE = (
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    module: bytes  # A StableHLO portable artifact.
+    module: bytes  # MLIR bytecode: a StableHLO portable artifact, or this jaxlib's own.
     options: bytes  # An xla.CompileOptionsProto.
     devices: tuple[int, ...]
 
@@ -34,6 +34,7 @@ class Machine:
     def __init__(self, backend: Any, cache: ProgramCache) -> None:
         self.platform = devices.describe(backend)
         self.default_options = devices.default_compile_options()
+        self.jaxlib_version = devices.JAXLIB_VERSION
         self.cache = cache
         self._devices = backend.local_devices()
         self._identity = devices.compiler_identity(backend)
@@ -41,14 +42,9 @@ class Machine:
         self._launch_locks = [threading.Lock() for _ in self._devices]
         self.shards = Shards(self._devices)
 
-    def launch_order(self, ids: Iterable[int]) -> "_Together":
-        """Hold this while starting a program on several devices.
-
-        Any two such programs then start in the same order on every device that they share, so
-        their collectives cannot wait for each other.
-        """
+    def launch_locks(self, ids: Iterable[int]) -> list[threading.Lock]:
         locks = self._launch_locks
-        return _Together(locks if self._one_at_a_time else [locks[i] for i in sorted(ids)])
+        return locks if self._one_at_a_time else [locks[i] for i in sorted(ids)]
 
     def compile(self, source: Source, client: ClientFunctions) -> Program:
         """Blocks for as long as the compiler takes."""
@@ -94,25 +90,12 @@ class Machine:
 
     def _program(self, executable: Any, ids: tuple[int, ...], calls: StandIns | None) -> Program:
         return Program(
-            executable, ids, self.shards, self.launch_order(ids), calls, self._one_at_a_time
+            executable, ids, self.shards, self.launch_locks(ids), calls, self._one_at_a_time
         )
 
     def _key(self, source: Source) -> str:
         parts = (self._identity, source.module, source.options, repr(source.devices).encode())
         return hashlib.sha256(b"".join(hashlib.sha256(p).digest() for p in parts)).hexdigest()
-
-
-class _Together:
-    def __init__(self, locks: list[threading.Lock]) -> None:
-        self._locks = locks
-
-    def __enter__(self) -> None:
-        for lock in self._locks:
-            lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        for lock in self._locks:
-            lock.release()
 
 
 def _with_advice(error: StatusError) -> StatusError:

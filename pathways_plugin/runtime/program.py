@@ -1,10 +1,12 @@
 """A compiled program on this machine's devices."""
 
 import contextlib
+import threading
 from typing import Any
 
 from pathways_plugin.compat import executables
 from pathways_plugin.compat.shards import Shards
+from pathways_plugin.runtime import launch_order
 from pathways_plugin.runtime.stand_ins import StandIns
 from pathways_plugin.specs import Attributes
 
@@ -18,7 +20,7 @@ class Program:
         executable: executables.Executable,
         devices: tuple[int, ...],
         shards: Shards,
-        launch_order: contextlib.AbstractContextManager[None],
+        launch_locks: list[threading.Lock],
         stand_ins: StandIns | None,
         one_at_a_time: bool,
     ) -> None:
@@ -28,17 +30,17 @@ class Program:
         self.estimated_bytes = _OVERHEAD_BYTES + compiled.text_bytes + self.signature.code_bytes
         self._executable = executable
         self._can_serialize = compiled.can_serialize
-        self._launch_order = launch_order if len(devices) > 1 else None
+        self._launch_locks = launch_locks if len(devices) > 1 else None
         handlers = {spec: shards.result_handler(spec) for spec in set(self.signature.outputs)}
         self._handlers = [handlers[spec] for spec in self.signature.outputs]
         self._stand_ins = stand_ins if len(devices) > 1 and compiled.has_collectives else None
         self._waits = one_at_a_time or self._stand_ins is not None
 
-    def launch(self, arguments: list[Any], with_completion: bool) -> list[Any]:
+    def launch(self, arguments: list[Any], with_completion: bool, nested: bool) -> list[Any]:
         """Starts the program. This blocks when XLA runs it inline, or has too many in flight."""
-        if self._launch_order is None:
+        if self._launch_locks is None:
             return executables.execute(self._executable, arguments, self._handlers, with_completion)
-        with self._launch_order:
+        with launch_order.holding(self._launch_locks, nested):
             if not self._waits:
                 return executables.execute(
                     self._executable, arguments, self._handlers, with_completion

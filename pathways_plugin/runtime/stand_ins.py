@@ -10,7 +10,7 @@ import numpy as np
 
 from pathways_plugin.compat.client_calls import ResultTypes
 from pathways_plugin.errors import Code, StatusError, as_status, invalid
-from pathways_plugin.specs import HostArray
+from pathways_plugin.specs import DType, HostArray, Shape
 
 Values = Sequence[HostArray | None]  # None stands for a token.
 
@@ -58,9 +58,9 @@ class StandIns:
                     raise RuntimeError(message) from None
                 # INTERNAL is what XLA itself makes of a callback's exception.
                 self._failure = StatusError(Code.INTERNAL, message), time.monotonic()
-        # The results are thrown away. They flip each second, to end a loop that waits on them.
-        filler = int(time.monotonic() - self._failure[1]) % 2
-        return tuple(kind and np.full(kind[1], filler, kind[0]) for kind in self._results[index])
+        # The results are thrown away. They change each second, to end a loop that waits on them.
+        turn = int(time.monotonic() - self._failure[1])
+        return tuple(kind and _filler(*kind, turn) for kind in self._results[index])
 
     def _checked(self, index: int, results: Values) -> tuple[HostArray | None, ...]:
         """jaxlib copies results without looking at their sizes."""
@@ -68,3 +68,12 @@ class StandIns:
         if got != self._results[index]:
             raise invalid(f"A callback returned {got} instead of {self._results[index]}.")
         return tuple(results)
+
+
+def _filler(dtype: DType, shape: Shape, turn: int) -> HostArray:
+    values: list[float] = [0, 1]
+    if dtype.kind in "iu":
+        values += [np.iinfo(dtype).max, np.iinfo(dtype).min]
+    elif dtype.kind != "b":
+        values += [np.inf, -np.inf]
+    return np.full(shape, values[turn % len(values)]).astype(dtype)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 from pathways_plugin.compat import devices
 from pathways_plugin.errors import StatusError, as_status
+from pathways_plugin.runtime import launch_order
 from pathways_plugin.runtime.arrays import Array, Buffer
 from pathways_plugin.runtime.jobs import Job, JobQueue
 from pathways_plugin.runtime.machine import Machine
@@ -26,6 +27,7 @@ _PROGRAM_COST, _OUTPUT_COST, _JOB_COST = 2**20, 2**12, 2**15
 
 # jaxlib can only wait for a result by blocking, so each unfinished read takes a thread.
 _WAITING_THREADS = 64
+_COPYING_THREADS = 8  # For large finished results, which must not queue behind unfinished ones.
 _SMALL_FETCH_BYTES = 2**20
 
 _COMPLETION = ArraySpec(TOKEN, (), (), (0,), "", None)
@@ -40,6 +42,7 @@ class Stream:
         in_order = functools.partial(devices.set_launch_order_id, next(_stream_ids))
         self.jobs = JobQueue(backlog_limit, in_order)
         self._waiters = concurrent.futures.ThreadPoolExecutor(_WAITING_THREADS, "wait")
+        self._copiers = concurrent.futures.ThreadPoolExecutor(_COPYING_THREADS, "copy")
         self._bytes_for_next_program = 0
         self.release_host_memory = devices.release_host_memory  # After dropping arrays.
 
@@ -86,7 +89,9 @@ class Stream:
 
     def reshard(self, source: Array, spec: ArraySpec) -> Array:
         def make() -> object:
-            with self._machine.launch_order({*source.spec.devices, *spec.devices}):
+            with launch_order.holding(
+                self._machine.launch_locks({*source.spec.devices, *spec.devices})
+            ):
                 return self._shards.reshard(source.value, source.spec, spec)
 
         return self._derive(spec, [source], make)
@@ -96,6 +101,11 @@ class Stream:
     ) -> list[Array]:
         """The outputs and, if asked for, one more array that is ready when the program ends."""
         signature = program.signature
+        if not in_order:  # It may overtake a program that still needs what it donates.
+            arguments = [
+                self.copy(array, array.spec, may_share=False) if i in signature.donated else array
+                for i, array in enumerate(arguments)
+            ]
         cost = _PROGRAM_COST + _OUTPUT_COST * len(signature.outputs) + self._bytes_for_next_program
         self._bytes_for_next_program = 0
         job = Job(cost, in_order)
@@ -104,7 +114,9 @@ class Stream:
             results.append(Array(_COMPLETION, job))
 
         def action() -> None:
-            values = program.launch([argument.value for argument in arguments], with_completion)
+            values = program.launch(
+                [argument.value for argument in arguments], with_completion, not in_order
+            )
             for result, value in zip(results, values):  # noqa: B905 (a keyword slows this down)
                 result.value = value
 
@@ -135,6 +147,7 @@ class Stream:
     def close(self) -> None:
         self.jobs.close()
         self._waiters.shutdown(wait=False)
+        self._copiers.shutdown(wait=False)
 
     def _derive(self, spec: ArraySpec, sources: list[Array], make: Callable[[], object]) -> Array:
         result = Array(spec, Job(_JOB_COST))
@@ -162,10 +175,11 @@ class Stream:
             self.jobs.run()
 
         def action() -> bool:
-            if quick and all(_is_ready(array) for array in arrays):
+            ready = all(array.value.is_ready() for array in arrays)
+            if ready and quick:
                 read()
                 return False
-            self._waiters.submit(read_elsewhere)
+            (self._copiers if ready else self._waiters).submit(read_elsewhere)
             return True
 
         job.action = action
@@ -184,7 +198,3 @@ class Stream:
                 on_end(error)
 
         job.on_end = end
-
-
-def _is_ready(array: Array) -> bool:
-    return bool(array.value.is_ready())

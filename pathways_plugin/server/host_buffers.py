@@ -36,6 +36,7 @@ class HostBuffers:
         self._patience = patience
         self._lock = threading.Lock()
         self._uploads: dict[int, Upload] = {}
+        self._abandoned: set[int] = set()  # Given up on before they began.
         self._last_progress = 0.0
         self._closed = threading.Event()
         self._watcher: threading.Thread | None = None
@@ -64,6 +65,9 @@ class HostBuffers:
             if upload.size is not None:
                 raise StatusError(Code.ALREADY_EXISTS, f"The upload {handle} was sent before.")
             upload.size = size
+            if handle in self._abandoned:
+                self._abandoned.remove(handle)
+                upload.claimed = True  # So it is dropped as soon as it ends.
         try:
             upload.data = _allocate(size)
         except (MemoryError, ValueError):
@@ -87,6 +91,8 @@ class HostBuffers:
             upload.ended = True
             if upload.claimed:
                 del self._uploads[handle]
+            if upload.size is None:
+                self._abandoned.add(handle)
         if error:
             upload.data = memoryview(b"")
         self._jobs.finish(upload.job, error and as_status(error))
@@ -96,7 +102,9 @@ class HostBuffers:
         if self.downloads.pop(handle, None) is None:
             with self._lock:
                 upload = self._uploads.get(handle)
-                if upload and not upload.claimed:
+                if upload is None:
+                    self._abandoned.add(handle)
+                elif not upload.claimed:
                     upload.claimed = True
                     if upload.ended:
                         del self._uploads[handle]

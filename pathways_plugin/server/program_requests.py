@@ -1,5 +1,6 @@
 """Requests that compile, describe and run programs."""
 
+import base64
 from collections.abc import Callable
 from typing import Any
 
@@ -45,9 +46,13 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
     machine = session.host.machine
     options = programs.read_options(request.compile_options)
     ids = programs.assigned_devices(options, len(machine.platform.devices))
-    functions = session.callbacks.functions(_take_callbacks_key(session, options))
+    functions = session.callbacks.functions(_take_callbacks_key(options))
+    overrides = options.env_option_overrides
+    if machine.platform.name == "cpu" and len(ids) > 1 and _CPU_COLLECTIVE_TIMEOUT not in overrides:
+        # Or XLA would abort the server when a slow shard or a callback holds up a collective.
+        overrides[_CPU_COLLECTIVE_TIMEOUT].int_field = 10**8
     source = Source(
-        request.program.data,
+        _take_exact_program(options) or request.program.data,
         programs.for_this_server(options, machine.default_options),
         session.host.specs.checked_devices(ids),
     )
@@ -57,15 +62,21 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
     )
 
 
-def _take_callbacks_key(session: Session, options: Any) -> int:
+def _take_exact_program(options: Any) -> bytes | None:
+    overrides = options.env_option_overrides
+    if extensions.PROGRAM_OPTION not in overrides:
+        return None
+    program = base64.b64decode(overrides[extensions.PROGRAM_OPTION].string_field)
+    del overrides[extensions.PROGRAM_OPTION]
+    return program
+
+
+def _take_callbacks_key(options: Any) -> int:
     overrides = options.env_option_overrides
     if extensions.CALLBACKS_OPTION not in overrides:
         return 0
     key: int = overrides[extensions.CALLBACKS_OPTION].int_field
     del overrides[extensions.CALLBACKS_OPTION]
-    if session.host.machine.platform.name == "cpu" and _CPU_COLLECTIVE_TIMEOUT not in overrides:
-        # Or XLA would abort the server when one client sits in a callback for 40 s.
-        overrides[_CPU_COLLECTIVE_TIMEOUT].int_field = 10**8
     return key
 
 

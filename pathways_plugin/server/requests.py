@@ -8,6 +8,7 @@ from pathways_plugin.server import array_requests as arrays
 from pathways_plugin.server import program_requests as programs
 from pathways_plugin.server.replies import body
 from pathways_plugin.server.session import Session
+from pathways_plugin.specs import Attributes
 from pathways_plugin.wire import extensions, handshake, messages
 
 # A handler replies exactly once, now or later, or raises without having replied.
@@ -15,9 +16,10 @@ Handler = Callable[[Session, int, Any], None]
 
 
 def _init(session: Session, op_id: int, request: Any) -> None:
-    extras = {
+    extras: Attributes = {
         extensions.VERSION_ATTRIBUTE: extensions.VERSION,
         extensions.SESSION_ATTRIBUTE: session.id,
+        extensions.JAXLIB_ATTRIBUTE: session.host.machine.jaxlib_version,
     }
     response = handshake.init_response(session.host.machine.platform, session.id, extras)
     session.replies.succeed(op_id, body(init_response=response))

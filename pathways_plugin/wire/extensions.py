@@ -14,6 +14,10 @@ SESSION_HEADER = "pathways-session"
 VERSION_ATTRIBUTE = "pathways_plugin_extensions"
 VERSION = 1
 SESSION_ATTRIBUTE = "pathways_plugin_session"
+JAXLIB_ATTRIBUTE = "pathways_plugin_jaxlib"
+
+# A compile option with MLIR bytecode in base64, to compile in place of the request's program.
+PROGRAM_OPTION = "pathways_plugin_program"
 
 # A compile option that names the program's host callbacks in the client.
 CALLBACKS_OPTION = "pathways_plugin_callbacks"

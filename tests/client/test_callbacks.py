@@ -119,6 +119,19 @@ def test_a_callback_can_compute_on_the_server(remote):
     np.testing.assert_array_equal(run(weights), VALUES * 3)
 
 
+def test_a_callback_that_needs_its_callers_devices_fails_instead_of_hanging(launch):
+    setup = "import pathways_plugin.runtime.launch_order as o; o.NESTED_PATIENCE_SECONDS = 0.2"
+    program = launch.program(
+        """
+        x = sharded(np.arange(4))
+        add_total = lambda a: a + int(sharded(np.arange(2)).sum())
+        jax.jit(lambda x: jax.pure_callback(add_total, x, x).sum())(x)
+        """,
+        target=launch.server("--cpu-devices", 2, setup=setup).target,
+    )
+    assert "still held by the program that called it" in program.fails().stderr
+
+
 def test_a_callback_is_let_go_with_its_program(remote):
     class Callback:
         def __call__(self, x):
@@ -181,7 +194,7 @@ def test_a_client_that_dies_inside_a_callback_does_not_wedge_the_devices(launch,
         def should_stop(x):
             print("inside"); input()
         def going(x):
-            return ~io_callback(should_stop, jax.ShapeDtypeStruct((), bool), x.sum())
+            return io_callback(should_stop, jax.ShapeDtypeStruct((), "int32"), x.sum()) < 100
         x = sharded(np.arange(4))
         jax.jit(lambda x: jax.lax.while_loop(going, lambda x: x + 1, x))(x).block_until_ready()
         """,

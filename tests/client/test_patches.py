@@ -3,6 +3,7 @@
 import json
 import sys
 
+import jax
 import pytest
 from processes import Launcher
 
@@ -24,6 +25,8 @@ PROBES = {
 }
 if sys.version_info >= (3, 12):
     PROBES["the buffer protocol"] = "memoryview(jnp.ones(1))"
+if jax.__version_info__ >= (0, 11):
+    PROBES["exact programs"] = "1 / (lowered(jax.devices()[0]) == lowered(local[0]))"
 RUN_PROBES = f"""
 import json, jax.extend.backend
 def deleted_through_alias(x):
@@ -34,6 +37,8 @@ local = jax._src.lib.xla_client.make_cpu_client(num_devices=2).devices()
 def refilled(buffer=np.zeros(10_000, np.float32)):
     sent = [buffer.fill(value) or jnp.array(buffer) for value in range(200)]
     return [x for value, x in enumerate(sent) if (np.asarray(x) == value).all()]
+def lowered(device):
+    return jax.jit(jax.lax.exp2).lower(jax.device_put(1.0, device)).as_text()
 def from_local(x):
     return jax.device_put(sharded(np.ones(2), local), x.sharding).block_until_ready()
 works = {{}}
@@ -99,7 +104,5 @@ def test_a_server_that_announces_no_extensions_is_sent_none(launch):
     program = launch.program(
         RUN_PROBES + "assert jax.devices()[0].memory_stats() is None", target=server.target
     )
-    assert [name for name, works in outcomes(program).items() if not works] == [
-        "host callbacks",
-        "is_deleted",
-    ]
+    failing = {name for name, works in outcomes(program).items() if not works}
+    assert failing == {"host callbacks", "is_deleted", "exact programs"} & PROBES.keys()

@@ -114,6 +114,17 @@ def test_an_upload_that_never_comes_fails_and_lets_later_work_run(connect):
     assert peer.get(later) == [2]
 
 
+@pytest.mark.parametrize("how", ["timed out", "deleted"])
+def test_an_upload_that_comes_after_it_was_given_up_is_dropped(connect, how):
+    peer = connect(upload_patience=0.05)
+    if how == "timed out":
+        read_error(peer, handle := peer.announce((1,)))
+    else:
+        peer.session.host_buffers.discard(handle := 5)
+    peer.upload(handle, bytes(4))
+    assert peer.session.bytes_held() == 0
+
+
 def test_an_upload_of_the_wrong_size_fails_its_array(peer):
     array = peer.announce((3,))
     peer.upload(array, bytes(8))

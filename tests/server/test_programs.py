@@ -47,6 +47,20 @@ def test_kernels_that_jax_sets_up_while_lowering(launch, code):
     assert ours.succeeds().stdout == plain.succeeds().stdout
 
 
+def test_operations_that_an_older_stablehlo_would_round_differently(remote, local):
+    functions = jax.lax.exp2, jnp.log2, jax.lax.asin, jax.lax.digamma, jax.lax.erfc
+    values = np.linspace(0.01, 0.99, 400, dtype=np.float32)
+    assert_same(lambda devices: [function(values) for function in functions], remote, local)
+
+
+def test_a_server_with_another_jaxlib_gets_the_portable_program(launch):
+    server = launch.server(
+        setup="import pathways_plugin.compat.devices as d; d.JAXLIB_VERSION = '9'"
+    )
+    program = launch.program("print(jax.lax.erfc(0.0), jnp.exp2(0.0))", target=server.target)
+    assert program.succeeds().stdout == "1.0 1.0\n"
+
+
 def test_random_numbers_refs_and_checks(remote, local):
     def program(devices):
         ref = jax.new_ref(jnp.zeros(3))

@@ -4,7 +4,7 @@ import os
 import signal
 
 import psutil
-from processes import wait_until
+from processes import is_gone, wait_until
 
 MIB = 2**20
 
@@ -120,6 +120,35 @@ def test_a_client_that_runs_far_ahead_is_held_back(launch, tmp_path):
     assert progress[-1] * 100 < 30_000
     os.kill(client.pid, signal.SIGKILL)
     wait_until(lambda: server.status()["sessions"] == [])
+
+
+def test_a_killed_client_is_freed_although_its_forked_loader_lives(launch):
+    server = launch.server()
+    client = launch.program(
+        "x = jnp.ones(9); int(x[0]); os.fork() or (print('forked'), os.read(0, 1), os._exit(0))\n"
+        "time.sleep(60)",
+        target=server.target,
+    )
+    assert client.read_line() == "forked"
+    (loader,) = client.children()
+    os.kill(client.pid, signal.SIGKILL)
+    wait_until(lambda: server.status()["sessions"] == [])
+    assert not is_gone(loader)
+
+
+def test_a_large_finished_result_does_not_queue_behind_unfinished_ones(launch):
+    client = launch.program(
+        f"""
+        done = jnp.ones(2**20).block_until_ready()
+        def slow(x):
+            x = jax.lax.fori_loop(0, {FOREVER}, lambda i, x: jnp.sin(x @ x), x)
+            return [x + i for i in range(80)]
+        for pending in (results := jax.jit(slow)(jnp.ones((64, 64)))):
+            pending.copy_to_host_async()
+        print(int(np.asarray(done).sum())); input()
+        """
+    )
+    assert client.read_line() == "1048576"
 
 
 def test_a_client_whose_server_dies_gets_an_error(launch):

@@ -16,7 +16,7 @@ from jax._src import compiler, custom_partitioning, xla_bridge
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax, xla_client
 
-from pathways_plugin.compat import hook_codec
+from pathways_plugin.compat import hook_codec, proxy
 from pathways_plugin.compat.patches import is_proxy, wrap
 from pathways_plugin.compat.patches.platforms import local_cpu
 
@@ -47,9 +47,8 @@ def install(open_channel: Callable[[Any], Channel | None]) -> None:
         channel = open_channel(backend) if uses_python else None
         # On TPU they are opaque capsules, which are left for the client to refuse.
         if channel and host_callbacks and all(map(callable, host_callbacks)):
-            name = channel.offer([_with_current_x64(f) for f in host_callbacks])
-            options = _jax.CompileOptions.ParseFromString(options.SerializeAsString())
-            options.env_option_overrides = [*options.env_option_overrides, name]
+            name, key = channel.offer([_with_current_x64(f) for f in host_callbacks])
+            options = proxy.with_compile_option(options, name, key)
             host_callbacks = []
         return original(backend, module, executable_devices, options, host_callbacks)
 

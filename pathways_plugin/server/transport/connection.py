@@ -67,6 +67,15 @@ class Connection:
     def start_reader(self) -> None:
         threading.Thread(target=self._serve, name="connection", daemon=True).start()
 
+    def relieve(self, baton: list[None]) -> None:
+        """The new thread takes the baton itself, so nothing is lost if it cannot start."""
+
+        def take_over() -> None:
+            if _take(baton):
+                self._serve()
+
+        threading.Thread(target=take_over, name="connection", daemon=True).start()
+
     def shut_down(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
@@ -116,15 +125,7 @@ class Connection:
         self._watchdog.wake()
         for run in work:
             run()
-        return self.take(baton)
-
-    @staticmethod
-    def take(baton: list[None]) -> bool:
-        try:
-            baton.pop()
-        except IndexError:
-            return False
-        return True
+        return _take(baton)
 
     def _on_event(self, event: Any) -> None:
         kind = type(event)
@@ -141,7 +142,8 @@ class Connection:
             call.finished = True
             self._release(call)
             self._acknowledge(call)
-        elif kind is ngh2.WindowUpdated:
+        elif kind is ngh2.WindowUpdated and self._not_reading_replies:
+            self._write()
             for call in self._not_reading_replies.copy():
                 self._not_reading_replies.discard(call)
                 self._acknowledge(call)
@@ -273,6 +275,15 @@ class Connection:
         self._lazy = None
         while self._work:
             self._work.pop()()
+
+
+def _take(baton: list[None]) -> bool:
+    """Of two threads that try at once, exactly one succeeds."""
+    try:
+        baton.pop()
+    except IndexError:
+        return False
+    return True
 
 
 # A writer that finds the call or the connection gone leaves the cleaning up to the reader.

@@ -1,5 +1,6 @@
 """Gives a connection a new reading thread when its old one is kept busy."""
 
+import contextlib
 import threading
 import time
 from typing import TYPE_CHECKING
@@ -40,5 +41,6 @@ class Watchdog:
             for connection, baton in seen.items():
                 if before.get(connection) is not baton:
                     quiet = 0
-                elif connection.take(baton):
-                    connection.start_reader()
+                elif baton:
+                    with contextlib.suppress(RuntimeError):  # Out of threads, until the next tick.
+                        connection.relieve(baton)
