@@ -53,7 +53,7 @@ class Step(Chain):
 class Leaves(Chain):
     def __init__(self, leaves):
         rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
-        self.state = jax.device_put([np.zeros(16, np.float32)] * leaves, rows, may_alias=False)
+        self.state = jax.device_put([np.zeros(16, np.float32)] * leaves, rows)
         self.function = jax.jit(lambda state: [x + 1 for x in state], donate_argnums=0)
 
 
@@ -79,8 +79,7 @@ class PutAndFetch(Chain):
 
 class Upload:
     def put(self, values):
-        # A copy of its own, as any real device would make.
-        jax.device_put(values, may_alias=False).block_until_ready()
+        jax.device_put(values).block_until_ready()
 
     @staticmethod
     def measure(remote, count):

@@ -6,12 +6,14 @@ import hashlib
 import json
 import os
 import random
+import re
 import sys
 import warnings
 
 import jax
 import numpy as np
 
+WIDE_TYPES = "float64|int64|complex128"
 SECONDS_PER_HARNESS = 300
 HARNESSES_BETWEEN_CLEARS = 200  # Thousands of executables exhaust the process's memory mappings.
 
@@ -41,6 +43,8 @@ def main(path, sample, seed):
     assert on_proxy == (os.environ["JAX_PLATFORMS"] == "proxy")
     np.random.seed(seed)  # Some harnesses draw their inputs as they are defined.
     harnesses = sorted(named_harnesses())
+    if jax.config.jax_enable_x64:
+        harnesses = [(f"x64 {name}", h) for name, h in harnesses if re.search(WIDE_TYPES, name)]
     if sample:
         harnesses = random.Random(seed).sample(harnesses, sample)
     with open(path, "r+", buffering=1) as log:

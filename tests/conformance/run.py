@@ -45,22 +45,20 @@ def environment(platform):
 
 def run_harnesses(platform, arguments, work):
     """Each harness's outcome: "passed" and a digest of its results, or what went wrong."""
-    log = work / f"harnesses-{arguments.sample}-{arguments.seed}-{platform}.jsonl"
-    if platform == "proxy" or not log.exists():
-        log.write_text("")
-    command = [
-        sys.executable,
-        HERE / "harnesses.py",
-        log,
-        str(arguments.sample),
-        str(arguments.seed),
-    ]
-    while True:  # After a crash, the worker goes on behind the harness that it last began.
+    outcomes = {}
+    for bits in arguments.bits:
+        log = work / f"harnesses-{bits}-{arguments.sample}-{arguments.seed}-{platform}.jsonl"
+        if platform == "proxy" or not log.exists():
+            log.write_text("")
+        command = [sys.executable, HERE / "harnesses.py", log, arguments.sample, arguments.seed]
+        variables = {**environment(platform), "JAX_ENABLE_X64": str(bits == 64)}
         size = log.stat().st_size
-        if subprocess.run(command, env=environment(platform)).returncode == 0:
-            return dict(json.loads(line) for line in log.read_text().splitlines())
-        if log.stat().st_size == size:
-            sys.exit(f"The harnesses do not start with JAX_PLATFORMS={platform}.")
+        # After a crash, the worker goes on behind the harness that it last began.
+        while subprocess.run(list(map(str, command)), env=variables).returncode != 0:
+            if size == (size := log.stat().st_size):
+                sys.exit(f"The harnesses do not start with JAX_PLATFORMS={platform}.")
+        outcomes.update(json.loads(line) for line in log.read_text().splitlines())
+    return outcomes
 
 
 def run_pytest(platform, file, report):
@@ -117,7 +115,8 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--sample", type=int, default=0, metavar="N", help="only N harnesses")
+    parser.add_argument("--sample", type=int, default=0, metavar="N", help="N of each width")
+    parser.add_argument("--bits", type=int, nargs="+", choices=[32, 64], default=[32, 64])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jax-tree", type=pathlib.Path, metavar="PATH")
     parser.add_argument("--files", nargs="+", default=TEST_FILES, help="without _test.py")

@@ -81,5 +81,5 @@ def test_the_training_example(launch, devices):
 
 def test_a_sample_of_jaxs_primitive_harnesses(launch):
     runner = REPOSITORY / "tests" / "conformance" / "run.py"
-    summary = launch.command(sys.executable, runner, "--sample", 150).succeeds().stdout
+    summary = launch.command(sys.executable, runner, "--sample", 75).succeeds().stdout
     assert re.match(r"150 ran, (1\d\d) pass on plain JAX, \1 of those pass", summary)
