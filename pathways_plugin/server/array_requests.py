@@ -9,13 +9,13 @@ from pathways_plugin.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.runtime.arrays import Array
 from pathways_plugin.server.host_buffers import Upload
 from pathways_plugin.server.replies import body
-from pathways_plugin.server.session import DELETION_FUTURE, Session
+from pathways_plugin.server.session import READY_FUTURE, Session
 from pathways_plugin.specs import TOKEN, ArraySpec, HostArray
 from pathways_plugin.wire import arrays, host_data, messages, remap
 
 _READY = body(check_value_ready_response={})
 _COPIED = body(copy_to_host_buffer_response={})
-_DELETED = body(delete_array_response={"deletion_future_handle": DELETION_FUTURE})
+_DELETED = body(delete_array_response={"deletion_future_handle": READY_FUTURE})
 _DESTRUCTED = body(destruct_array_response={})
 
 _Make = Callable[[Session, Any], list[Array]]

@@ -11,7 +11,7 @@ from pathways_plugin.runtime.machine import Source
 from pathways_plugin.runtime.program import Program
 from pathways_plugin.server import plugin_programs
 from pathways_plugin.server.replies import body, status
-from pathways_plugin.server.session import COMPILE_FUTURE, DELETION_FUTURE, Session
+from pathways_plugin.server.session import READY_FUTURE, Session
 from pathways_plugin.specs import Signature
 from pathways_plugin.wire import arrays, extensions, handshake, messages, programs
 
@@ -30,7 +30,7 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
         answer = session.answers[handle] = plugin_programs.answer(session, request.program.data)
         response = messages.CompileResponse(
             loaded_executable_handle=handle,
-            ready_future_handle=COMPILE_FUTURE,
+            ready_future_handle=READY_FUTURE,
             device_ids=answer.devices,
             addressable_device_ids=answer.devices,
         )
@@ -107,7 +107,7 @@ def deserialize(session: Session, op_id: int, request: Any) -> None:
 def _admit(session: Session, program: Program) -> Any:
     (handle,) = session.new_handles(1)
     session.programs[handle] = program
-    return programs.compile_response(program.signature, handle, COMPILE_FUTURE)
+    return programs.compile_response(program.signature, handle, READY_FUTURE)
 
 
 def _program(session: Session, request: Any) -> Program:
@@ -252,12 +252,9 @@ def destruct(session: Session, op_id: int, request: Any) -> None:
 
 
 def check_future(session: Session, op_id: int, request: Any) -> None:
-    if request.future_handle == DELETION_FUTURE:
-        session.replies.succeed_batched(op_id, _FUTURE_READY)
-    elif request.future_handle == COMPILE_FUTURE:
-        session.replies.succeed(op_id, _FUTURE_READY)
-    else:
+    if request.future_handle != READY_FUTURE:
         raise invalid(f"This session has no future with the handle {request.future_handle}.")
+    session.replies.succeed_batched(op_id, _FUTURE_READY)
 
 
 def default_assignment(session: Session, op_id: int, request: Any) -> None:

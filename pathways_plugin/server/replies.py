@@ -1,12 +1,13 @@
 """Wraps each reply in its envelope.
 
-The client keeps a Python traceback for every request until we list its id as destroyed, and it
-applies those lists only along an unbroken run of sequence numbers. It does not count errors or the
-replies to its batched deletes, so those get no number.
+The client keeps a Python traceback for every request until we list its id as destroyed. It applies
+those lists only along an unbroken run of sequence numbers, and counts a reply only once it has let
+go of it: never for an error or a batched delete, and for some others not until it exits. So the
+lists ride on acknowledgements that nobody waits for, and every other reply stays out of the run.
 """
 
+import itertools
 import struct
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -19,10 +20,9 @@ Send = Callable[[bytes, bool], None]
 _IDS_PER_LIST = 64
 
 # The usual envelope, built directly because that is several times faster: Response.Metadata with
-# op_id, then with seq_num as a varint padded to eight bytes.
-_UNNUMBERED = struct.Struct("<3sQ")
-_NUMBERED = struct.Struct("<3sQBQ")
-_PADDING = 0x0080808080808080
+# op_id, and a seq_num of 2**55, which the run never reaches.
+_OUT_OF_THE_RUN = struct.Struct("<3sQ9s")
+_BEFORE_ID, _AFTER_ID = b"\x0a\x12\x09", b"\x18\x80\x80\x80\x80\x80\x80\x80\x40"
 
 
 def body(**field: Any) -> bytes:
@@ -33,28 +33,25 @@ def body(**field: Any) -> bytes:
 class Replies:
     def __init__(self, send: Send) -> None:
         self._send = send
-        self._lock = threading.Lock()
-        self._next_number = 0
+        self._numbers = itertools.count()
         self._contexts: list[int] = []
         self.release_context = self._contexts.append
 
     def succeed(self, op_id: int, reply: bytes, awaited: bool = True) -> None:
-        with self._lock:
-            number = self._next_number
-            self._next_number = number + 1
-            contexts = None
-            if len(self._contexts) >= _IDS_PER_LIST:
-                contexts = self._contexts[:]
-                del self._contexts[: len(contexts)]
-        if contexts:
-            metadata = {"op_id": op_id, "seq_num": number, "destroyed_user_context_ids": contexts}
-            envelope = body(response_metadata=metadata)
+        """Only the thread that handles requests may say that a reply is not awaited."""
+        if awaited or len(self._contexts) < _IDS_PER_LIST:
+            envelope = _OUT_OF_THE_RUN.pack(_BEFORE_ID, op_id, _AFTER_ID)
         else:
-            envelope = _NUMBERED.pack(b"\x0a\x12\x09", op_id, 0x18, _spread(number) | _PADDING)
+            released = {
+                "seq_num": next(self._numbers),
+                "destroyed_user_context_ids": self._contexts,
+            }
+            envelope = body(response_metadata={"op_id": op_id, **released})
+            self._contexts.clear()
         self._send(envelope + reply, awaited)
 
     def succeed_batched(self, op_id: int, reply: bytes) -> None:
-        self._send(_UNNUMBERED.pack(b"\x0a\x09\x09", op_id) + reply, False)
+        self._send(_OUT_OF_THE_RUN.pack(_BEFORE_ID, op_id, _AFTER_ID) + reply, False)
 
     def fail(self, op_id: int, error: StatusError) -> None:
         self._send(body(response_metadata={"op_id": op_id, "status": status(error)}), True)
@@ -65,10 +62,3 @@ class Replies:
 
 def status(error: StatusError) -> dict[str, Any]:
     return {"code": error.code, "message": error.message.encode(errors="replace").decode()}
-
-
-def _spread(number: int) -> int:
-    """Seven bits to a byte."""
-    number = (number & 0xFFFFFFF) | (number >> 28 << 32)
-    number = (number & 0x00003FFF00003FFF) | (number & 0x0FFFC0000FFFC000) << 2
-    return (number & 0x007F007F007F007F) | (number & 0x3F803F803F803F80) << 1

@@ -23,9 +23,9 @@ from pathways_plugin.server.replies import Replies, Send
 from pathways_plugin.specs import Attributes
 from pathways_plugin.wire.arrays import SpecReader
 
-# Handles from here on are ours to give out. The first two name futures that are always ready: the
-# client asks after each, and the replies are numbered differently.
-DELETION_FUTURE, COMPILE_FUTURE, _FIRST_HANDLE = range(2**48, 2**48 + 3)
+# Handles from here on are ours to give out. The first names a future that is always ready,
+# which the client asks after following each delete and each compile.
+READY_FUTURE, _FIRST_HANDLE = 2**48, 2**48 + 1
 
 _COMPILING_THREADS = 8
 

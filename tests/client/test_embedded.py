@@ -3,6 +3,7 @@ import pathlib
 import signal
 import stat
 import tempfile
+import textwrap
 
 import pytest
 from processes import is_gone, wait_until
@@ -97,14 +98,16 @@ def test_a_failure_to_start_is_raised_with_the_servers_words(launch, variables, 
 
 def test_it_keeps_compiled_programs_where_plain_jax_would(launch, tmp_path):
     code = """
-        import json, subprocess, psutil
+        import json, subprocess, sys, psutil, jax.numpy as jnp
         print(jnp.sin(0.0))
         socket = psutil.Process().children()[0].cmdline()[-3] + "/socket"
         status = [sys.executable, "-m", "pathways_plugin", "status", "unix:" + socket, "--json"]
         print(json.loads(subprocess.check_output(status))["compilations"])
     """
+    script = tmp_path / "script.py"  # The same file each time: its path is part of the program.
+    script.write_text(textwrap.dedent(code))
     for counts in ({"hits": 0, "misses": 1}, {"hits": 1, "misses": 0}):
-        program = launch.program(code, JAX_COMPILATION_CACHE_DIR=tmp_path / "cache").succeeds()
+        program = launch.script(script, JAX_COMPILATION_CACHE_DIR=tmp_path / "cache").succeeds()
         assert program.stdout == f"0.0\n{counts}\n"
         assert len(program.stderr.splitlines()) == 1, program.stderr
 

@@ -64,18 +64,17 @@ class Peer:
         buffers.end(handle, upload, None)
         self.session.run()
 
-    def announce(self, shape, devices=(0,)):
-        """An array whose data has not come yet."""
-        handle = self.new_handle()
+    def announce(self, shape, devices=(0,), handle=None):
+        """An array whose data has not come yet, unless `handle` names it."""
+        handle = handle or self.new_handle()
         names = {"host_buffer_handle": handle, "array_handle": handle}
         self.call("make_array_from_host_buffer", **raw.spec(shape, devices), **names)
         return handle
 
     def put(self, values, devices=(0,)):
         values = np.asarray(values, raw.FLOAT)
-        handle = self.announce(values.shape, devices)
-        self.upload(handle, values.tobytes())
-        return handle
+        self.upload(handle := self.new_handle(), values.tobytes())
+        return self.announce(values.shape, devices, handle)
 
     def get(self, array, **fields):
         handle = self.new_handle()

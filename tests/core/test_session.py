@@ -9,7 +9,6 @@ import raw
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pathways_plugin.server.replies import Replies, body
 from pathways_plugin.wire import messages
 
 REUSE = {"copy_semantics": messages.REUSE_INPUT}
@@ -247,33 +246,26 @@ def test_the_default_device_assignment_is_replica_major(peer):
     )
 
 
-def test_replies_are_numbered_without_gaps_and_release_each_traceback_once(peer):
-    for context in range(1, 301):
+def test_tracebacks_are_released_once_each_and_only_on_replies_that_nobody_keeps(peer):
+    array = peer.put([1])
+    for context in range(1, 301, 3):
         peer.send("check_value_ready", context=context, value_handles=[404] * (context % 2))
-        future = peer.call("delete_array").deletion_future_handle
-        peer.call("check_future", future_handle=future)
-    counted = [
-        r.response_metadata for r in peer.replies if r.HasField("check_value_ready_response")
-    ]
-    assert [metadata.seq_num for metadata in counted] == list(range(150))
-    released = [i for metadata in counted for i in metadata.destroyed_user_context_ids]
-    assert released == list(range(1, 257))
-
-
-@given(st.integers(0, 2**64 - 1), st.integers(0, 2**56 - 1))
-def test_the_prebuilt_envelope_parses_as_protobuf(op_id, number):
-    sent = []
-    replies = Replies(lambda data, awaited: sent.append(messages.Response.FromString(data)))
-    replies._next_number = number
-    replies.succeed(op_id, body(check_future_response={}))
-    metadata = {"op_id": op_id, "seq_num": number}
-    assert sent == [messages.Response(response_metadata=metadata, check_future_response={})]
+        peer.send("delete_array")
+        peer.send("is_array_deleted", context=context + 1, array_handle=array)
+        names = {"array_handle": array, "result_handle": 1000 + context}
+        peer.send("fully_replicated_shard", context=context + 2, **names)
+    in_the_run = [r for r in peer.replies if r.WhichOneof("response")]
+    in_the_run = [r for r in in_the_run if r.response_metadata.seq_num != 2**55]
+    assert all(reply.HasField("fully_replicated_shard_response") for reply in in_the_run)
+    assert [reply.response_metadata.seq_num for reply in in_the_run] == [0, 1, 2, 3]
+    released = [i for r in in_the_run for i in r.response_metadata.destroyed_user_context_ids]
+    assert released == list(range(1, 4 * 66 + 1))
 
 
 @settings(max_examples=300)
 @given(st.data())
 def test_a_corrupted_request_gets_one_answer_and_the_session_goes_on(connect, data):
-    peer = connect(upload_patience=0.05)
+    peer = connect()
     array, both = peer.put([1, 2], (0, 1)), {"copy_semantics": 2, "result_handles": [51, 52]}
     target = raw.spec((2,), (2, 3), tiling=raw.tiles(2))
     kind, fields = data.draw(

@@ -159,6 +159,23 @@ def test_donating_a_buffer_twice_is_an_error_on_any_number_of_devices(remote):
             add(x, x).block_until_ready()
 
 
+def test_the_client_lets_go_of_each_calls_traceback(launch, server):
+    """It holds one Python object for each until the server says otherwise."""
+    launch.program(
+        """
+        step, x = jax.jit(lambda x: x + 1), sharded(np.arange(4))
+        counts = []
+        for _ in range(2):
+            for _ in range(2000):
+                x = step(x)
+            x.block_until_ready(), x.copy().delete(), x.tolist(), step(x).block_until_ready()
+            counts.append(sys.getallocatedblocks())
+        assert counts[1] - counts[0] < 1000, counts
+        """,
+        target=server.target,
+    ).succeeds()
+
+
 def test_threads_of_one_client(remote):
     step = jax.jit(lambda x: x + x.sum() * 0 + 1, donate_argnums=0)
 
