@@ -163,7 +163,7 @@ class Benchmark:
 
 
 def python(code, *settings):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     command = [sys.executable, "-u", "-c", code]
     return subprocess.Popen(command, env=environment(*settings), text=True, **pipes)
 
