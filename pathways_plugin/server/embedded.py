@@ -53,7 +53,7 @@ def main(cache_folder: str, folder: str, parent: int, cpu_devices: int) -> NoRet
 
 
 def _start(folder: str, cpu_devices: int, cache_folder: str) -> None:
-    gc.disable()  # Collecting during imports is a tenth of their time. `start` turns it back on.
+    gc.disable()  # Collecting would only slow the imports down. `start` turns it back on.
     from pathways_plugin.server import startup
     from pathways_plugin.server.transport.listener import Listener
 

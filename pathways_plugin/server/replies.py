@@ -19,7 +19,7 @@ Send = Callable[[bytes, bool], None]
 
 _IDS_PER_LIST = 64
 
-# The usual envelope, built directly because that is several times faster: Response.Metadata with
+# The usual envelope, packed directly because every reply needs one: Response.Metadata with
 # op_id, and a seq_num of 2**55, which the run never reaches.
 _OUT_OF_THE_RUN = struct.Struct("<3sQ9s")
 _BEFORE_ID, _AFTER_ID = b"\x0a\x12\x09", b"\x18\x80\x80\x80\x80\x80\x80\x80\x40"
