@@ -10,18 +10,20 @@ import sys
 
 HERE = pathlib.Path(__file__).parent
 DEVICES = 4
+PLAIN = ""  # As JAX_PLATFORMS: whatever JAX picks, which is what our servers pick too.
 
 
 def environment(platform, target=""):
     settings = {"JAX_PLATFORMS": platform, "JAX_BACKEND_TARGET": target}
-    return {**os.environ, **settings, "JAX_NUM_CPU_DEVICES": str(DEVICES)}
+    sharing = {"JAX_NUM_CPU_DEVICES": str(DEVICES), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    return {**os.environ, **settings, **sharing}
 
 
 @contextlib.contextmanager
 def listening(*command):
     """Gives the process, with the `target` that it printed."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    with subprocess.Popen([sys.executable, *command], env=environment("cpu"), **options) as process:
+    with subprocess.Popen([sys.executable, *command], env=environment(PLAIN), **options) as process:
         try:
             process.target = process.stdout.readline().strip().partition("=")[2]
             if not process.target:

@@ -46,6 +46,7 @@ def start_ray():
     os.environ.update(
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Stay on loopback.
         RAY_USAGE_STATS_ENABLED="0",
+        RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES="1",
         # Ray asks for a cloud metadata server even so. This sends the question nowhere.
         http_proxy="http://127.0.0.1:9",
         no_proxy="127.0.0.1,localhost",

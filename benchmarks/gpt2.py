@@ -6,12 +6,31 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
-LAYERS, HEADS, WIDTH, MAX_TOKENS = 6, 12, 768, 128
+LAYERS, HEADS, WIDTH, VOCABULARY, MAX_TOKENS = 6, 12, 768, 50257, 128
 PROMPT = [464, 3139, 286, 4881, 318]  # "The capital of France is"
 
 
 def weights_file():
     return hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+
+
+def weights_of_the_same_shapes():
+    shapes = {"wte": (VOCABULARY, WIDTH), "wpe": (1024, WIDTH), "ln_f": (WIDTH,)}
+    widths = {
+        "attn.c_attn": (1, 3),
+        "attn.c_proj": (1, 1),
+        "mlp.c_fc": (1, 4),
+        "mlp.c_proj": (4, 1),
+    }
+    for layer in range(LAYERS):
+        shapes |= {f"h.{layer}.{name}": (WIDTH,) for name in ("ln_1", "ln_2")}
+        shapes |= {f"h.{layer}.{name}": (WIDTH * a, WIDTH * b) for name, (a, b) in widths.items()}
+    random, weights = np.random.default_rng(0), {}
+    for name, shape in shapes.items():
+        weights[f"{name}.weight"] = random.standard_normal(shape, np.float32) / 50
+        if name not in ("wte", "wpe"):
+            weights[f"{name}.bias"] = np.zeros(shape[-1], np.float32)
+    return weights
 
 
 @jax.jit(donate_argnums=1)
@@ -38,8 +57,8 @@ def advance(weights, cache, position, token):
 
 
 class Decoder:
-    def __init__(self):
-        stored = load_file(weights_file())
+    def __init__(self, random_weights):
+        stored = weights_of_the_same_shapes() if random_weights else load_file(weights_file())
         wanted = {k: v for k, v in stored.items() if not k.endswith(".attn.bias")}
         self.weights = jax.device_put(
             {k.removeprefix("transformer."): v for k, v in wanted.items()}

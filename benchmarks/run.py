@@ -11,7 +11,7 @@ import sys
 import time
 
 import psutil
-from contenders import HERE, Driver, environment, listening, server
+from contenders import HERE, PLAIN, Driver, environment, listening, server
 
 ROUNDS = 9
 OURS = ("embedded", "tcp")
@@ -42,14 +42,18 @@ def verdict(what, figures, at_least=None, at_most=None):
 
 
 class Benchmark:
-    def __init__(self, stack):
+    def __init__(self, stack, random_weights):
+        self.random_weights = random_weights
+        with python("import jax; print(jax.default_backend())", PLAIN) as process:
+            self.platform = process.stdout.readline().strip()
+        print(f"Platform: {self.platform}")
         self.stack, self.server = stack, stack.enter_context(server())
         floor = stack.enter_context(server(HERE / "floor_server.py"))
         self.drivers, self.curve = {}, []
-        self.add_driver("plain", "cpu")
+        self.add_driver("plain", PLAIN)
         self.add_driver("embedded", "proxy")
         self.add_driver("tcp", "proxy", self.server.target)
-        self.add_driver("ray", "cpu")
+        self.add_driver("ray", PLAIN)
         self.add_driver("floor", "proxy", floor.target)
 
     def add_driver(self, name, *settings):
@@ -78,9 +82,7 @@ class Benchmark:
 
     def steps(self):
         for milliseconds in STEP_MILLISECONDS:
-            width = 64 if milliseconds < 2 else 192
-            layer = min(self.drivers["plain"].measure("Step", [width, 20], 50) for _ in "abc") / 20
-            arguments = [width, max(round(milliseconds / 1000 / layer), 1)]
+            arguments = self._size_step(milliseconds)
             target = {2: 1.15, 20: 1.03}.get(milliseconds)
             count = min(round(200 / milliseconds), 500)
             seconds = self.time(
@@ -96,8 +98,17 @@ class Benchmark:
                 ratios = [seconds[name] / seconds["plain"] for name in OURS]
                 verdict("times plain JAX's time", ratios, at_most=target)
 
+    def _size_step(self, milliseconds):
+        """The width and depth at which plain JAX takes that long. Time is not linear in depth."""
+        narrow, wide = (64, 128) if self.platform == "cpu" else (1024, 2048)
+        width, layers = narrow if milliseconds < 2 else wide, 20
+        for _ in range(3):
+            times = [self.drivers["plain"].measure("Step", [width, layers], 10) for _ in range(7)]
+            layers = max(round(layers * milliseconds / 1000 / statistics.median(times)), 1)
+        return [width, layers]
+
     def leaves(self):
-        few = self.time("A step with 1,000 leaves on 4 devices", "Leaves", [1000], 30)
+        few = self.time("A step with 1,000 leaves over all devices", "Leaves", [1000], 30)
         verdict("times plain JAX's time", [few[name] / few["plain"] for name in OURS], at_most=2)
         many = self.time("A step with 10,000 leaves", "Leaves", [10000], 6, ["plain"])
         growth = {name: many[name] / few[name] / 10 for name in many}
@@ -109,7 +120,8 @@ class Benchmark:
         self.against_ray("Downloading 128 MiB", "Download", 3, 1)
 
     def decode(self):
-        seconds = self.time("Decoding a token with distilgpt2", "Decode", [], 40, ["plain", "ray"])
+        title = "Decoding a token with distilgpt2" + " (random weights)" * self.random_weights
+        seconds = self.time(title, "Decode", [self.random_weights], 40, ["plain", "ray"], 21)
         verdict("of plain JAX's rate", [seconds["plain"] / seconds[name] for name in OURS], 0.9)
 
     def latency(self):
@@ -125,7 +137,7 @@ class Benchmark:
 
     def start(self):
         print("From a process's start to its first result")
-        settings = {"plain": ["cpu"], "embedded": ["proxy"], "tcp": ["proxy", self.server.target]}
+        settings = {"plain": [PLAIN], "embedded": ["proxy"], "tcp": ["proxy", self.server.target]}
 
         def first_result(name):
             start = time.perf_counter()
@@ -209,18 +221,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of: {' '.join(rows)}")
     parser.add_argument("--plot", metavar="FILE", help="draw throughput against step length")
+    parser.add_argument(
+        "--random-weights", action="store_true", help="decode without downloading the model"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(rows):
         parser.error(f"there is no row {' or '.join(sorted(unknown))}")
     chosen = arguments.rows or rows
     if arguments.plot and "steps" not in chosen:
         parser.error("--plot needs the row 'steps'")
-    if "decode" in chosen:
+    if "decode" in chosen and not arguments.random_weights:
         import gpt2
 
         gpt2.weights_file()  # Downloaded once, here.
     with contextlib.ExitStack() as stack:
-        benchmark = Benchmark(stack)
+        benchmark = Benchmark(stack, arguments.random_weights)
         for row in chosen:
             getattr(benchmark, row)()
     if arguments.plot:

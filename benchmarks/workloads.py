@@ -109,10 +109,10 @@ class Download:
 class Decode:
     """Greedy decoding, with each token read by the driver before the next is asked for."""
 
-    def __init__(self):
+    def __init__(self, random_weights):
         import gpt2
 
-        self.decoder = gpt2.Decoder()
+        self.decoder = gpt2.Decoder(random_weights)
 
     def restart(self):
         self.decoder.restart()

@@ -31,11 +31,11 @@ def sharded(values, devices=None):
 
 
 def environment(**variables):
-    """Without the developer's own settings, and with no cloud metadata server to look for."""
+    """Without the developer's own settings or GPUs, and with no cloud metadata server to ask."""
     clean = {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
     offline = {"NO_GCE_CHECK": "true", "GCE_METADATA_HOST": "127.0.0.1:9"}
     given = {name: str(value) for name, value in variables.items() if value is not None}
-    return {**clean, **offline, "PYTHONUNBUFFERED": "1", **given}
+    return {**clean, **offline, "CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1", **given}
 
 
 def wait_until(condition, seconds=30):

@@ -40,7 +40,7 @@ PASSED = "passed"
 def environment(platform):
     # Harnesses are defined by walking sets, whose order has to be the same on both sides.
     settings = {"JAX_PLATFORMS": platform, "JAX_BACKEND_TARGET": "", "PYTHONHASHSEED": "0"}
-    return {**os.environ, **settings}
+    return {**os.environ, **settings, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 def run_harnesses(platform, arguments, work):
@@ -117,6 +117,7 @@ def main():
     )
     parser.add_argument("--sample", type=int, default=0, metavar="N", help="N of each width")
     parser.add_argument("--bits", type=int, nargs="+", choices=[32, 64], default=[32, 64])
+    parser.add_argument("--platform", default="cpu", help="the one that JAX picks on this machine")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jax-tree", type=pathlib.Path, metavar="PATH")
     parser.add_argument("--files", nargs="+", default=TEST_FILES, help="without _test.py")
@@ -128,7 +129,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor() as pool:
         work = (arguments.keep or pathlib.Path(scratch)).resolve()
         work.mkdir(parents=True, exist_ok=True)
-        plain, proxy = pool.map(lambda platform: run(platform, arguments, work), ["cpu", "proxy"])
+        sides = [arguments.platform, "proxy"]
+        plain, proxy = pool.map(lambda platform: run(platform, arguments, work), sides)
     sys.exit(0 if compare(plain, proxy) else 1)
 
 

@@ -1,0 +1,93 @@
+"""A real GPU behind an embedded server, against plain JAX on the same GPU."""
+
+import importlib.metadata
+import shutil
+
+import pytest
+from processes import REPOSITORY
+
+HAS_CUDA = shutil.which("nvidia-smi") and any(
+    "cuda" in plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")
+)
+pytestmark = pytest.mark.skipif(not HAS_CUDA, reason="needs an NVIDIA GPU and jax[cuda]")
+
+ON_GPU = {
+    "CUDA_VISIBLE_DEVICES": "0",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "XLA_FLAGS": "--xla_gpu_deterministic_ops=true",  # Or the autotuner picks by the clock.
+}
+
+PROGRAMS = {
+    "devices": """
+        (device,) = jax.devices()
+        print(device, device.platform, device.device_kind, device.compute_capability)
+        print(jax.devices("gpu") == [device], jax.default_backend(), jax.devices("cpu"))
+        x = jnp.ones(2**20).block_until_ready()
+        print(device.memory_stats()["bytes_in_use"] >= x.nbytes)
+        print(jax.device_put(x, jax.devices("cpu")[0]).sum(), np.from_dlpack(np.asarray(x)).sum())
+    """,
+    "vendor libraries": """
+        x = jax.random.normal(jax.random.key(0), (64, 64))
+        square = x @ x.T + jnp.eye(64)
+        for f in (jnp.linalg.cholesky, jnp.linalg.inv, jnp.linalg.eigvalsh, jnp.fft.fft2):
+            print(np.abs(f(square)).sum())
+        print(jnp.linalg.svd(x)[1], jnp.linalg.qr(x)[1].sum(), np.abs(jnp.linalg.eigvals(x)).max())
+        print(jax.lax.conv(x[None, None], x[None, None, :3, :3], (1, 1), "SAME").sum())
+    """,
+    "cudnn attention": """
+        q = jax.random.normal(jax.random.key(0), (2, 128, 4, 64), jnp.bfloat16)
+        attend = lambda q: jax.nn.dot_product_attention(q, q, q, implementation="cudnn").sum()
+        print(jax.jit(attend)(q))
+    """,
+    "pallas": """
+        from jax.experimental import pallas as pl
+        from jax.experimental.pallas import triton
+        def double(x, out):
+            out[...] = x[...] * 2
+        x = jnp.arange(128.0)
+        print(pl.pallas_call(double, jax.typeof(x), compiler_params=triton.CompilerParams())(x))
+    """,
+    "callbacks": """
+        @jax.jit
+        def f(x):
+            jax.debug.print("{}", x, ordered=True)
+            return jax.pure_callback(np.sin, jax.typeof(x), x) + 1
+        for i in range(3):
+            result = np.asarray(f(jnp.arange(3.0) + i))
+            jax.effects_barrier()
+            print(result)
+    """,
+    "memory kinds and dtypes": """
+        host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+        for dtype in (jnp.bfloat16, jnp.float8_e4m3fn, jnp.int4, jnp.complex64, bool):
+            x = jax.device_put(jnp.arange(7).astype(dtype), host)
+            print(x, x.sharding.memory_kind, jax.device_put(x, host.with_memory_kind("device")))
+        print(jax.jit(lambda x: x + 1, out_shardings=host)(jnp.ones(2)).sharding.memory_kind)
+        large = np.arange(2**25, dtype=np.int32)
+        print((np.asarray(jax.device_put(large) + 1) == large + 1).all())
+    """,
+    "out of memory": """
+        try:
+            jnp.ones((2**20, 2**18)).block_until_ready()
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            print("RESOURCE_EXHAUSTED" in str(error))
+        print(jnp.ones(3))
+    """,
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program(launch, name):
+    plain = launch.program(PROGRAMS[name], JAX_PLATFORMS="cuda,cpu", **ON_GPU)
+    ours = launch.program(PROGRAMS[name], **ON_GPU).succeeds()
+    assert ours.stdout == plain.succeeds().stdout != ""
+    assert "using 1 gpu device" in ours.stderr
+
+
+def test_the_training_example(launch):
+    example = REPOSITORY / "examples" / "train.py"
+    plain = launch.script(example, JAX_PLATFORMS="cuda", **ON_GPU)
+    server = launch.server("--platform", "cuda", **ON_GPU)
+    ours = launch.script(example, target=server.target)  # This client sees no GPU.
+    assert ours.succeeds().stdout == plain.succeeds().stdout
+    assert "NVIDIA" in ours.stdout
