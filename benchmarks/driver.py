@@ -60,6 +60,10 @@ def start_ray():
 
 
 def main(contender):
+    if contender == "socket":  # As if the server were on another machine.
+        from pathways_plugin import peer_memory
+
+        peer_memory.beacon = str
     loaded = remote = None
     for line in sys.stdin:
         name, arguments, count = json.loads(line)

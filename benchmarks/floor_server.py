@@ -8,9 +8,9 @@ import functools
 
 from pathways_plugin.cli.main import main
 from pathways_plugin.runtime.jobs import Job
-from pathways_plugin.server import requests
+from pathways_plugin.server import execute_requests, requests
 from pathways_plugin.server.replies import body
-from pathways_plugin.wire import extensions, programs
+from pathways_plugin.wire import programs
 
 zeros = functools.cache(bytes)
 MADE = body(make_array_from_host_buffer_response={})
@@ -19,19 +19,21 @@ STARTED = body(loaded_executable_execute_response={})
 
 
 def execute(session, op_id, request):
-    if answer := session.answers.get(request.loaded_executable_handle):
-        data = zeros(session.last.outputs[0].shard_bytes)
-        (sink,) = session.read_streams.values()
-        sink(extensions.READ_HEADER.pack(0, len(data)), data)
-        session.replies.succeed(op_id, STARTED, awaited=not answer.has_run)
-        answer.has_run = True
+    if plugin := session.plugins.get(request.loaded_executable_handle):
+        if request.args_handles:
+            (lane,) = session.lanes.values()
+            lane.answer_data(zeros(session.last.outputs[0].shard_bytes), may_lend=True)
+            session.replies.succeed(op_id, STARTED, awaited=not plugin.has_run)
+            plugin.has_run = True
+        else:  # An upload, whose copy has to be made.
+            execute_requests.execute(session, op_id, request)
         return
     session.last = signature = session.programs[request.loaded_executable_handle].signature
     if request.result_array_handle:
         session.replies.succeed(op_id, STARTED, awaited=False)
     else:
         handles = session.new_handles(len(signature.outputs))
-        response = programs.execute_response(signature, handles, 0)
+        response = programs.execute_response(signature.outputs, handles, 0)
         session.replies.succeed(op_id, body(loaded_executable_execute_response=response))
 
 

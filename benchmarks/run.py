@@ -69,8 +69,8 @@ class Benchmark:
             rounds,
         )
 
-    def against_ray(self, title, workload, count, target):
-        seconds = self.time(title, workload, [], count)
+    def against_ray(self, title, workload, count, target, *more):
+        seconds = self.time(title, workload, [], count, ["plain", "ray", "floor", *more])
         verdict("times Ray's rate", [seconds["ray"] / seconds[name] for name in OURS], target)
 
     def chain(self):
@@ -116,8 +116,9 @@ class Benchmark:
         verdict("growth of the time per leaf", [growth[name] for name in OURS], at_most=1.25)
 
     def transfers(self):
-        self.against_ray("Uploading 128 MiB", "Upload", 3, 2)
-        self.against_ray("Downloading 128 MiB", "Download", 3, 1)
+        self.add_driver("socket", "proxy", self.server.target)
+        self.against_ray("Uploading 128 MiB", "Upload", 3, 2, "socket")
+        self.against_ray("Downloading 128 MiB", "Download", 3, 1, "socket")
 
     def decode(self):
         title = "Decoding a token with distilgpt2" + " (random weights)" * self.random_weights

@@ -33,4 +33,4 @@ def assert_same(program, remote, local):
         assert leaves
         assert all(array.devices() <= set(devices) for array in arrays)
         results.append([describe(leaf) for leaf in leaves])
-    assert results[0] == results[1]
+    assert results[0] == results[1], f"plain: {results[0]}\nproxy: {results[1]}"[:4000]

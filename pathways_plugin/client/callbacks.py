@@ -24,7 +24,8 @@ _MAX_IDLE_THREADS = 4
 class CallbackChannel:
     def __init__(self, server: Address, session_id: int) -> None:
         try:
-            self._stream = rpc.session_stream(server, extensions.CALLBACKS_METHOD, session_id)
+            metadata = {extensions.SESSION_HEADER: str(session_id)}
+            self._stream = rpc.SharedStream(server, extensions.CALLBACKS_METHOD, metadata)
             self._stream.receive()
         except StatusError as error:
             raise RuntimeError(

@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 
 import pathways_plugin
-from pathways_plugin import config
+from pathways_plugin import config, peer_memory
 from pathways_plugin.address import MAX_SOCKET_PATH_BYTES, UnixAddress
 from pathways_plugin.errors import SetupError
 
@@ -56,6 +56,7 @@ def start(cpu_devices: int, cache_folder: str, meanwhile: Callable[[], object]) 
         output_pipe, pid = _spawn(folder, cpu_devices, cache_folder)
     except OSError as error:
         raise SetupError(f"The embedded server could not start: {error}") from None
+    peer_memory.allow_child(pid)
     try:
         with open(output_pipe, errors="replace") as pipe:
             meanwhile()

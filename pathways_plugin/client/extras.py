@@ -2,29 +2,19 @@
 
 import functools
 import importlib
-import json
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from pathways_plugin.address import Address
-from pathways_plugin.client import forks
-from pathways_plugin.client.reads import Reads
+from pathways_plugin.client import forks, servers
 from pathways_plugin.log import logger
 from pathways_plugin.wire import extensions
 
-_servers: dict[int, Address] = {}  # By session, for servers that announce our extensions.
-_reads: dict[int, Reads] = {}
-_channels: dict[int, Any] = {}
-_channels_lock = threading.Lock()
-
 
 def switch_on(client: Any, server: Address) -> None:
-    if getattr(client, extensions.VERSION_ATTRIBUTE, 0) >= extensions.VERSION:
-        _servers[_session_of(client)] = server
-        _reads[_session_of(client)] = Reads(server, _session_of(client))
+    if servers.add(client, server):
         forks.disconnect_children(server)
     install_patches()
     _attempt("platforms by name", lambda: _patch("platforms").add_names(client))
@@ -32,18 +22,21 @@ def switch_on(client: Any, server: Address) -> None:
 
 @functools.cache
 def install_patches() -> None:
-    memory = _question(extensions.MEMORY_STATS_REQUEST, "device")
-    liveness = _question(extensions.LIVENESS_REQUEST, "devices")
+    memory = _question(extensions.MEMORY_STATS_REQUEST)
+    liveness = _question(extensions.LIVENESS_REQUEST)
+    lanes = _of_server(lambda server: server.lanes)
+    # Of two patches on one function, the later runs first.
     patches: dict[str, Callable[[], None]] = {
-        "host callbacks": lambda: _patch("callbacks").install(_open_channel),
+        "results that match to the last bit": lambda: _patch("exact_programs").install(
+            extensions.PROGRAM_OPTION, _of_server(lambda server: server.has_our_jaxlib)
+        ),
+        "host callbacks": lambda: _patch("callbacks").install(_of_server(servers.Server.callbacks)),
         "strided and reused numpy inputs": lambda: _patch("numpy_inputs").install(),
         "copies to and from local devices": lambda: _patch(
             "platforms"
         ).allow_copies_between_backends(),
-        "fast reads": lambda: _patch("reads").install(lambda c: _reads.get(_session_of(c))),
-        "results that match to the last bit": lambda: _patch("exact_programs").install(
-            extensions.PROGRAM_OPTION, _has_our_jaxlib
-        ),
+        "fast reads": lambda: _patch("reads").install(lanes),
+        "fast uploads": lambda: _patch("uploads").install(lanes),
         "DLPack": lambda: _patch("interchange").install_dlpack(),
         "errors for buffer pointers": lambda: _patch("interchange").install_pointer_errors(),
         "memory_stats": lambda: _patch("introspection").install_memory_stats(memory),
@@ -73,29 +66,12 @@ def _attempt(feature: str, install: Callable[[], None]) -> None:
         )
 
 
-def _session_of(client: Any) -> int:
-    return getattr(client, extensions.SESSION_ATTRIBUTE, 0)
+def _of_server(get: Callable[[servers.Server], Any]) -> Callable[[Any], Any]:
+    """A function of a client, which gives None unless its server is ours."""
+    return lambda client: (server := servers.of(client)) and get(server)
 
 
-def _has_our_jaxlib(client: Any) -> bool:
-    version = getattr(client, extensions.JAXLIB_ATTRIBUTE, None)
-    return _session_of(client) in _servers and version == jax.lib.__version__
-
-
-def _open_channel(client: Any) -> Any:
-    session = _session_of(client)
-    if session not in _servers:
-        return None
-    from pathways_plugin.client.callbacks import CallbackChannel
-
-    with _channels_lock:
-        if session not in _channels:
-            _channels[session] = CallbackChannel(_servers[session], session)
-        return _channels[session]
-
-
-def _question(key: str, field: str) -> Callable[[Any, Any], str | None]:
-    def text(client: Any, value: Any) -> str | None:
-        return json.dumps({key: {field: value}}) if _session_of(client) in _servers else None
-
-    return text
+def _question(key: str) -> Callable[[Any, tuple[int, ...]], dict[str, Any] | None]:
+    return lambda client, ids: (
+        {key: {"devices": {"device_ids": ids}}} if servers.of(client) else None
+    )

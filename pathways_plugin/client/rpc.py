@@ -18,7 +18,7 @@ import ngh2
 
 from pathways_plugin.address import Address, UnixAddress
 from pathways_plugin.errors import Code, StatusError
-from pathways_plugin.wire import extensions, framing
+from pathways_plugin.wire import framing
 
 _WINDOW_BYTES = 2**26
 _READ_BYTES = 2**18
@@ -46,22 +46,15 @@ def call(server: Address, method: str, request: bytes, timeout: float) -> bytes:
         return bytes(stream.receive(timeout))
 
 
-def session_stream(
-    server: Address, method: str, session_id: int, chunked: bool = False
-) -> "Stream":
-    metadata = {extensions.SESSION_HEADER: str(session_id)}
-    return Stream(server, method, metadata, _ATTACH_SECONDS, chunked)
-
-
 class Stream:
-    """One call on a connection of its own. Any thread may send, and one at a time may receive."""
+    """One call on a connection of its own, for one thread at a time."""
 
     def __init__(
         self,
         server: Address,
         method: str,
         metadata: Mapping[str, str],
-        timeout: float,
+        timeout: float = _ATTACH_SECONDS,
         chunked: bool = False,
     ) -> None:
         """With `chunked`, `receive` gives the data of HostBufferChunks piece by piece."""
@@ -86,36 +79,48 @@ class Stream:
         )
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._ending: StatusError | None = None
-        self._changed = threading.Condition()  # Guards _h2.
-        # A thread of its own, because a reader that blocked in writing would stall both ends.
-        self._writer = threading.Thread(target=self._write, name="pathways-rpc", daemon=True)
-        self._writer.start()
+        self._lock = threading.Condition()  # Guards _h2.
+        self._write()
 
     def send(self, message: bytes, last: bool = False) -> None:
-        """Does nothing once the call has ended, which `receive` reports."""
-        with self._changed, contextlib.suppress(ngh2.NGH2Error):
-            self._h2.send_data(self._id, framing.prefix(len(message)) + message, end_stream=last)
-            self._changed.notify()
+        self._queue(message, last)
+        while not self._ending and self._h2.queued_body_size(self._id):
+            self._read()  # Until the server lets us send the rest.
+        self._raise_if_ended()
 
     def receive(self, timeout: float | None = None) -> Any:
         deadline = timeout and time.monotonic() + timeout
         while not self._messages:
-            if self._ending:
-                raise StatusError(self._ending.code, self._ending.message)
+            self._raise_if_ended()
             if deadline and not self._is_readable_by(deadline):
                 raise StatusError(Code.DEADLINE_EXCEEDED, f"no answer in {timeout:g} s")
-            try:
-                self._take_in(self._buffer[: self._socket.recv_into(self._buffer)])
-            except (OSError, ngh2.NGH2Error) as error:
-                self._end(Code.UNAVAILABLE, f"the connection failed ({error})")
+            self._read()
         return self._messages.popleft()
 
     def close(self) -> None:
         self._end(Code.CANCELLED, "the call was closed")
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        self._writer.join()
         self._socket.close()
+
+    def _raise_if_ended(self) -> None:
+        if self._ending:
+            raise StatusError(self._ending.code, self._ending.message)
+
+    def _queue(self, message: bytes, last: bool) -> None:
+        with self._lock, contextlib.suppress(ngh2.NGH2Error):  # Reading finds out why.
+            self._h2.send_data(self._id, framing.prefix(len(message)) + message, end_stream=last)
+            self._write()
+
+    def _write(self) -> None:
+        try:
+            self._socket.sendall(self._h2.data_to_send(_WINDOW_BYTES))
+        except (OSError, ngh2.NGH2Error) as error:
+            self._end(Code.UNAVAILABLE, f"the connection failed ({error})")
+
+    def _read(self) -> None:
+        try:
+            self._take_in(self._buffer[: self._socket.recv_into(self._buffer)])
+        except (OSError, ngh2.NGH2Error) as error:
+            self._end(Code.UNAVAILABLE, f"the connection failed ({error})")
 
     def _is_readable_by(self, deadline: float) -> bool:
         readable, seconds = select.poll(), deadline - time.monotonic()
@@ -123,13 +128,14 @@ class Stream:
         return seconds > 0 and bool(readable.poll(seconds * 1000))
 
     def _take_in(self, data: memoryview) -> None:
-        with self._changed:
+        with self._lock:
             self._h2.receive_data(data)
             events = self._h2.events()
-            if self._h2.want_write:
-                self._changed.notify()
         for event in events:
             self._on_event(event)
+        with self._lock:
+            if self._h2.want_write:
+                self._write()
         if not data:
             self._end(Code.UNAVAILABLE, "the server closed the connection")
 
@@ -149,16 +155,40 @@ class Stream:
             self._end(Code.UNAVAILABLE, "it reset the call")
 
     def _end(self, code: Code, message: str) -> None:
-        with self._changed:
-            self._ending = self._ending or StatusError(code, message)
-            self._changed.notify()
+        self._ending = self._ending or StatusError(code, message)
+
+
+class SharedStream(Stream):
+    """Any thread may send, while one at a time receives."""
+
+    def __init__(self, server: Address, method: str, metadata: Mapping[str, str]) -> None:
+        super().__init__(server, method, metadata)
+        # A thread of its own, because a reader that blocked in writing would stall both ends.
+        self._writer = threading.Thread(target=self._keep_writing, name="pathways-rpc", daemon=True)
+        self._writer.start()
+
+    def send(self, message: bytes, last: bool = False) -> None:
+        """Does nothing once the call has ended, which `receive` reports."""
+        self._queue(message, last)
+
+    def close(self) -> None:
+        self._end(Code.CANCELLED, "the call was closed")
+        self._write()
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._writer.join()
+        self._socket.close()
 
     def _write(self) -> None:
+        with self._lock:
+            self._lock.notify()
+
+    def _keep_writing(self) -> None:
         with contextlib.suppress(OSError, ngh2.NGH2Error):
             while not self._ending:
-                with self._changed:
+                with self._lock:
                     data = self._h2.data_to_send(_WINDOW_BYTES)
                     if not data and not self._ending:
-                        self._changed.wait()
+                        self._lock.wait()
                 if data:
                     self._socket.sendall(data)

@@ -41,12 +41,6 @@ def get_client(url: str, retry_seconds: int) -> Any:
     return ifrt_proxy.get_client(url, options)
 
 
-def compile_plugin_program(client: Any, text: str) -> Any:
-    programs = _jax.ifrt_programs
-    program, options = programs.make_plugin_program(text), programs.make_plugin_compile_options()
-    return client.compile_ifrt_program(program, options)
-
-
 def with_compile_option(options: Any, name: str, value: str | int) -> Any:
     """A copy, because JAX reuses its options."""
     copy = _jax.CompileOptions.ParseFromString(options.SerializeAsString())

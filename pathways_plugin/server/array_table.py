@@ -44,8 +44,8 @@ class ArrayTable:
             raise StatusError(Code.ALREADY_EXISTS, f"The array handles {used} are in use.")
 
     def add_fresh(self, handles: Sequence[int], arrays: Sequence[Array]) -> None:
-        """For arrays that share nothing. Any beyond the last handle are left out."""
-        self._arrays.update(zip(handles, arrays))  # noqa: B905
+        """For arrays that share nothing."""
+        self._arrays.update(zip(handles, arrays))  # noqa: B905 (a keyword slows this down)
 
     def add(self, handles: Sequence[int], arrays: Sequence[Array]) -> None:
         self.add_fresh(handles, arrays)

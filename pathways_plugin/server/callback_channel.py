@@ -29,16 +29,15 @@ class CallbackChannel:
         self._on_stall = on_stall
         self._lock = threading.Lock()
         self._send: Callable[[bytes], None] | None = None
-        self._hang_up: Callable[[], None] | None = None
         self._waiting: dict[int, concurrent.futures.Future[Any]] = {}
         self._call_ids = itertools.count(1)
         self._released: collections.deque[int] = collections.deque()
 
-    def attach(self, send: Callable[[bytes], None], hang_up: Callable[[], None]) -> None:
+    def attach(self, send: Callable[[bytes], None]) -> None:
         with self._lock:
             if self._send:
                 raise StatusError(Code.ALREADY_EXISTS, "This session has a callback stream.")
-            self._send, self._hang_up = send, hang_up
+            self._send = send
         send(b"")
 
     def functions(self, program_key: int) -> "ProgramFunctions":
@@ -83,11 +82,8 @@ class CallbackChannel:
     def close(self) -> None:
         with self._lock:
             self._send, waiting, self._waiting = None, self._waiting, {}
-            hang_up, self._hang_up = self._hang_up, None
         for answer in waiting.values():
             answer.set_result(messages.CallbackReturn(error=_NO_CHANNEL))
-        if hang_up:
-            hang_up()
 
 
 class ProgramFunctions:

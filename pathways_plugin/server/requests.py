@@ -5,6 +5,7 @@ from typing import Any
 
 from pathways_plugin.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.server import array_requests as arrays
+from pathways_plugin.server import execute_requests
 from pathways_plugin.server import program_requests as programs
 from pathways_plugin.server.replies import body
 from pathways_plugin.server.session import Session
@@ -46,8 +47,8 @@ HANDLERS: dict[str, Handler] = {
     "loaded_executable_metadata_request": programs.metadata,
     "loaded_executable_cost_analysis_request": programs.cost_analysis,
     "loaded_executable_human_readable_program_text_request": programs.text,
-    "loaded_executable_execute_request": programs.execute,
-    "loaded_executable_fetch_execute_result_request": programs.await_completion,
+    "loaded_executable_execute_request": execute_requests.execute,
+    "loaded_executable_fetch_execute_result_request": execute_requests.await_completion,
     "loaded_executable_destruct_request": programs.destruct,
     "check_future_request": programs.check_future,
     "get_default_device_assignment_request": programs.default_assignment,

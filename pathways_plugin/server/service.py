@@ -10,8 +10,9 @@ from absl import logging
 from pathways_plugin.errors import Code, StatusError, invalid
 from pathways_plugin.server import memory, report, requests, transfers
 from pathways_plugin.server.session import Host, Session
+from pathways_plugin.server.session_call import SessionCall
 from pathways_plugin.server.transport.call import Call, Handler
-from pathways_plugin.wire import extensions, framing, handshake, messages
+from pathways_plugin.wire import extensions, framing, handshake, lanes, messages
 
 _MAX_UNARY_BYTES = 2**16
 
@@ -48,22 +49,18 @@ class _SessionStream(Handler):
         memory.release_soon()
 
 
-class _Callbacks(Handler):
+class _Callbacks(SessionCall):
     def __init__(self, host: Host, call: Call) -> None:
-        self._channel = host.session(call.header(extensions.SESSION_HEADER)).callbacks
-        self._reader = framing.MessageReader(self._channel.receive, framing.MAX_MESSAGE_BYTES)
-        self._call = call
-        self._channel.attach(call.send, call.finish)
+        super().__init__(host, call)
+        channel = self._session.callbacks
+        self._reader = framing.MessageReader(channel.receive, framing.MAX_MESSAGE_BYTES)
+        channel.attach(call.send)
         call.connection.widen(call, transfers.UPLOAD_WINDOW_BYTES)
-
-    def on_data(self, data: bytes) -> None:
-        self._reader.feed(data)
-
-    def on_end(self) -> None:
-        self._call.finish()
+        self._join()
 
     def on_close(self) -> None:
-        self._channel.close()
+        super().on_close()
+        self._session.callbacks.close()
 
 
 class _Unary(Handler):
@@ -102,7 +99,7 @@ METHODS: dict[str, Callable[[Host, Call], Handler]] = {
     messages.SESSION: _SessionStream,
     messages.STORE: transfers.Store,
     extensions.CALLBACKS_METHOD: _Callbacks,
-    extensions.READS_METHOD: transfers.Reads,
+    lanes.METHOD: transfers.LaneCall,
     messages.GET_VERSION: functools.partial(_Unary, messages.GetVersionRequest, _get_version),
     messages.LOOKUP: functools.partial(_Unary, messages.HostBufferName, transfers.lookup),
     messages.DELETE: functools.partial(_Unary, messages.HostBufferName, transfers.delete),

@@ -18,9 +18,9 @@ from pathways_plugin.runtime.stream import BACKLOG_LIMIT, Stream
 from pathways_plugin.server.array_table import ArrayTable
 from pathways_plugin.server.callback_channel import CallbackChannel
 from pathways_plugin.server.host_buffers import UPLOAD_PATIENCE_SECONDS, HostBuffers
-from pathways_plugin.server.read_streams import Sink
+from pathways_plugin.server.lane import Lane
+from pathways_plugin.server.plugins import Plugin
 from pathways_plugin.server.replies import Replies, Send
-from pathways_plugin.specs import Attributes
 from pathways_plugin.wire.arrays import SpecReader
 
 # Handles from here on are ours to give out. The first names a future that is always ready,
@@ -34,16 +34,6 @@ _COMPILING_THREADS = 8
 class Limits:
     backlog: int = BACKLOG_LIMIT
     upload_patience: float = UPLOAD_PATIENCE_SECONDS
-
-
-@dataclasses.dataclass
-class Answer:
-    """A plugin program of our client layer's. It has no outputs."""
-
-    devices: tuple[int, ...] = ()
-    figures: Attributes = dataclasses.field(default_factory=dict)  # Its cost analysis.
-    run: Callable[[list[int]], None] | None = None  # Takes the handles of its arguments.
-    has_run: bool = False
 
 
 class Host:
@@ -84,11 +74,11 @@ class Session:
         self.run = self.stream.jobs.run
         self.arrays = ArrayTable()
         self.programs: dict[int, Program] = {}
-        self.answers: dict[int, Answer] = {}
-        self.completions: dict[int, Array | StatusError] = {}
+        self.plugins: dict[int, Plugin] = {}
+        self.completions: dict[int, list[Array] | StatusError] = {}
         self.host_buffers = HostBuffers(self.stream.jobs, host.limits.upload_patience)
         self.callbacks = CallbackChannel(self.stream.jobs.make_room)
-        self.read_streams: dict[int, Sink] = {}
+        self.lanes: dict[int, Lane] = {}
         self._handles = itertools.count(_FIRST_HANDLE)
         self._helpers = concurrent.futures.ThreadPoolExecutor(_COMPILING_THREADS, "compile")
         self.closed = False
@@ -123,7 +113,7 @@ class Session:
         self._helpers.shutdown(wait=False, cancel_futures=True)
         self.arrays.clear()
         self.programs.clear()
-        self.answers.clear()
+        self.plugins.clear()
         self.completions.clear()
         del self.host.sessions[self.id]
         for callback in self.on_close.copy():

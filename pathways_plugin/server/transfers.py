@@ -8,10 +8,11 @@ from typing import Any
 
 from pathways_plugin import config
 from pathways_plugin.errors import Code, StatusError, as_status, invalid
-from pathways_plugin.server import read_streams
+from pathways_plugin.server.lane import Lane
 from pathways_plugin.server.session import Host
+from pathways_plugin.server.session_call import SessionCall
 from pathways_plugin.server.transport.call import Call, Handler
-from pathways_plugin.wire import extensions, framing, messages
+from pathways_plugin.wire import framing, lanes, messages
 
 _DOWNLOAD_CHUNK_BYTES = 2**18
 UPLOAD_WINDOW_BYTES = 2**26  # Enough for 3 GB/s over a 20 ms round trip.
@@ -57,13 +58,20 @@ class Store(Handler):
         self._call.connection.after_batch(self._session.run)
 
 
-class Reads(Handler):
+class LaneCall(SessionCall):
     def __init__(self, host: Host, call: Call) -> None:
-        self._call, self._session = call, host.session(call.header(extensions.SESSION_HEADER))
-        (self._number,) = self._session.new_handles(1)
-        self._session.read_streams[self._number] = self._send
-        self._session.on_close.add(self._hang_up)
-        read_streams.greet(self._send, self._number)
+        super().__init__(host, call)
+        session = self._session
+        (number,) = session.new_handles(1)
+        beacon = call.header(lanes.BEACON_HEADER).decode(errors="replace")
+        self._lane = Lane(number, self._send, session.host_buffers, session.stream.jobs, beacon)
+        self._reader = framing.MessageReader(self._take, 1 + lanes.MAX_INLINE_BYTES)
+        session.lanes[number] = self._lane
+        self._join()
+        self._lane.greet()
+
+    def _take(self, message: bytes) -> None:
+        self._call.connection.after_batch(self._lane.receive(message))
 
     def _send(self, header: bytes, data: bytes | memoryview = b"") -> None:
         if len(data) <= _DOWNLOAD_CHUNK_BYTES:
@@ -72,15 +80,9 @@ class Reads(Handler):
         else:
             self._call.send_framed(itertools.chain(_chunks(header), _chunks(data)))
 
-    def _hang_up(self) -> None:
-        self._call.finish(StatusError(Code.UNAVAILABLE, "The session has ended."))
-
-    def on_data(self, data: bytes) -> None:
-        raise invalid("This method takes no messages.")
-
     def on_close(self) -> None:
-        del self._session.read_streams[self._number]
-        self._session.on_close.discard(self._hang_up)
+        super().on_close()
+        self._lane.close()
 
 
 def _chunks(data: bytes | memoryview) -> Iterator[tuple[bytes, memoryview]]:

@@ -55,6 +55,13 @@ def dtype_of_kind(kind: int) -> DType:
     return _dtypes()[kind]
 
 
+def dtype_with_name(name: str) -> DType:
+    for kind, known in DTYPE_NAMES.items():
+        if known == name:
+            return dtype_of_kind(kind)
+    raise invalid(f"There is no dtype {name[:40]!r}.")
+
+
 def read_dtype(data: bytes) -> DType:
     return dtype_of_kind(messages.DType.FromString(data).kind)
 
@@ -127,6 +134,21 @@ class SpecReader:
         devices = self.checked_devices(ids)
         memory_kind = self.checked_memory_kind(body.memory_kind, devices[0])
         return ArraySpec(dtype, shape, shard_shape, devices, memory_kind, tiling)
+
+
+def evenly_tiled(
+    dtype: DType, shape: Shape, devices: tuple[int, ...], memory_kind: str, tiling: bytes
+) -> ArraySpec:
+    """For an array whose shards are plain parts of it, all of one size."""
+    op = messages.OpSharding.FromString(tiling)
+    shard_shape = _tile(shape, tiling, len(devices))
+    if op.type in (_MANUAL, _UNREDUCED) or set(op.last_tile_dims) - {_REPLICATED}:
+        raise invalid("The shards of a manual or unreduced array are not parts of one whole.")
+    if len(devices) == 1 or op.type != _TILED:
+        tiling = b""
+    elif any(n % count for n, count in zip(shape, op.tile_assignment_dimensions, strict=False)):
+        raise invalid(f"{list(op.tile_assignment_dimensions)} tiles do not divide {list(shape)}.")
+    return ArraySpec(dtype, shape, shard_shape, devices, memory_kind, tiling)
 
 
 def _tile(shape: Shape, tiling: bytes, device_count: int) -> Shape:

@@ -3,11 +3,8 @@
 It needs no messages, so that a client that uses none does not load protobuf.
 """
 
-import struct
-
 STATUS_METHOD = "/pathways_plugin.Server/Status"
 CALLBACKS_METHOD = "/pathways_plugin.Server/Callbacks"
-READS_METHOD = "/pathways_plugin.Server/Reads"
 SESSION_HEADER = "pathways-session"
 
 # Client attributes. The client's extras switch on only when the first is there.
@@ -30,9 +27,3 @@ CALLBACK_STREAM_ID = 2**62
 # the server whether its argument is still alive.
 MEMORY_STATS_REQUEST = "memoryStatsRequest"
 LIVENESS_REQUEST = "livenessRequest"
-
-# A third sends its argument's first shard to one of the session's read streams. The data of that
-# stream's chunks, end to end, is a header with the stream's number, then for each read a header
-# with a status code and a size, followed by that many bytes of the array or of an error's text.
-READ_REQUEST = "readRequest"
-READ_HEADER = struct.Struct("<BQ")

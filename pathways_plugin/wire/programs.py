@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pathways_plugin.errors import invalid
-from pathways_plugin.specs import Signature
+from pathways_plugin.specs import ArraySpec, Signature
 from pathways_plugin.wire import arrays, messages
 
 XLA_PROGRAM = "xla::ifrt::XlaProgram"
@@ -99,9 +99,11 @@ def metadata(signature: Signature) -> Any:
     )
 
 
-def execute_response(signature: Signature, handles: Sequence[int], status_handle: int) -> Any:
+def execute_response(
+    outputs: Sequence[ArraySpec], handles: Sequence[int], status_handle: int
+) -> Any:
     response = messages.ExecuteResponse(status_handle=status_handle)
-    for spec, handle in zip(signature.outputs, handles, strict=True):
+    for spec, handle in zip(outputs, handles, strict=True):
         response.outputs.add(
             dtype={"kind": arrays.dtype_kind(spec.dtype)},
             shape={"dims": spec.shape},

@@ -25,7 +25,7 @@ PROBES = {
 }
 if sys.version_info >= (3, 12):
     PROBES["the buffer protocol"] = "memoryview(jnp.ones(1))"
-if jax.__version_info__ >= (0, 11):
+if jax.__version_info__ >= (0, 12):
     PROBES["exact programs"] = "1 / (lowered(jax.devices()[0]) == lowered(local[0]))"
 RUN_PROBES = f"""
 import json, jax.extend.backend
@@ -106,3 +106,22 @@ def test_a_server_that_announces_no_extensions_is_sent_none(launch):
     )
     failing = {name for name, works in outcomes(program).items() if not works}
     assert failing == {"host callbacks", "is_deleted", "exact programs"} & PROBES.keys()
+
+
+def test_jaxlibs_own_transfers_still_take_calls_of_their_own(launch):
+    count_calls = """
+        from pathways_plugin.server import service
+        def route(host, call, original=service.route):
+            print(call.method, file=__import__("sys").stderr)
+            return original(host, call)
+        service.route = route
+    """
+    server = launch.server(setup=count_calls)
+    code = "[float(jax.device_put(np.float32(i))) for i in range(100)]\n"
+
+    def calls(prelude):
+        launch.program(prelude + code, target=server.target).succeeds()
+        return [server.stderr.count(f"HostBuffer{name}") for name in ("Store", "Lookup")]
+
+    assert calls(WITHOUT_PATCHES) == [100, 100]
+    assert calls("") == [132, 100]  # The first few small uploads go jaxlib's way.

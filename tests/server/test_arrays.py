@@ -135,7 +135,7 @@ def test_any_sequence_of_operations(remote, local, data):
     ]
 
     def program(devices):
-        live, seen = [], []
+        live, seen, read = [], [], []
         for seed, (name, index, place) in enumerate(script):
             if name == "put" or not live:
                 # Plain JAX would share numpy's memory, which it then cannot donate.
@@ -152,8 +152,11 @@ def test_any_sequence_of_operations(remote, local, data):
                 live = [x for x in live if x is not source]
             result = OPERATIONS[name](source, target)
             (live if isinstance(result, jax.Array) else seen).append(result)
+            if name in ("fetch", "prefetch"):
+                read.append(source)
             if name in ("donate", "delete"):
-                seen.append(source.is_deleted())
+                # Plain JAX on CPU may decline to donate what it has read in place.
+                seen.append(any(x is source for x in read) or source.is_deleted())
                 live = [x for x in live if x is not source]
         return len(live), live, seen
 

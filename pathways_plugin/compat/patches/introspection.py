@@ -8,12 +8,12 @@ from jax._src import util
 from jax._src.array import ArrayImpl
 from jax._src.lib import _jax, xla_client
 
-from pathways_plugin.compat import proxy
 from pathways_plugin.compat.patches import is_proxy, wrap
 from pathways_plugin.compat.patches.platforms import local_cpu
+from pathways_plugin.compat.plugin_executable import PluginExecutable, client_of, device_ids
 
-# Each gives the text of a plugin program, or None if the server does not serve it.
-Question = Callable[[Any, Any], str | None]
+# Each gives the plugin program about those devices, or None if the server does not serve it.
+Question = Callable[[Any, tuple[int, ...]], dict[str, Any] | None]
 
 
 def install_memory_stats(question_for: Question) -> None:
@@ -23,23 +23,26 @@ def install_memory_stats(question_for: Question) -> None:
     def memory_stats(original: Any, self: Any) -> Any:
         if not is_proxy(self.client):
             return original(self)
-        question = question_for(self.client, self.id)
+        question = question_for(self.client, (self.id,))
         # None is what JAX gives for any device without figures.
-        return question and proxy.compile_plugin_program(self.client, question).cost_analysis()
+        return question and PluginExecutable(self.client, question).figures()
 
 
 def install_is_deleted(question_for: Question) -> None:
     """Upstream limit: the client does not learn that an array died with one that it aliased."""
     original = ArrayImpl.is_deleted
-    compiled = util.cache(trace_context_in_key=False)(proxy.compile_plugin_program)
+
+    @util.cache(trace_context_in_key=False)
+    def program(client: Any, devices: tuple[int, ...]) -> PluginExecutable | None:
+        question = question_for(client, devices)
+        return PluginExecutable(client, question) if question else None
 
     def is_deleted(self: Any) -> bool:
         # JAX's own checks are on the hot path, and a dead array fails on the server anyway.
         if not original(self) and sys._getframe(1).f_globals.get("__name__") != "jax._src.array":
-            devices = self.sharding._device_assignment
-            client = devices[0].client
-            if question := question_for(client, [device.id for device in devices]):
-                compiled(client, question).execute_sharded([self])
+            ask = program(client_of(self.sharding), device_ids(self.sharding))
+            if ask:
+                ask.start(self)
         return bool(original(self))
 
     ArrayImpl.is_deleted = is_deleted

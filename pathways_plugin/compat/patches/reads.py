@@ -1,4 +1,4 @@
-"""Sends `np.asarray(x)`, `float(x)` and their kin down our faster path.
+"""Sends `np.asarray(x)`, `float(x)` and their kin down a lane.
 
 Upstream limit: the proxy client's read is three calls, two of them on threads of their own.
 """
@@ -7,32 +7,34 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import util
 from jax._src.array import ArrayImpl
 
-from pathways_plugin.compat import proxy
 from pathways_plugin.compat.patches import wrap
+from pathways_plugin.compat.plugin_executable import PluginExecutable, client_of, device_ids
 from pathways_plugin.errors import StatusError
 
 _PREFETCHED = "_pathways_prefetched"
 
 
-def install(reads_of: Callable[[Any], Any]) -> None:
+def install(lanes_of: Callable[[Any], Any]) -> None:
     stock_value = ArrayImpl._value.fget
-    compiled = util.cache(trace_context_in_key=False)(proxy.compile_plugin_program)
+
+    @util.cache(trace_context_in_key=False)
+    def program(client: Any, lane: Any, devices: tuple[int, ...]) -> PluginExecutable:
+        return PluginExecutable(client, lane.read_program(devices))
 
     def value(self: Any) -> Any:
         if self._npy_value is None:
-            devices = self.sharding._device_assignment
-            client = devices[0].client
-            if (reads := reads_of(client)) and _suits_us(self, client):
+            client = client_of(self.sharding)
+            if (lanes := lanes_of(client)) and _suits_us(self, client):
                 self._check_if_deleted()
+                result = np.empty(self.shape, self.dtype)
                 try:
-                    result = reads.read(
-                        self,
-                        [device.id for device in devices],
-                        lambda text: compiled(client, text).execute_sharded([self]),
-                    )
+                    with lanes.borrow() as lane:
+                        read = program(client, lane, device_ids(self.sharding))
+                        lane.read(result, lambda: read.start(self))
                 except StatusError as error:
                     raise jax.errors.JaxRuntimeError(str(error)) from None
                 result.flags.writeable = False

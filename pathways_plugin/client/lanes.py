@@ -1,0 +1,139 @@
+"""Moves an array's contents on a stream of ours, in order with the session's other requests.
+
+jaxlib's client takes three calls and several threads for a read, and a call and a thread for an
+upload. Here it only runs a plugin program. See wire/lanes.py for the format.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pathways_plugin import peer_memory
+from pathways_plugin.address import Address
+from pathways_plugin.client import rpc
+from pathways_plugin.errors import Code, StatusError
+from pathways_plugin.specs import HostArray
+from pathways_plugin.wire import extensions, lanes
+
+T = TypeVar("T")
+
+
+class Lanes:
+    """As many as there are threads that use one at once."""
+
+    def __init__(self, server: Address, session_id: int) -> None:
+        self._server = server
+        self._session_id = session_id
+        self._process = os.getpid()
+        self._idle: list[Lane] = []
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator["Lane"]:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "A forked process cannot read arrays from its parent's Pathways session, or make "
+                "any. Convert them with np.asarray before forking, or start workers with 'spawn'."
+            )
+        try:
+            lane = self._idle.pop()
+        except IndexError:
+            lane = Lane(self._server, self._session_id)
+        try:
+            yield lane
+        finally:
+            if lane.is_in_step:
+                self._idle.append(lane)
+            else:  # After Ctrl-C, an answer would be taken for the next one's.
+                lane.close()
+
+    def carries_upload(self, size: int) -> bool:
+        if size <= lanes.MAX_INLINE_BYTES:
+            return True
+        if size < lanes.MIN_DIRECT_BYTES or not self._server.is_local:
+            return False
+        with self.borrow() as lane:
+            return bool(lane.server_can_pull)
+
+
+class Lane:
+    def __init__(self, server: Address, session_id: int) -> None:
+        metadata = {
+            extensions.SESSION_HEADER: str(session_id),
+            lanes.BEACON_HEADER: peer_memory.beacon() if server.is_local else "",
+        }
+        self._stream = rpc.Stream(server, lanes.METHOD, metadata, chunked=True)
+        self.close = self._stream.close
+        self._unread = memoryview(b"")
+        greeting = self._take(self._header()[1])
+        self.number, self.server_can_pull = lanes.GREETING.unpack_from(greeting)
+        self._server_process = peer_memory.find(greeting[lanes.GREETING.size :].decode())
+        self.is_in_step = True
+
+    def read_program(self, devices: Sequence[int]) -> dict[str, Any]:
+        fields = {"devices": {"device_ids": devices}, "may_lend": bool(self._server_process)}
+        return {lanes.READ_REQUEST: {"lane": self.number, **fields}}
+
+    def upload_program(self, array: dict[str, Any], parts: Sequence[int]) -> dict[str, Any]:
+        return {lanes.UPLOAD_REQUEST: {"lane": self.number, "parts": parts, **array}}
+
+    def read(self, into: HostArray, run_program: Callable[[], object]) -> None:
+        self.is_in_step = False
+        run_program()
+        target, (code, size) = _bytes_of(into), self._header()
+        if code == lanes.LENT:
+            address, size = lanes.SPAN.unpack(self._take(size))
+        if size != len(target):
+            raise StatusError(Code.UNKNOWN, f"The array has {size} bytes, not {len(target)}.")
+        if code == lanes.LENT and self._server_process:
+            self._copy_lent(self._server_process, address, target)
+        else:
+            self._fill(target)
+        self.is_in_step = True
+
+    def upload(self, parts: Sequence[HostArray], run_program: Callable[[], T]) -> T:
+        """The parts have been copied by the time that this returns."""
+        self.is_in_step = False
+        if len(parts) * parts[0].nbytes <= lanes.MAX_INLINE_BYTES:
+            self._stream.send(b"".join([lanes.INLINE, *[part.tobytes() for part in parts]]))
+        else:
+            dense = [_bytes_of(np.ascontiguousarray(part)) for part in parts]
+            spans = [lanes.SPAN.pack(peer_memory.address_of(part), len(part)) for part in dense]
+            self._stream.send(b"".join([lanes.PULL, *spans]))
+            self._header()
+        result = run_program()
+        self.is_in_step = True
+        return result
+
+    def _copy_lent(self, process: int, address: int, target: memoryview) -> None:
+        try:
+            peer_memory.read(process, address, target)
+        except OSError as error:
+            raise StatusError(Code.UNAVAILABLE, f"Cannot read from the server: {error}") from None
+        self._stream.send(lanes.RETURN)
+        self._header()
+
+    def _header(self) -> tuple[int, int]:
+        code, size = lanes.HEADER.unpack(self._take(lanes.HEADER.size))
+        if code not in (Code.OK, lanes.LENT):
+            error = StatusError(Code(code), self._take(size).decode())
+            self.is_in_step = True
+            raise error
+        return code, size
+
+    def _take(self, size: int) -> bytearray:
+        self._fill(memoryview(data := bytearray(size)))
+        return data
+
+    def _fill(self, target: memoryview) -> None:
+        while target:
+            piece = self._unread or memoryview(self._stream.receive())
+            size = min(len(piece), len(target))
+            target[:size] = piece[:size]
+            target, self._unread = target[size:], piece[size:]
+
+
+def _bytes_of(dense: HostArray) -> memoryview:
+    return dense.reshape(-1).view(np.uint8).data

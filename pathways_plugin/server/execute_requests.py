@@ -1,0 +1,100 @@
+"""Requests that run programs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pathways_plugin.errors import as_status, invalid
+from pathways_plugin.runtime.arrays import Array
+from pathways_plugin.server.program_requests import find_program
+from pathways_plugin.server.replies import body
+from pathways_plugin.server.session import Session
+from pathways_plugin.specs import Signature
+from pathways_plugin.wire import extensions, programs
+
+_STARTED = body(loaded_executable_execute_response={})
+_COMPLETED = body(loaded_executable_fetch_execute_result_response={})
+
+
+def execute(session: Session, op_id: int, request: Any) -> None:
+    table, options = session.arrays, request.execute_options
+    handles, status_handle = request.result_array_handle[:], request.result_status_handle
+    with_status = options.fill_status
+    # Until one call has succeeded, the client waits to be told the outputs' handles and specs.
+    first_call = awaited = not handles and not status_handle
+    table.check_unused(handles)
+    try:
+        if plugin := session.plugins.get(request.loaded_executable_handle):
+            outputs, completion = plugin.run(request.args_handles[:], options.execution_stream_id)
+            # With no outputs and no status, every call looks like the first.
+            awaited = first_call and (not plugin.has_run or bool(outputs) or with_status)
+            plugin.has_run = True
+        else:
+            outputs, completion = _start(session, request, with_status)
+        if not first_call and len(handles) != len(outputs):
+            raise invalid(f"{len(handles)} handles were given for {len(outputs)} outputs.")
+    except Exception as error:
+        table.fail(handles, as_status(error))
+        if with_status and status_handle:
+            session.completions[status_handle] = as_status(error)
+        raise
+
+    reply = _STARTED
+    if awaited:
+        handles = session.new_handles(len(outputs))
+        # The client aborts on a status handle that it did not ask for.
+        status_handle = session.new_handles(1)[0] if with_status else 0
+        response = programs.execute_response([o.spec for o in outputs], handles, status_handle)
+        reply = body(loaded_executable_execute_response=response)
+    table.add_fresh(handles, outputs)
+    if with_status:
+        session.completions[status_handle] = [completion] if completion else []
+    session.replies.succeed(op_id, reply, awaited)
+
+
+def _start(
+    session: Session, request: Any, with_status: bool
+) -> tuple[Sequence[Array], Array | None]:
+    program, handles = find_program(session, request), request.args_handles[:]
+    signature, arguments = program.signature, session.arrays.get(handles)
+    _check_arguments(signature, arguments)
+    in_order = request.execute_options.execution_stream_id != extensions.CALLBACK_STREAM_ID
+    results = session.stream.execute(program, arguments, with_status, in_order)
+    if signature.donated:
+        session.arrays.delete([handles[index] for index in signature.donated])
+    return (results[:-1], results[-1]) if with_status else (results, None)
+
+
+def _check_arguments(signature: Signature, arguments: list[Array]) -> None:
+    """XLA checks these too, but on several devices it may abort, or strand some in a collective."""
+    devices, parameters = signature.devices, signature.parameters
+    if len(arguments) != len(parameters):
+        raise invalid(f"{signature.name} takes {len(parameters)} arguments, not {len(arguments)}.")
+    for argument, wanted in zip(arguments, parameters):  # noqa: B905 (a keyword slows this down)
+        spec = argument.spec
+        if spec.devices != devices:
+            raise invalid(f"{signature.name} runs on {list(devices)}, but got {spec}.")
+        if wanted and (spec.shard_shape != wanted[1] or spec.dtype.itemsize != wanted[0].itemsize):
+            shard = f"{wanted[0].name}{list(wanted[1])}"
+            raise invalid(f"{signature.name} takes shards of {shard}, but got {spec}.")
+    if signature.donated and len(devices) > 1:
+        _check_donations(signature, arguments)
+
+
+def _check_donations(signature: Signature, arguments: list[Array]) -> None:
+    buffers = [buffer for argument in arguments for buffer in argument.buffers]
+    if len(set(buffers)) == len(buffers):
+        return
+    for index in signature.donated:
+        if any(buffers.count(buffer) > 1 for buffer in arguments[index].buffers):
+            raise invalid(
+                f"Attempt to donate a buffer which is used again in the same call to "
+                f"{signature.name} (argument {index}). Donate a copy instead."
+            )
+
+
+def await_completion(session: Session, op_id: int, request: Any) -> None:
+    completion = session.completions.pop(request.result_status_handle, None)
+    if not isinstance(completion, list):
+        unknown = invalid(f"No execution has the handle {request.result_status_handle}.")
+        raise completion or unknown
+    session.stream.when_ready(completion, session.replies.when_done(op_id, _COMPLETED))

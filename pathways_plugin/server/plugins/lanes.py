@@ -1,0 +1,60 @@
+"""The programs that tie a lane's transfers to arrays. See wire/lanes.py."""
+
+from pathways_plugin.errors import StatusError, invalid
+from pathways_plugin.runtime.arrays import Array
+from pathways_plugin.server.lane import Lane
+from pathways_plugin.server.plugins import Plugin
+from pathways_plugin.server.plugins.fields import read_array, read_devices
+from pathways_plugin.server.session import Session
+from pathways_plugin.specs import HostArray
+from pathways_plugin.wire import host_data
+from pathways_plugin.wire.plugin_text import Fields
+
+
+def _lane(session: Session, fields: Fields) -> Lane:
+    number = fields.get("lane", int)
+    if number not in session.lanes:
+        raise invalid(f"{fields.path}.lane is {number}, and this session has no such lane.")
+    return session.lanes[number]
+
+
+def read(session: Session, fields: Fields) -> Plugin:
+    lane, may_lend = _lane(session, fields), fields.get("may_lend", bool, False)
+
+    def on_end(error: StatusError | None) -> None:
+        if error:
+            lane.answer_error(error)
+
+    def send(value: HostArray) -> None:
+        lane.answer_data(host_data.to_buffer(value), may_lend)
+
+    def run(handles: list[int], stream: int) -> tuple[list[Array], None]:
+        try:
+            for array in session.arrays.get(handles):
+                session.stream.fetch(array, send, on_end)
+        except StatusError as error:
+            lane.answer_error(error)
+        return [], None
+
+    return Plugin(read_devices(session, fields), run)
+
+
+def upload(session: Session, fields: Fields) -> Plugin:
+    lane, spec = _lane(session, fields), read_array(session, fields)
+    # For each device, which of the upload's equal parts it gets.
+    places = fields.integers("parts")
+    count = len(set(places))
+    if len(places) != len(spec.devices) or set(places) != set(range(count)):
+        raise invalid(f"{fields.path}.parts does not give each shard of {spec} a part.")
+
+    def run(handles: list[int], stream: int) -> tuple[list[Array], None]:
+        data = lane.claim_upload()
+
+        def parts() -> list[HostArray]:
+            whole = host_data.from_buffer(data.data, spec.dtype, (count, *spec.shard_shape))
+            distinct = [whole[index, ...] for index in range(count)]
+            return [distinct[place] for place in places]
+
+        return [session.stream.put(spec, [data.job] * count, parts)], None
+
+    return Plugin(spec.devices, run)

@@ -1,0 +1,28 @@
+"""The one table from each plugin program's key to what serves it."""
+
+from collections.abc import Callable
+
+from pathways_plugin.errors import Code, StatusError
+from pathways_plugin.server.plugins import Plugin, lanes, questions
+from pathways_plugin.server.session import Session
+from pathways_plugin.wire import extensions, plugin_text
+from pathways_plugin.wire import lanes as lane_format
+
+PROGRAMS: dict[str, Callable[[Session, plugin_text.Fields], Plugin]] = {
+    extensions.MEMORY_STATS_REQUEST: questions.memory_stats,
+    extensions.LIVENESS_REQUEST: questions.liveness,
+    lane_format.READ_REQUEST: lanes.read,
+    lane_format.UPLOAD_REQUEST: lanes.upload,
+}
+
+_BY_PLAIN_KEY = {plugin_text.plain(key): load for key, load in PROGRAMS.items()}
+
+
+def load(session: Session, data: bytes) -> Plugin:
+    fields = plugin_text.parse(data)
+    if serve := _BY_PLAIN_KEY.get(plugin_text.plain(fields.path)):
+        return serve(session, fields)
+    raise StatusError(
+        Code.UNIMPLEMENTED,
+        f"This server has no plugin program {fields.path!r}, only {', '.join(PROGRAMS)}.",
+    )
