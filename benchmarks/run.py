@@ -152,6 +152,27 @@ class Benchmark:
         verdict("embedded, times plain JAX's", [seconds["embedded"] / seconds["plain"]], at_most=2)
         verdict("a running server, seconds more", [seconds["tcp"] - seconds["plain"]], at_most=0.3)
 
+    def checkpoints(self):
+        print("Saving and restoring 2 GiB with Orbax")
+        peaks = []
+
+        def save_and_restore(name):
+            seconds, grown = self._checkpoints(name, 2**31, 1)
+            peaks.extend([grown] if name == "embedded" else [])
+            return seconds
+
+        seconds = take_turns(["plain", "embedded"], save_and_restore, 5)
+        verdict("times plain JAX's time", [seconds["embedded"] / seconds["plain"]], at_most=1.2)
+        verdict("MiB more in the client at the peak", [max(peaks)], at_most=150)
+        growth = self._checkpoints("embedded", 2**26, 100)[1:]
+        verdict("MiB gained from the 20th save to the 100th, client and server", growth, at_most=32)
+
+    def _checkpoints(self, name, size, saves):
+        command = [sys.executable, HERE / "checkpoints.py", str(size), str(saves)]
+        settings = environment(PLAIN if name == "plain" else "proxy")
+        settings["ENABLE_PATHWAYS_PERSISTENCE"] = "1"
+        return list(map(float, subprocess.check_output(command, env=settings).split()))
+
     def memory(self):
         print("A new server's memory while 1 GiB goes up and comes back, and its idle CPU")
         code = (
@@ -218,6 +239,7 @@ def main():
         "latency",
         "start",
         "memory",
+        "checkpoints",
     ]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of: {' '.join(rows)}")

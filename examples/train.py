@@ -1,5 +1,9 @@
 """Trains a small network to read handwritten digits, with the batch split over all devices."""
 
+import argparse
+import contextlib
+import os
+
 import flax.linen as nn
 import jax
 import numpy as np
@@ -9,7 +13,6 @@ from jax.sharding import PartitionSpec as P
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
-EPOCHS = 10
 BATCH_SIZE = 64
 
 
@@ -21,7 +24,21 @@ class Classifier(nn.Module):
         return nn.Dense(10)(hidden)
 
 
+def checkpoint_manager(folder):
+    import orbax.checkpoint as ocp  # Slow to import.
+
+    folder = folder if "://" in folder else os.path.abspath(folder)
+    options = ocp.CheckpointManagerOptions(max_to_keep=2)
+    return ocp.CheckpointManager(folder, options=options), ocp.args
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--checkpoints", metavar="DIR", help="save each epoch there, and resume")
+    parser.add_argument("--profile", metavar="DIR", help="trace the last epoch")
+    flags = parser.parse_args()
+
     images, labels = load_digits(return_X_y=True)
     images, labels = (images / 16).astype(np.float32), labels.astype(np.int32)
     train_images, test_images, train_labels, test_labels = train_test_split(
@@ -46,16 +63,27 @@ def main():
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(params, updates), state, loss
 
-    shuffler = np.random.default_rng(0)
+    done, manager = 0, None
+    if flags.checkpoints:
+        manager, args = checkpoint_manager(flags.checkpoints)
+        if done := manager.latest_step() or 0:
+            params, state = manager.restore(done, args=args.StandardRestore((params, state)))
+
     batches = len(train_labels) // BATCH_SIZE
-    for epoch in range(1, EPOCHS + 1):
-        order = shuffler.permutation(len(train_labels))[: batches * BATCH_SIZE]
+    for epoch in range(done + 1, flags.epochs + 1):
+        order = np.random.default_rng(epoch).permutation(len(train_labels))[: batches * BATCH_SIZE]
         losses = []
-        for rows in order.reshape(batches, BATCH_SIZE):
-            batch = jax.device_put((train_images[rows], train_labels[rows]), by_example)
-            params, state, loss = step(params, state, *batch)
-            losses.append(loss)
-        print(f"epoch {epoch:2}  loss {np.mean(jax.device_get(losses)):.6f}")
+        traced = flags.profile and epoch == flags.epochs
+        with jax.profiler.trace(flags.profile) if traced else contextlib.nullcontext():
+            for rows in order.reshape(batches, BATCH_SIZE):
+                batch = jax.device_put((train_images[rows], train_labels[rows]), by_example)
+                params, state, loss = step(params, state, *batch)
+                losses.append(loss)
+            print(f"epoch {epoch:2}  loss {np.mean(jax.device_get(losses)):.6f}")
+        if manager:
+            manager.save(epoch, args=args.StandardSave((params, state)))
+    if manager:
+        manager.close()
 
     logits = jax.jit(model.apply)(params, jax.device_put(test_images, by_example))
     print(f"accuracy {(logits.argmax(axis=1) == test_labels).mean():.1%}")

@@ -1,4 +1,12 @@
 """A JAX plugin and an open server that let one Python process drive devices elsewhere.
 
-There is nothing to import: set `JAX_PLATFORMS=proxy`. Every module in this package is private.
+There is nothing to import: set `JAX_PLATFORMS=proxy`. Every module but `persistence` is private.
 """
+
+
+def __getattr__(name: str) -> object:
+    if name == "persistence":
+        import importlib
+
+        return importlib.import_module("pathways_plugin.persistence")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -17,6 +17,8 @@ HostArray = np.ndarray[Any, Any]
 TOKEN: DType = np.dtype([])
 STRING: DType = np.dtypes.StringDType()
 
+_ALIGNMENT = 64
+
 
 @dataclasses.dataclass(frozen=True)
 class Device:
@@ -35,6 +37,12 @@ class Platform:
     version: str
     devices: tuple[Device, ...]
     attributes: Attributes
+    # A CPU device beside each accelerator, for colocated Python. Their ids follow the others'.
+    colocated: tuple[Device, ...] = ()
+
+    @property
+    def all_devices(self) -> tuple[Device, ...]:
+        return self.devices + self.colocated
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -53,6 +61,12 @@ class ArraySpec:
     def shard(self, index: int) -> "ArraySpec":
         shape, devices = self.shard_shape, (self.devices[index],)
         return ArraySpec(self.dtype, shape, shape, devices, self.memory_kind, b"")
+
+    def with_dtype(self, dtype: DType) -> "ArraySpec":
+        return dataclasses.replace(self, dtype=dtype)
+
+    def with_memory_kind(self, kind: str) -> "ArraySpec":
+        return dataclasses.replace(self, memory_kind=kind)
 
     @property
     def shard_bytes(self) -> int:
@@ -79,6 +93,34 @@ class Signature:
     memory_stats: Mapping[str, int | bytes] | None
     code_bytes: int
     fingerprint: bytes | None
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredArray:
+    """Where a checkpoint keeps one array, and how."""
+
+    location: str
+    name: str
+    driver: str = "zarr"  # Or "zarr3".
+    ocdbt: bool = False
+    metadata_key: str = ""
+    cast: str = ""  # The dtype to store it as, or to read it as.
+    # For writing, as TensorStore takes them.
+    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    ocdbt_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # For reading.
+    strict: bool = True  # Or else it is padded or truncated to fit.
+    may_lack_chunks: bool = False  # Old checkpoints leave out those that are all zeros.
+
+    def __str__(self) -> str:
+        return f"{self.name!r} in {self.location!r}"
+
+
+def aligned_bytes(size: int) -> memoryview:
+    """Memory that XLA's CPU backend adopts instead of copying."""
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    return block[start : start + size].data
 
 
 def dtype_named(name: str) -> DType:

@@ -28,7 +28,7 @@ def launch(tmp_path):
 def server(tmp_path_factory):
     """One that many tests share, so nothing may kill it or count on having it alone."""
     with contextlib.closing(Launcher(tmp_path_factory.mktemp("server"))) as launcher:
-        yield launcher.server("--platform", "cpu", "--cpu-devices", DEVICES)
+        yield launcher.server("--platform", "cpu", "--cpu-devices", DEVICES, "--allow-python")
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import json
 import os
 import pathlib
 import select
+import socket
 import subprocess
 import sys
 import tempfile
@@ -28,12 +29,27 @@ def sharded(values, devices=None):
     mesh = jax.sharding.Mesh(devices or jax.devices(), "x")
     return jax.device_put(values, jax.NamedSharding(mesh, jax.P("x")))
 """
+# For `setup`: a server whose CPUs are called GPUs, with other CPUs beside them.
+AS_GPU = """
+    import dataclasses
+    from pathways_plugin.compat import devices
+    def describe(backend, cpus, original=devices.describe):
+        platform = original(backend, cpus)
+        renamed = [dataclasses.replace(d, platform="cuda", kind="G") for d in platform.devices]
+        return dataclasses.replace(platform, name="cuda", devices=tuple(renamed))
+    devices.describe = describe
+    devices.colocated_cpus = lambda backend: devices.xla_client.make_cpu_client(
+        num_devices=backend.device_count()
+    ).devices()
+"""
 
 
 def environment(**variables):
     """Without the developer's own settings or GPUs, and with no cloud metadata server to ask."""
     clean = {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
     offline = {"NO_GCE_CHECK": "true", "GCE_METADATA_HOST": "127.0.0.1:9"}
+    offline |= {"GCE_METADATA_ROOT": "127.0.0.1:9", "AWS_EC2_METADATA_DISABLED": "true"}
+    offline |= {"GCE_METADATA_IP": "127.0.0.1:9"}
     given = {name: str(value) for name, value in variables.items() if value is not None}
     return {**clean, **offline, "CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1", **given}
 
@@ -44,6 +60,11 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
         time.sleep(0.05)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
 
 
 def is_gone(process):
@@ -152,9 +173,9 @@ class Launcher:
         command = [sys.executable, "-P", "-c", main, "serve", "--listen", listen, *arguments]
         return self.command(*command, kind=Server, **variables).wait_until_ready()
 
-    def script(self, path, *arguments, target=None, **variables):
+    def script(self, path, *arguments, target=None, under=(), **variables):
         variables = {"JAX_PLATFORMS": "proxy", "JAX_BACKEND_TARGET": target, **variables}
-        return self.command(sys.executable, path, *arguments, **variables)
+        return self.command(*under, sys.executable, path, *arguments, **variables)
 
     def program(self, code, **settings):
         path = self._folder / f"program_{len(self._started)}.py"

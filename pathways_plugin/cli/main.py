@@ -1,6 +1,7 @@
 """The `pathways` command's arguments. Each command imports what it needs only when it runs."""
 
 import argparse
+import contextlib
 import importlib
 import pathlib
 import sys
@@ -9,6 +10,7 @@ from typing import NoReturn
 from pathways_plugin.errors import SetupError
 
 _MAX_CPU_DEVICES = 2048  # XLA's limit for one process.
+_MAX_SECONDS = 86400
 
 
 def main() -> NoReturn:
@@ -54,11 +56,34 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="keep compiled programs across restarts",
     )
+    serve.add_argument(
+        "--storage-root",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="confine checkpoints, profiles and dumps to a folder or bucket; can be repeated",
+    )
+    serve.add_argument(
+        "--allow-python", action="store_true", help="run clients' colocated Python functions"
+    )
+    serve.add_argument("--log-format", choices=["text", "json"], default="text")
 
     status = commands.add_parser("status", help="show a server's devices and sessions")
     status.add_argument("target", nargs="?", metavar="TARGET", help="default: $JAX_BACKEND_TARGET")
     status.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+    profile = commands.add_parser("profile", help="trace a running server's workers")
+    profile.add_argument("target", nargs="?", metavar="TARGET", help="default: $JAX_BACKEND_TARGET")
+    profile.add_argument("--seconds", type=_seconds, default=5, metavar="N", help="default: 5")
+    profile.add_argument("--out", required=True, metavar="DIR", help="where to write the profile")
     return parser
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= _MAX_SECONDS:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number up to {_MAX_SECONDS}")
 
 
 def _device_count(text: str) -> int:

@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import grpc
 
-from pathways_plugin import address, config
+from pathways_plugin.cli import targets
 from pathways_plugin.errors import SetupError
 from pathways_plugin.wire import extensions, messages
 
@@ -16,12 +15,7 @@ _TIMEOUT_SECONDS = 10
 
 
 def run(arguments: argparse.Namespace) -> None:
-    target = arguments.target or os.environ.get(config.TARGET)
-    if not target:
-        raise SetupError(
-            f"Name a server, as in `pathways status localhost:29000`, or set {config.TARGET}."
-        )
-    server = address.parse(target, "The target")
+    server = targets.named_in(arguments)
     options = [("grpc.enable_http_proxy", int(not server.is_local))]
     try:
         with grpc.insecure_channel(str(server), options) as channel:

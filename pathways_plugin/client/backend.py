@@ -9,6 +9,7 @@ from pathways_plugin.log import logger
 
 
 def make_client() -> Any:
+    config.features()  # A bad value is reported before anything has started.
     target = config.target(proxy.configured_target())
     return _use_target(address.parse(target, config.TARGET)) if target else _use_embedded()
 

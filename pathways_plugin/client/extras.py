@@ -2,20 +2,34 @@
 
 import functools
 import importlib
+import json
+import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from pathways_plugin import config
 from pathways_plugin.address import Address
-from pathways_plugin.client import forks, servers
+from pathways_plugin.client import forks, profiling, servers
+from pathways_plugin.compat import imports
 from pathways_plugin.log import logger
 from pathways_plugin.wire import extensions
 
+_PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+
 
 def switch_on(client: Any, server: Address) -> None:
-    if servers.add(client, server):
+    features = config.features()
+    if features.cloud_logging:
+        importlib.import_module("pathways_plugin.client.cloud_logging").start()
+    if ours := servers.add(client, server):
         forks.disconnect_children(server)
+        if features.persistence:  # If this fails, checkpoints must not quietly take another way.
+            importlib.import_module("pathways_plugin.client.checkpoints").switch_on()
+        if features.profiler_hook:
+            _attempt("profiles of the workers", lambda: _hook_profiler(ours))
     install_patches()
     _attempt("platforms by name", lambda: _patch("platforms").add_names(client))
 
@@ -37,6 +51,7 @@ def install_patches() -> None:
         ).allow_copies_between_backends(),
         "fast reads": lambda: _patch("reads").install(lanes),
         "fast uploads": lambda: _patch("uploads").install(lanes),
+        "colocated Python": lambda: _patch("colocated").install(_of_server(_python_settings)),
         "DLPack": lambda: _patch("interchange").install_dlpack(),
         "errors for buffer pointers": lambda: _patch("interchange").install_pointer_errors(),
         "memory_stats": lambda: _patch("introspection").install_memory_stats(memory),
@@ -49,6 +64,25 @@ def install_patches() -> None:
     }
     for feature, install in patches.items():
         _attempt(feature, install)
+
+
+def _hook_profiler(server: servers.Server) -> None:
+    patch = _patch("profiler")
+    patch.install(profiling.Hooks(server))
+    patch.install_stop_server()
+    imports.when_imported(
+        "pathwaysutils.profiling",
+        lambda: _attempt("pathwaysutils' profiler", patch.take_over_from_pathwaysutils),
+    )
+
+
+def _python_settings(server: servers.Server) -> str:
+    settings = {
+        "python": _PYTHON_VERSION,
+        "x64": bool(jax.config.jax_enable_x64),
+        "path": [os.path.abspath(entry) for entry in sys.path],
+    }
+    return extensions.PYTHON_SETTINGS_MARK + json.dumps(settings)
 
 
 def _patch(name: str) -> Any:

@@ -38,16 +38,24 @@ def open_backend(platform: str | None, cpu_devices: int | None) -> Any:
     return jax.devices()[0].client
 
 
-def describe(backend: Any) -> Platform:
-    devices = tuple(_describe_device(i, device) for i, device in enumerate(backend.local_devices()))
+def colocated_cpus(backend: Any) -> list[Any]:
+    """One for each accelerator. Without them, JAX would run colocated Python in the client."""
+    if backend.platform == "cpu":
+        return []
+    return list(xla_client.make_cpu_client(num_devices=backend.local_device_count()).devices())
+
+
+def describe(backend: Any, cpus: Sequence[Any]) -> Platform:
+    devices = tuple(_describe_device(d, i, i) for i, d in enumerate(backend.local_devices()))
+    colocated = tuple(_describe_device(d, len(devices) + i, i) for i, d in enumerate(cpus))
     attributes = {
         **_attributes(backend, _CLIENT_ATTRIBUTES),
         "supports_executable_serialization": False,  # Turns JAX's own compile cache off.
     }
-    return Platform(backend._raw_platform, backend.platform_version, devices, attributes)
+    return Platform(backend._raw_platform, backend.platform_version, devices, attributes, colocated)
 
 
-def _describe_device(index: int, device: Any) -> Device:
+def _describe_device(device: Any, index: int, colocation_id: int) -> Device:
     default = device.default_memory().kind
     others = [memory.kind for memory in device.addressable_memories() if memory.kind != default]
     return Device(
@@ -62,7 +70,7 @@ def _describe_device(index: int, device: Any) -> Device:
             **_attributes(device, _DEVICE_ATTRIBUTES),
             "slice_index": 0,
             "virtual_task_index": 0,
-            "colocation_id": index,
+            "colocation_id": colocation_id,
         },
     )
 

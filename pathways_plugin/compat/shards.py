@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import core
+from jax._src import core, op_shardings
 from jax._src.array import ArrayImpl
 from jax._src.lib import _jax, xla_client
 from jax._src.sharding_impls import GSPMDSharding
@@ -20,6 +20,7 @@ from jax._src.sharding_impls import GSPMDSharding
 from pathways_plugin.specs import TOKEN, ArraySpec, DType, HostArray, Shape
 
 Value = Any  # A jax.Array on the server's own backend.
+Tile = tuple[tuple[int, int], ...]  # Where a shard starts and stops along each axis.
 
 _REMEMBERED_LABELS = 4096
 
@@ -76,6 +77,15 @@ class Shards:
         # jaxlib keeps the host copy on the array that was read, so read a throwaway.
         return value.clone()._single_device_array_to_np_array_did_copy()[0]  # type: ignore[no-any-return]
 
+    def fetch_tiles(self, value: Value, spec: ArraySpec) -> dict[Tile, HostArray]:
+        """Each distinct shard, from the first device that has it."""
+        distinct: dict[Tile, Value] = {}
+        for tile, shard in zip(tiles(spec), self.split(value), strict=True):
+            if tile not in distinct:
+                distinct[tile] = shard.clone()
+                distinct[tile].copy_to_host_async()
+        return {t: s._single_device_array_to_np_array_did_copy()[0] for t, s in distinct.items()}
+
     def result_handler(self, spec: ArraySpec) -> Any:
         label = self._label(spec)
         return _jax.array_result_handler(label.aval, label.sharding, True, *_skip_checks())
@@ -92,9 +102,7 @@ class Shards:
 
     def _true_sharding(self, spec: ArraySpec) -> Any:
         """As a mesh with an axis for each dimension, the only kind that JAX reshards freely."""
-        proto = xla_client.OpSharding()
-        proto.ParseFromString(spec.tiling)
-        tiling = xla_client.HloSharding.from_proto(proto)
+        tiling = _tiling(spec)
         devices, split_axes = np.array([self._devices[i] for i in spec.devices]), 0
         if tiling.is_tiled():
             devices = devices[tiling.tile_assignment_devices()]
@@ -105,6 +113,25 @@ class Shards:
         names = [str(axis) for axis in range(devices.ndim)]
         mesh = jax.sharding.Mesh(devices, names)
         return jax.NamedSharding(mesh, jax.P(*names[:split_axes]), memory_kind=spec.memory_kind)
+
+
+def _tiling(spec: ArraySpec) -> Any:
+    proto = xla_client.OpSharding()
+    proto.ParseFromString(spec.tiling)
+    return xla_client.HloSharding.from_proto(proto)
+
+
+def tiles(spec: ArraySpec) -> list[Tile]:
+    """Which part of the array each device has."""
+    indices = op_shardings.op_sharding_to_indices(_tiling(spec), spec.shape, len(spec.devices))
+    return [
+        tuple(part.indices(size)[:2] for part, size in zip(index, spec.shape, strict=True))
+        for index in indices
+    ]
+
+
+def slices(tile: Tile) -> tuple[slice, ...]:
+    return tuple(slice(*bounds) for bounds in tile)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ import collections
 import threading
 from collections.abc import Callable, Collection
 
+from pathways_plugin.compat import profiler
 from pathways_plugin.errors import Code, StatusError, as_status
 
 _CLOSED = StatusError(Code.CANCELLED, "The session has ended.")
@@ -32,6 +33,10 @@ class Job:
         self.dependents: list[Job] | None = []  # None once finished.
         self.error: StatusError | None = None
 
+    @property
+    def is_finished(self) -> bool:
+        return self.dependents is None
+
 
 class JobQueue:
     def __init__(self, backlog_limit: int, before_ordered: Callable[[], None]) -> None:
@@ -44,6 +49,7 @@ class JobQueue:
         self._backlog = 0
         self._waiting_for_room: list[Callable[[], None]] = []
         self._closed = False
+        self._idling: object = None  # A profile's span, while ordered jobs wait and none runs.
 
     def submit(self, job: Job, inputs: Collection[Job], after: Collection[Job] = ()) -> None:
         """`job` also waits for the jobs in `after`, whether or not they succeed."""
@@ -56,6 +62,7 @@ class JobQueue:
                     job.missing += 1
             if job.ordered:
                 self._ordered.append(job)
+                self._note_idling()
             elif not job.missing:
                 self._runnable.append(job)
 
@@ -71,6 +78,7 @@ class JobQueue:
             job.dependents = None
             if job.ordered:
                 self._ordered_is_running = False
+                self._note_idling()
         if on_end:
             on_end(error)
         if self._waiting_for_room and self._backlog <= self._backlog_limit:
@@ -83,11 +91,15 @@ class JobQueue:
                     job = self._runnable.popleft()
                 elif self._ordered and not (self._ordered_is_running or self._ordered[0].missing):
                     job = self._ordered.popleft()
-                    self._ordered_is_running = True
+                    self._ordered_is_running, self._idling = True, None
                     self._before_ordered()
                 else:
                     return
             self._perform(job)
+
+    def _note_idling(self) -> None:
+        if profiler.is_tracing() and self._ordered and not self._ordered_is_running:
+            self._idling = self._idling or profiler.Span("pathways.queue")
 
     def _perform(self, job: Job) -> None:
         error = _CLOSED if self._closed else None

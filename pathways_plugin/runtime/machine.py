@@ -7,13 +7,16 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from pathways_plugin.compat import client_calls, devices, executables, kernels
+from pathways_plugin.compat import client_calls, devices, executables, kernels, profiler
 from pathways_plugin.compat.shards import Shards
 from pathways_plugin.errors import Code, StatusError, as_status
 from pathways_plugin.runtime.cache import ProgramCache, Recipe
+from pathways_plugin.runtime.functions import Functions
 from pathways_plugin.runtime.program import Program
 from pathways_plugin.runtime.stand_ins import ClientFunctions, StandIns
+from pathways_plugin.runtime.tracer import Tracer
 from pathways_plugin.specs import DType, Shape
+from pathways_plugin.storage import Roots
 
 _MISSING_TARGET = ("No FFI handler registered", "No registered implementation for")
 _PRELOAD_ADVICE = (
@@ -31,12 +34,15 @@ class Source:
 
 
 class Machine:
-    def __init__(self, backend: Any, cache: ProgramCache) -> None:
-        self.platform = devices.describe(backend)
+    def __init__(self, backend: Any, cache: ProgramCache, roots: Roots | None = None) -> None:
+        cpus = devices.colocated_cpus(backend)
+        self.platform = devices.describe(backend, cpus)
+        self.roots = roots or Roots()
+        self.tracer = Tracer()
         self.default_options = devices.default_compile_options()
         self.jaxlib_version = devices.JAXLIB_VERSION
         self.cache = cache
-        self._devices = backend.local_devices()
+        self._devices = [*backend.local_devices(), *cpus]
         self._identity = devices.compiler_identity(backend)
         self._one_at_a_time = devices.launches_can_starve(backend)
         self._launch_locks = [threading.Lock() for _ in self._devices]
@@ -48,6 +54,12 @@ class Machine:
 
     def compile(self, source: Source, client: ClientFunctions) -> Program:
         """Blocks for as long as the compiler takes."""
+        with profiler.Span("pathways.compile") as span:
+            program = self._compile(source, client)
+            span.set_metadata(program=program.signature.name)
+        return program
+
+    def _compile(self, source: Source, client: ClientFunctions) -> Program:
         kernels.load_those_named_in(source.module)
         module = calls = stand_ins = None
         if client_calls.may_be_in(source.module):
@@ -78,6 +90,9 @@ class Machine:
         kernels.load_those_named_in(data)
         executable = executables.deserialize(data, options, [self._devices[i] for i in ids], [])
         return self._program(executable, ids, None)
+
+    def functions(self) -> Functions:
+        return Functions(self._devices)
 
     def default_layout(self, device: int, dtype: DType, shape: Shape) -> str:
         return devices.default_layout(self._devices[device], dtype, shape)

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from typing import Any
 
-from pathways_plugin.compat import executables
+from pathways_plugin.compat import executables, profiler
 from pathways_plugin.compat.shards import Shards
 from pathways_plugin.runtime import launch_order
 from pathways_plugin.runtime.stand_ins import StandIns
@@ -29,6 +29,7 @@ class Program:
         self.signature = compiled.signature
         self.estimated_bytes = _OVERHEAD_BYTES + compiled.text_bytes + self.signature.code_bytes
         self._executable = executable
+        self._span_name = f"pathways.execute {self.signature.name}"
         self._can_serialize = compiled.can_serialize
         self._launch_locks = launch_locks if len(devices) > 1 else None
         handlers = {spec: shards.result_handler(spec) for spec in set(self.signature.outputs)}
@@ -38,6 +39,7 @@ class Program:
 
     def launch(self, arguments: list[Any], with_completion: bool, nested: bool) -> list[Any]:
         """Starts the program. This blocks when XLA runs it inline, or has too many in flight."""
+        _span = profiler.is_tracing() and profiler.Span(self._span_name)
         if self._launch_locks is None:
             return executables.execute(self._executable, arguments, self._handlers, with_completion)
         with launch_order.holding(self._launch_locks, nested):

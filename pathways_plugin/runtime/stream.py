@@ -7,15 +7,18 @@ reads them. Dropping the last reference to an array frees it.
 import concurrent.futures
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 
-from pathways_plugin.compat import devices
+from pathways_plugin.compat import devices, profiler
 from pathways_plugin.errors import StatusError, as_status
 from pathways_plugin.runtime import launch_order
 from pathways_plugin.runtime.arrays import Array, Buffer
+from pathways_plugin.runtime.functions import Functions
 from pathways_plugin.runtime.jobs import Job, JobQueue
 from pathways_plugin.runtime.machine import Machine
 from pathways_plugin.runtime.program import Program
+from pathways_plugin.runtime.tasks import Done, Task, Workplace
 from pathways_plugin.specs import TOKEN, ArraySpec, HostArray
 
 OnEnd = Callable[[StatusError | None], None]
@@ -43,6 +46,10 @@ class Stream:
         self.jobs = JobQueue(backlog_limit, in_order)
         self._waiters = concurrent.futures.ThreadPoolExecutor(_WAITING_THREADS, "wait")
         self._copiers = concurrent.futures.ThreadPoolExecutor(_COPYING_THREADS, "copy")
+        self._performers = concurrent.futures.ThreadPoolExecutor(_WAITING_THREADS, "task")
+        self._workplace = Workplace(machine.shards, machine.roots, threading.Event())
+        self._sequences: dict[int, Job] = {}  # The last task of each.
+        self._functions: Functions | None = None
         self._bytes_for_next_program = 0
         self.release_host_memory = devices.release_host_memory  # After dropping arrays.
 
@@ -53,7 +60,8 @@ class Stream:
         result = Array(spec, Job(_JOB_COST))
 
         def action() -> None:
-            result.value = self._shards.put(spec, parts())
+            with profiler.Span("pathways.transfer_in", shard_bytes=spec.shard_bytes):
+                result.value = self._shards.put(spec, parts())
 
         result.job.action = action
         self._bytes_for_next_program += spec.shard_bytes * len(uploads)
@@ -142,12 +150,66 @@ class Stream:
     def fetch(self, array: Array, receive: Callable[[HostArray], None], on_end: OnEnd) -> None:
         """Hands the first shard to `receive`."""
         quick = array.spec.shard_bytes <= _SMALL_FETCH_BYTES
-        self._read([array], lambda: receive(self._shards.fetch(array.value)), on_end, quick)
+
+        def read() -> None:
+            with profiler.Span("pathways.transfer_out", shard_bytes=array.spec.shard_bytes):
+                receive(self._shards.fetch(array.value))
+
+        self._read([array], read, on_end, quick)
+
+    def perform(
+        self,
+        task: Task,
+        arguments: Sequence[Array],
+        outputs: Sequence[ArraySpec],
+        sequence: int | None = None,
+    ) -> list[Array]:
+        """The outputs, and one more array that is ready when the task ends. Tasks overtake programs
+        and each other, but those of one `sequence` run in order."""
+        job = Job(_JOB_COST)
+        results = [Array(spec, job) for spec in (*outputs, _COMPLETION)]
+
+        def work() -> None:
+            values = task(self._workplace, [argument.value for argument in arguments])
+            for result, value in zip(results, (*values, Done()), strict=True):
+                result.value = value
+
+        job.action = lambda: self._hand_over(self._performers, job, work)
+        self._note_reader(job, arguments, None)
+        self._sequences = {s: last for s, last in self._sequences.items() if not last.is_finished}
+        earlier = [self._sequences[sequence]] if sequence in self._sequences else []
+        if sequence is not None:
+            self._sequences[sequence] = job
+        self.jobs.submit(job, {argument.job for argument in arguments}, earlier)
+        return results
+
+    def functions(self) -> Functions:
+        self._functions = self._functions or self._machine.functions()
+        return self._functions
+
+    def keep_until_idle(self, function: object) -> None:
+        """A queued call may need an object that only another function still refers to."""
+        job = Job()
+        job.action = lambda: function is None
+        self.jobs.submit(job, (), list(self._sequences.values()))
+
+    def promise(self) -> tuple[Array, OnEnd]:
+        """An array that is ready, or fails, when the function is called."""
+        completion = Array(_COMPLETION, Job())
+        completion.value = Done()
+
+        def end(error: StatusError | None) -> None:
+            self.jobs.finish(completion.job, error)
+            self.jobs.run()
+
+        return completion, end
 
     def close(self) -> None:
         self.jobs.close()
         self._waiters.shutdown(wait=False)
         self._copiers.shutdown(wait=False)
+        self._performers.shutdown(wait=False)
+        self._workplace.session_ended.set()
 
     def _derive(self, spec: ArraySpec, sources: list[Array], make: Callable[[], object]) -> Array:
         result = Array(spec, Job(_JOB_COST))
@@ -165,26 +227,31 @@ class Stream:
     ) -> None:
         job = Job(_JOB_COST)
 
-        def read_elsewhere() -> None:
-            try:
+        def action() -> bool:
+            ready = all(array.value.is_ready() for array in arrays)
+            if ready and quick:
                 read()
+                return False
+            return self._hand_over(self._copiers if ready else self._waiters, job, read)
+
+        job.action = action
+        self._note_reader(job, arrays, on_end)
+        self.jobs.submit(job, {array.job for array in arrays})
+
+    def _hand_over(
+        self, pool: concurrent.futures.Executor, job: Job, work: Callable[[], None]
+    ) -> bool:
+        def elsewhere() -> None:
+            try:
+                work()
             except Exception as error:
                 self.jobs.finish(job, as_status(error))
             else:
                 self.jobs.finish(job)
             self.jobs.run()
 
-        def action() -> bool:
-            ready = all(array.value.is_ready() for array in arrays)
-            if ready and quick:
-                read()
-                return False
-            (self._copiers if ready else self._waiters).submit(read_elsewhere)
-            return True
-
-        job.action = action
-        self._note_reader(job, arrays, on_end)
-        self.jobs.submit(job, {array.job for array in arrays})
+        pool.submit(elsewhere)
+        return True
 
     def _note_reader(self, job: Job, arrays: Sequence[Array], on_end: OnEnd | None) -> None:
         buffers = [buffer for array in arrays for buffer in array.identify_buffers()]

@@ -63,6 +63,8 @@ def _start(folder: str, cpu_devices: int, cache_folder: str) -> None:
         cpu_devices=cpu_devices if cpu_devices >= 0 else None,
         preload=config.preloaded_modules(),
         cache_dir=pathlib.Path(cache_folder, "pathways") if cache_folder else None,
+        allow_python=True,
+        private=True,
     )
     startup.start(Listener(UnixAddress(starting)), options)
     os.rename(starting, ready)

@@ -1,10 +1,10 @@
 """Requests that run programs."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from pathways_plugin.errors import as_status, invalid
 from pathways_plugin.runtime.arrays import Array
+from pathways_plugin.server.plugins import Outcome
 from pathways_plugin.server.program_requests import find_program
 from pathways_plugin.server.replies import body
 from pathways_plugin.server.session import Session
@@ -47,13 +47,11 @@ def execute(session: Session, op_id: int, request: Any) -> None:
         reply = body(loaded_executable_execute_response=response)
     table.add_fresh(handles, outputs)
     if with_status:
-        session.completions[status_handle] = [completion] if completion else []
+        session.completions[status_handle] = list(completion)
     session.replies.succeed(op_id, reply, awaited)
 
 
-def _start(
-    session: Session, request: Any, with_status: bool
-) -> tuple[Sequence[Array], Array | None]:
+def _start(session: Session, request: Any, with_status: bool) -> Outcome:
     program, handles = find_program(session, request), request.args_handles[:]
     signature, arguments = program.signature, session.arrays.get(handles)
     _check_arguments(signature, arguments)
@@ -61,7 +59,7 @@ def _start(
     results = session.stream.execute(program, arguments, with_status, in_order)
     if signature.donated:
         session.arrays.delete([handles[index] for index in signature.donated])
-    return (results[:-1], results[-1]) if with_status else (results, None)
+    return (results[:-1], results[-1:]) if with_status else (results, ())
 
 
 def _check_arguments(signature: Signature, arguments: list[Array]) -> None:

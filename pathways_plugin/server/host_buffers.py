@@ -3,18 +3,15 @@
 import threading
 import time
 
-import numpy as np
-
 from pathways_plugin.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.runtime.jobs import Job, JobQueue
+from pathways_plugin.specs import aligned_bytes
 from pathways_plugin.wire.host_data import Bytes
 
 # How long a request waits for its upload while no byte of any upload arrives. It outlasts a short
 # outage of the link.
 UPLOAD_PATIENCE_SECONDS = 60.0
 
-# XLA's CPU backend adopts memory with this alignment instead of copying it.
-_ALIGNMENT = 64
 _SMALL_BYTES = 4096
 
 
@@ -69,7 +66,9 @@ class HostBuffers:
                 self._abandoned.remove(handle)
                 upload.claimed = True  # So it is dropped as soon as it ends.
         try:
-            upload.data = _allocate(size)
+            upload.data = (
+                memoryview(bytearray(size)) if size <= _SMALL_BYTES else aligned_bytes(size)
+            )
         except (MemoryError, ValueError):
             # A refused upload ends the client's whole session, so only its array fails.
             message = f"The server has no host memory for an upload of {size} bytes."
@@ -134,11 +133,3 @@ class HostBuffers:
                 )
                 self.end(handle, upload, StatusError(Code.ABORTED, message))
         self._jobs.run()
-
-
-def _allocate(size: int) -> memoryview:
-    if size <= _SMALL_BYTES:
-        return memoryview(bytearray(size))
-    block = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % _ALIGNMENT
-    return block[start : start + size].data

@@ -1,6 +1,7 @@
 """Requests that compile and describe programs."""
 
 import base64
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from pathways_plugin.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.runtime.jobs import Job
 from pathways_plugin.runtime.machine import Source
 from pathways_plugin.runtime.program import Program
-from pathways_plugin.server.plugins import Plugin, registry
+from pathways_plugin.server.plugins import Plugin, python, registry
 from pathways_plugin.server.replies import body, status
 from pathways_plugin.server.session import READY_FUTURE, Session
 from pathways_plugin.wire import arrays, extensions, handshake, messages, plugin_text, programs
@@ -16,6 +17,7 @@ from pathways_plugin.wire import arrays, extensions, handshake, messages, plugin
 _DESTRUCTED = body(loaded_executable_destruct_response={})
 _FUTURE_READY = body(check_future_response={})
 
+_NAMES_A_FILE = re.compile("_(to|from|dir|directory|file|path)$")  # Of XLA's options.
 _CPU_COLLECTIVE_TIMEOUT = "xla_cpu_collective_call_terminate_timeout_seconds"
 
 
@@ -24,6 +26,10 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
     if kind == plugin_text.TYPE_NAME:
         plugin = registry.load(session, request.program.data)
         session.replies.succeed(op_id, _admit_plugin(session, plugin))
+        return
+    if kind == python.TYPE_NAME:
+        load = python.prepare(session, request.program.data)
+        session.reply_later(op_id, lambda: _admit_plugin(session, load()))
         return
     if kind != programs.XLA_PROGRAM:
         raise StatusError(Code.UNIMPLEMENTED, f"This server cannot run a program of type {kind!r}.")
@@ -39,19 +45,28 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
         _take_option(options, extensions.CALLBACKS_OPTION).int_field
     )
     overrides = options.env_option_overrides
-    if machine.platform.name == "cpu" and len(ids) > 1 and _CPU_COLLECTIVE_TIMEOUT not in overrides:
+    devices = session.host.specs.checked_devices(ids)
+    _confine_files(session, options)
+    on_cpu = machine.platform.all_devices[devices[0]].platform == "cpu"
+    if on_cpu and len(ids) > 1 and _CPU_COLLECTIVE_TIMEOUT not in overrides:
         # Or XLA would abort the server when a slow shard or a callback holds up a collective.
         overrides[_CPU_COLLECTIVE_TIMEOUT].int_field = 10**8
     exact = _take_option(options, extensions.PROGRAM_OPTION).string_field
     source = Source(
         base64.b64decode(exact) or request.program.data,
         programs.for_this_server(options, machine.default_options),
-        session.host.specs.checked_devices(ids),
+        devices,
     )
     session.callbacks.report_released()
     session.reply_later(
         op_id, lambda: body(compile_response=_admit(session, machine.compile(source, functions)))
     )
+
+
+def _confine_files(session: Session, options: Any) -> None:
+    for name, value in options.env_option_overrides.items():
+        if _NAMES_A_FILE.search(name) and value.string_field not in ("", "-"):
+            session.host.machine.roots.admit_for_xla(value.string_field)
 
 
 def _take_option(options: Any, name: str) -> Any:
@@ -80,6 +95,7 @@ def deserialize(session: Session, op_id: int, request: Any) -> None:
     devices = session.host.specs.checked_devices(request.device_ids)
     if request.HasField("compile_options"):
         parsed = programs.read_options(request.compile_options)
+        _confine_files(session, parsed)
         options = programs.for_this_server(parsed, machine.default_options)
 
     def load() -> bytes:
@@ -159,7 +175,8 @@ def _describe(
 
 def destruct(session: Session, op_id: int, request: Any) -> None:
     session.programs.pop(request.loaded_executable_handle, None)
-    session.plugins.pop(request.loaded_executable_handle, None)
+    if plugin := session.plugins.pop(request.loaded_executable_handle, None):
+        plugin.on_destruct()
     session.callbacks.report_released()
     session.replies.succeed(op_id, _DESTRUCTED, awaited=False)
 

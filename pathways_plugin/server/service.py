@@ -9,6 +9,7 @@ from absl import logging
 
 from pathways_plugin.errors import Code, StatusError, invalid
 from pathways_plugin.server import memory, report, requests, transfers
+from pathways_plugin.server.profile_call import ProfileCall
 from pathways_plugin.server.session import Host, Session
 from pathways_plugin.server.session_call import SessionCall
 from pathways_plugin.server.transport.call import Call, Handler
@@ -99,6 +100,7 @@ METHODS: dict[str, Callable[[Host, Call], Handler]] = {
     messages.SESSION: _SessionStream,
     messages.STORE: transfers.Store,
     extensions.CALLBACKS_METHOD: _Callbacks,
+    extensions.PROFILE_METHOD: ProfileCall,
     lanes.METHOD: transfers.LaneCall,
     messages.GET_VERSION: functools.partial(_Unary, messages.GetVersionRequest, _get_version),
     messages.LOOKUP: functools.partial(_Unary, messages.HostBufferName, transfers.lookup),

@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import secrets
 import time
+import weakref
 from collections.abc import Callable
 
 from pathways_plugin.errors import Code, StatusError, as_status
@@ -19,7 +20,7 @@ from pathways_plugin.server.array_table import ArrayTable
 from pathways_plugin.server.callback_channel import CallbackChannel
 from pathways_plugin.server.host_buffers import UPLOAD_PATIENCE_SECONDS, HostBuffers
 from pathways_plugin.server.lane import Lane
-from pathways_plugin.server.plugins import Plugin
+from pathways_plugin.server.plugins import Plugin, Snapshot
 from pathways_plugin.server.replies import Replies, Send
 from pathways_plugin.wire.arrays import SpecReader
 
@@ -39,10 +40,18 @@ class Limits:
 class Host:
     """What all sessions share."""
 
-    def __init__(self, machine: Machine, limits: Limits) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        limits: Limits,
+        allows_python: bool = False,
+        is_private: bool = False,
+    ) -> None:
+        self.allows_python = allows_python
+        self.is_private = is_private
         self.machine = machine
         self.limits = limits
-        self.specs = SpecReader(machine.platform.devices)
+        self.specs = SpecReader(machine.platform.all_devices)
         self.sessions: dict[int, Session] = {}
         self.session_numbers = itertools.count(1)
 
@@ -57,7 +66,7 @@ class Host:
         """The platform's own figures, or else our accounts of the arrays that sessions hold."""
         if stats := self.machine.memory_stats(device):
             return stats
-        place = device, self.machine.platform.devices[device].memory_kinds[0]
+        place = device, self.machine.platform.all_devices[device].memory_kinds[0]
         in_use = sum(s.arrays.bytes_held()[place] for s in self.sessions.copy().values())
         return {"bytes_in_use": in_use, "bytes_limit": self.machine.host_memory_bytes()}
 
@@ -78,6 +87,8 @@ class Session:
         self.completions: dict[int, list[Array] | StatusError] = {}
         self.host_buffers = HostBuffers(self.stream.jobs, host.limits.upload_patience)
         self.callbacks = CallbackChannel(self.stream.jobs.make_room)
+        self.snapshots: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()
+        self.is_tracing = False  # Through a plugin program.
         self.lanes: dict[int, Lane] = {}
         self._handles = itertools.count(_FIRST_HANDLE)
         self._helpers = concurrent.futures.ThreadPoolExecutor(_COMPILING_THREADS, "compile")
@@ -98,6 +109,7 @@ class Session:
                 self.replies.fail(op_id, as_status(error))
             if self.closed:
                 self.programs.clear()
+                self.plugins.clear()
 
         self._helpers.submit(work)
 
@@ -113,7 +125,8 @@ class Session:
         self._helpers.shutdown(wait=False, cancel_futures=True)
         self.arrays.clear()
         self.programs.clear()
-        self.plugins.clear()
+        while self.plugins:
+            self.plugins.popitem()[1].on_destruct()
         self.completions.clear()
         del self.host.sessions[self.id]
         for callback in self.on_close.copy():

@@ -16,6 +16,7 @@ from pathways_plugin.runtime.machine import Machine
 from pathways_plugin.server import service
 from pathways_plugin.server.session import Host, Limits
 from pathways_plugin.server.transport.listener import Listener
+from pathways_plugin.storage import Roots
 
 _CACHE_MEMORY_BYTES = 2**28
 _CACHE_FOLDER_BYTES = 2**33
@@ -27,11 +28,15 @@ class Options:
     cpu_devices: int | None = None
     preload: Sequence[str] = ()
     cache_dir: pathlib.Path | None = None
+    storage_roots: Sequence[str] = ()
+    allow_python: bool = False
+    private: bool = False  # Embedded in one program.
     limits: Limits = dataclasses.field(default_factory=Limits)
 
 
 def start(listener: Listener, options: Options) -> Host:
     flags.FLAGS.mark_as_parsed()  # Or absl's logging warns that they are not.
+    roots = Roots(options.storage_roots)
     folder = Folder(options.cache_dir, _CACHE_FOLDER_BYTES) if options.cache_dir else None
     try:
         backend = devices.open_backend(options.platform, options.cpu_devices)
@@ -41,7 +46,8 @@ def start(listener: Listener, options: Options) -> Host:
         raise SetupError(f"Cannot start the {wanted} devices: {reason}") from None
     for module in options.preload:
         _preload(module)
-    host = Host(Machine(backend, ProgramCache(_CACHE_MEMORY_BYTES, folder)), options.limits)
+    machine = Machine(backend, ProgramCache(_CACHE_MEMORY_BYTES, folder), roots)
+    host = Host(machine, options.limits, options.allow_python, options.private)
     gc.freeze()  # Or every full collection would walk all of JAX's modules.
     gc.enable()
     listener.start(functools.partial(service.route, host))

@@ -23,6 +23,10 @@ DTYPE_NAMES = {
     34: "float6_e2m3fn", 35: "float6_e3m2fn", 99: "string",
 }  # fmt: skip
 
+_XLA_ABBREVIATIONS = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "s"),
+                      ("complex", "c"), ("bool", "pred"), ("_", ""))  # fmt: skip
+_LAST_SHARED_KIND = 22
+
 _MAX_RANK = 64  # Numpy's.
 _MAX_ELEMENTS = 2**58  # Keeps a size in bytes within XLA's int64.
 _REMEMBERED_SPECS = 4096
@@ -62,6 +66,23 @@ def dtype_with_name(name: str) -> DType:
     raise invalid(f"There is no dtype {name[:40]!r}.")
 
 
+def dtype_with_xla_name(name: str) -> DType:
+    """Such as PRED, S32 or BF16."""
+    for kind, known in DTYPE_NAMES.items():
+        for long, short in _XLA_ABBREVIATIONS:
+            known = known.replace(long, short)
+        if known.upper() == name:
+            return dtype_of_kind(kind)
+    raise invalid(f"XLA has no type {name[:40]!r}.")
+
+
+def dtype_of_primitive(number: int) -> DType:
+    """XLA's numbers are IFRT's up to the 4-bit types, and no newer one comes this way."""
+    if number > _LAST_SHARED_KIND:
+        raise invalid(f"Name XLA's type {number} in `shape.xla_primitive_type_str` instead.")
+    return dtype_of_kind(number)
+
+
 def read_dtype(data: bytes) -> DType:
     return dtype_of_kind(messages.DType.FromString(data).kind)
 
@@ -96,6 +117,8 @@ class SpecReader:
             0 <= device < count for device in devices
         ):  # fmt: skip
             raise invalid(f"Expected distinct devices from 0 to {count - 1}, got {list(devices)}.")
+        if len({self._devices[device].platform for device in devices}) > 1:
+            raise invalid(f"The devices {list(devices)} mix accelerators and CPUs.")
         return devices
 
     def checked_memory_kind(self, kind: str, device: int) -> str:

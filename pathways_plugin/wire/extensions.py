@@ -27,3 +27,19 @@ CALLBACK_STREAM_ID = 2**62
 # the server whether its argument is still alive.
 MEMORY_STATS_REQUEST = "memoryStatsRequest"
 LIVENESS_REQUEST = "livenessRequest"
+
+# Our Orbax handler's programs: check that a folder is shared, take arrays' values as they are now,
+# write those, and read arrays. Their fields are in server/plugins/checkpoints.py.
+CHECK_FOLDER_REQUEST = "checkFolderRequest"
+SNAPSHOT_REQUEST = "snapshotRequest"
+SAVE_REQUEST = "saveRequest"
+RESTORE_REQUEST = "restoreRequest"
+
+# In a colocated function's name, this is followed by JSON with the client's `python` version, its
+# `x64` setting and its import `path`.
+PYTHON_SETTINGS_MARK = " pathways_plugin:"
+
+# The client sends options as JSON, and gets the server's clock in nanoseconds once tracing has
+# begun. It sends an empty message to stop, and gets JSON with each worker's name and starting time,
+# then an XSpace for each.
+PROFILE_METHOD = "/pathways_plugin.Server/Profile"

@@ -57,10 +57,10 @@ def init_response(platform: Platform, session_id: int, extra_attributes: Attribu
         platform_version=platform.version,
         runtime_type="pathways",  # Orbax recognises a single controller by this.
         primary_device_ids=ids,
-        addressable_device_ids=ids,
+        addressable_device_ids=[device.id for device in platform.all_devices],
         client_attributes=attribute_map({**platform.attributes, **extra_attributes}),
     )
-    for device in platform.devices:
+    for device in platform.all_devices:
         first_memory = len(response.memories)
         for kind_id, kind in enumerate(device.memory_kinds):
             text = f"{device.text}:{kind}"

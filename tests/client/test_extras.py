@@ -8,17 +8,8 @@ import numpy as np
 import pytest
 from jax.experimental import pallas as pl
 from oracle import assert_same, split
+from processes import AS_GPU
 
-# A server whose CPUs are called GPUs, which is all that the client's names depend on.
-AS_GPU = """
-    import dataclasses
-    from pathways_plugin.compat import devices
-    def describe(backend, original=devices.describe):
-        platform = original(backend)
-        renamed = tuple(dataclasses.replace(d, platform="cuda") for d in platform.devices)
-        return dataclasses.replace(platform, name="cuda", devices=renamed)
-    devices.describe = describe
-"""
 NAMES = """
     def where(x):
         return "server" if x.device.client.runtime_type.startswith("proxy") else "client"

@@ -32,6 +32,8 @@ ROOTS = {
     "ConcreteSharding": ".xla.ifrt.ConcreteShardingProto",
     "ConcreteEvenSharding": ".xla.ifrt.ConcreteEvenShardingProto",
     "XlaCompileOptions": ".xla.ifrt.XlaCompileOptionsProto",
+    "XlaShape": ".xla.ShapeProto",
+    "CustomCallProgram": ".xla.ifrt.CustomCallProgramProto",
     "OpSharding": ".xla.OpSharding",
     "JaxDebugOptions": ".xla.DebugOptions",
 }

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(not HAS_CUDA, reason="needs an NVIDIA GPU and ja
 
 ON_GPU = {
     "CUDA_VISIBLE_DEVICES": "0",
+    "ENABLE_PATHWAYS_PERSISTENCE": "1",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "XLA_FLAGS": "--xla_gpu_deterministic_ops=true",  # Or the autotuner picks by the clock.
 }
@@ -65,6 +66,32 @@ PROGRAMS = {
         print(jax.jit(lambda x: x + 1, out_shardings=host)(jnp.ones(2)).sharding.memory_kind)
         large = np.arange(2**25, dtype=np.int32)
         print((np.asarray(jax.device_put(large) + 1) == large + 1).all())
+    """,
+    "checkpoints": """
+        import tempfile, orbax.checkpoint as ocp
+        state = {"x": jax.random.normal(jax.random.key(0), (512, 512), jnp.bfloat16)}
+        state["y"] = jax.device_put(state["x"], state["x"].sharding.with_memory_kind("pinned_host"))
+        like = jax.tree.map(ocp.utils.to_shape_dtype_struct, state)
+        with tempfile.TemporaryDirectory() as folder, ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(folder + "/c", state)
+            jax.jit(jnp.negative, donate_argnums=0)(state["x"])
+            checkpointer.wait_until_finished()
+            print(checkpointer.restore(folder + "/c", like))
+    """,
+    "colocated python": """
+        from jax.experimental import colocated_python as cp
+        (cpu,) = cp.colocated_cpu_devices(jax.devices())
+        loaded = cp.colocated_python(lambda x: x + 1)(jax.device_put(jnp.arange(3), cpu))
+        print(cpu.platform, jax.device_put(loaded, jax.devices()[0]) * 2)
+    """,
+    "profile": """
+        import gzip, pathlib, tempfile
+        with tempfile.TemporaryDirectory() as folder:
+            with jax.profiler.trace(folder):
+                jnp.sin(jnp.ones(1024)).block_until_ready()
+            (file,) = pathlib.Path(folder).rglob("*.trace.json.gz")
+            assert b"/device:GPU:0" in gzip.decompress(file.read_bytes())
+        print("it has the GPU's kernels")
     """,
     "out of memory": """
         try:

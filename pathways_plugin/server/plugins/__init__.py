@@ -10,18 +10,28 @@ from pathways_plugin.errors import invalid
 from pathways_plugin.runtime.arrays import Array
 from pathways_plugin.specs import ArraySpec, Attributes
 
-# Takes the handles of the arguments and the client's execution stream. Gives the outputs, and an
-# array that is ready when the work has ended, unless it has already. It must not wait.
-Run = Callable[[list[int], int], tuple[Sequence[Array], Array | None]]
+# The outputs, and the arrays that are ready when the work has ended.
+Outcome = tuple[Sequence[Array], Sequence[Array]]
+# Takes the handles of the arguments and the client's execution stream. It must not wait.
+Run = Callable[[list[int], int], Outcome]
 
 
 @dataclasses.dataclass
 class Plugin:
-    devices: tuple[int, ...] = ()  # The client insists that each argument has this many shards.
-    run: Run = lambda handles, stream: ((), None)
+    # The client insists that each argument has this many shards. With none, it drops our errors.
+    devices: tuple[int, ...] = (0,)
+    run: Run = lambda handles, stream: ((), ())
     figures: Attributes = dataclasses.field(default_factory=dict)  # Its cost analysis.
     donated: tuple[int, ...] | None = ()  # None makes the client ask what is still alive.
+    on_destruct: Callable[[], None] = lambda: None  # Or when the session ends.
     has_run: bool = False
+
+
+@dataclasses.dataclass
+class Snapshot:
+    """Arrays' values in host memory, waiting to be saved."""
+
+    arrays: Sequence[Array]
 
 
 def check_arguments(name: str, arguments: Sequence[Array], wanted: Sequence[ArraySpec]) -> None:

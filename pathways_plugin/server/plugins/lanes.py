@@ -1,9 +1,8 @@
 """The programs that tie a lane's transfers to arrays. See wire/lanes.py."""
 
 from pathways_plugin.errors import StatusError, invalid
-from pathways_plugin.runtime.arrays import Array
 from pathways_plugin.server.lane import Lane
-from pathways_plugin.server.plugins import Plugin
+from pathways_plugin.server.plugins import Outcome, Plugin
 from pathways_plugin.server.plugins.fields import read_array, read_devices
 from pathways_plugin.server.session import Session
 from pathways_plugin.specs import HostArray
@@ -28,13 +27,13 @@ def read(session: Session, fields: Fields) -> Plugin:
     def send(value: HostArray) -> None:
         lane.answer_data(host_data.to_buffer(value), may_lend)
 
-    def run(handles: list[int], stream: int) -> tuple[list[Array], None]:
+    def run(handles: list[int], stream: int) -> Outcome:
         try:
             for array in session.arrays.get(handles):
                 session.stream.fetch(array, send, on_end)
         except StatusError as error:
             lane.answer_error(error)
-        return [], None
+        return [], []
 
     return Plugin(read_devices(session, fields), run)
 
@@ -47,7 +46,7 @@ def upload(session: Session, fields: Fields) -> Plugin:
     if len(places) != len(spec.devices) or set(places) != set(range(count)):
         raise invalid(f"{fields.path}.parts does not give each shard of {spec} a part.")
 
-    def run(handles: list[int], stream: int) -> tuple[list[Array], None]:
+    def run(handles: list[int], stream: int) -> Outcome:
         data = lane.claim_upload()
 
         def parts() -> list[HostArray]:
@@ -55,6 +54,6 @@ def upload(session: Session, fields: Fields) -> Plugin:
             distinct = [whole[index, ...] for index in range(count)]
             return [distinct[place] for place in places]
 
-        return [session.stream.put(spec, [data.job] * count, parts)], None
+        return [session.stream.put(spec, [data.job] * count, parts)], []
 
     return Plugin(spec.devices, run)

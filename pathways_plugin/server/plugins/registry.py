@@ -3,12 +3,24 @@
 from collections.abc import Callable
 
 from pathways_plugin.errors import Code, StatusError
-from pathways_plugin.server.plugins import Plugin, lanes, questions
+from pathways_plugin.server.plugins import Plugin, checkpoints, lanes, profile, questions, reshard
 from pathways_plugin.server.session import Session
 from pathways_plugin.wire import extensions, plugin_text
 from pathways_plugin.wire import lanes as lane_format
 
 PROGRAMS: dict[str, Callable[[Session, plugin_text.Fields], Plugin]] = {
+    # What Orbax and pathwaysutils send to Google's server.
+    "persistenceWriteRequest": checkpoints.write,
+    "persistenceReadRequest": checkpoints.read,
+    "bulkPersistenceWriteRequest": checkpoints.write_bulk,
+    "bulkPersistenceReadRequest": checkpoints.read_bulk,
+    "profileRequest": profile.profile,
+    "reshardRequest": reshard.reshard,
+    # Our client layer's.
+    extensions.CHECK_FOLDER_REQUEST: checkpoints.check_folder,
+    extensions.SNAPSHOT_REQUEST: checkpoints.snapshot,
+    extensions.SAVE_REQUEST: checkpoints.save,
+    extensions.RESTORE_REQUEST: checkpoints.restore,
     extensions.MEMORY_STATS_REQUEST: questions.memory_stats,
     extensions.LIVENESS_REQUEST: questions.liveness,
     lane_format.READ_REQUEST: lanes.read,

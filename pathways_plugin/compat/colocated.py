@@ -1,0 +1,106 @@
+"""The worker's side of `jax.experimental.colocated_python`."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import core
+from jax._src.array import ArrayImpl
+from jax.experimental.colocated_python import func_backend, obj_backend, serialization
+
+from pathways_plugin.errors import invalid
+
+
+class Stores:
+    """JAX keeps objects and pending results by random numbers, which two clients with one seed
+    would share. So each session has its own."""
+
+    def __init__(self) -> None:
+        self.objects, self.results = obj_backend._ObjectStore(), func_backend._ResultStore()
+
+
+# The default serves destructors, which run outside any call.
+_stores = contextvars.ContextVar("stores", default=Stores())  # noqa: B039
+
+
+class _OfThisSession:
+    def __init__(self, store: str) -> None:
+        self._store = store
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(getattr(_stores.get(), self._store), name)
+
+
+@functools.cache
+def install(devices: tuple[Any, ...]) -> None:
+    """Makes pickles name each device by its place in `devices`, as the client does."""
+    numbers = {device: number for number, device in enumerate(devices)}
+    cpus = {number: device for device, number in numbers.items() if device.platform == "cpu"}
+
+    def mesh(mesh: Any) -> Any:
+        ids = np.vectorize(numbers.__getitem__, otypes=[int])(mesh.devices)
+        return serialization._unreduce_mesh, (ids, mesh.axis_names, mesh.axis_types)
+
+    def device_list(devices: Any) -> Any:
+        return serialization._unreduce_device_list, ([numbers[device] for device in devices],)
+
+    def single(sharding: Any) -> Any:
+        arguments = numbers[sharding._device], sharding.memory_kind
+        return serialization._unreduce_single_device_sharding, arguments
+
+    serialization._get_cpu_device_map = lambda: cpus
+    serialization._reduce_mesh = mesh
+    serialization._reduce_device_list = device_list
+    serialization._reduce_single_device_sharding = single
+    obj_backend.SINGLETON_OBJECT_STORE = _OfThisSession("objects")
+    func_backend.SINGLETON_RESULT_STORE = _OfThisSession("results")
+
+
+class Function:
+    """Making one runs the client's code."""
+
+    def __init__(self, pickled: bytes, stores: Stores, x64: bool) -> None:
+        self._stores, self._x64 = stores, x64
+        with self._as_in_the_client():
+            loaded = serialization._deserialize(pickled)
+        self._function: Callable[..., Any] = loaded[0]
+        self._in_tree, self._inputs, _, self._outputs, self._devices = loaded[1:]
+
+    def __call__(self, arguments: Sequence[list[Any]]) -> list[list[Any]]:
+        """Each argument and each result is a list of shards, in the order of its devices."""
+        with self._as_in_the_client(), jax.default_device(self._devices.addressable_device_list[0]):
+            arrays = [  # Unchecked, as jaxlib takes a shard of strings for one of objects.
+                ArrayImpl(
+                    core.ShapedArray(spec.shape, spec.dtype), spec.sharding, shards, True, True
+                )
+                for spec, shards in zip(self._inputs, arguments, strict=True)
+            ]
+            args, kwargs = jax.tree.unflatten(self._in_tree, arrays)
+            results = jax.tree.leaves(self._function(*args, **kwargs))
+            if len(results) != len(self._outputs):
+                raise invalid(f"It returned {len(results)} arrays, not {len(self._outputs)}.")
+            return [_shards(*pair) for pair in zip(results, self._outputs, strict=True)]
+
+    @contextlib.contextmanager
+    def _as_in_the_client(self) -> Iterator[None]:
+        token = _stores.set(self._stores)
+        try:
+            with jax.enable_x64(self._x64):
+                yield
+        finally:
+            _stores.reset(token)
+
+
+def _shards(result: Any, spec: Any) -> list[Any]:
+    if not isinstance(result, jax.Array):
+        raise invalid(f"It returned a {type(result).__name__}, where it has to return jax.Arrays.")
+    if (result.shape, result.dtype) != (spec.shape, spec.dtype):
+        raise invalid(f"It returned {result.dtype}{result.shape}, not {spec.dtype}{spec.shape}.")
+    if not result.sharding.is_equivalent_to(spec.sharding, result.ndim):
+        result = jax.device_put(result, spec.sharding)
+    by_device = {shard.device: shard.data for shard in result.addressable_shards}
+    return [by_device[device] for device in spec.sharding._addressable_device_assignment]

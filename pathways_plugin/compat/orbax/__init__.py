@@ -1,0 +1,1 @@
+"""Every use of Orbax's private API. Importing these modules imports Orbax."""

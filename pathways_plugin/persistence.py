@@ -1,0 +1,19 @@
+"""Makes Orbax save and restore `jax.Array`s on the Pathways workers that hold them."""
+
+import datetime
+
+__all__ = ["register"]
+
+
+def register(timeout: datetime.timedelta | float = datetime.timedelta(hours=1)) -> None:
+    """Does what ENABLE_PATHWAYS_PERSISTENCE=1 does, before or after JAX has started.
+
+    Args:
+        timeout: how long the workers may take over one save or restore. A number is in seconds.
+    """
+    seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < 1e9:
+        raise ValueError(f"timeout is {timeout!r}. Give a positive timedelta or number of seconds.")
+    from pathways_plugin.client import checkpoints
+
+    checkpoints.register(seconds)

@@ -1,0 +1,55 @@
+"""A client's Python function, as a task that runs beside the devices."""
+
+import dataclasses
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from pathways_plugin.errors import Code, StatusError
+from pathways_plugin.runtime.tasks import Workplace
+from pathways_plugin.specs import ArraySpec
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionSource:
+    name: str
+    pickled: bytes
+    outputs: Sequence[ArraySpec]
+    x64: bool
+    import_path: Sequence[str]
+
+
+class Functions:
+    """Those of one session."""
+
+    def __init__(self, devices: Sequence[Any]) -> None:
+        from pathways_plugin.compat import colocated
+
+        colocated.install(tuple(devices))
+        self._function, self._stores = colocated.Function, colocated.Stores()
+
+    def load(self, source: FunctionSource) -> "Function":
+        sys.path += [entry for entry in source.import_path if entry not in sys.path]
+        try:
+            return Function(source, self._function(source.pickled, self._stores, source.x64))
+        except BaseException as error:
+            raise StatusError(
+                Code.FAILED_PRECONDITION,
+                f"The server cannot load the colocated function {source.name}: {error!r}. What it "
+                "imports has to be installed for the server too, in the same version.",
+            ) from None
+
+
+class Function:
+    def __init__(self, source: FunctionSource, call: Any) -> None:
+        self._name, self._outputs, self._call = source.name, source.outputs, call
+
+    def __call__(self, place: Workplace, values: list[Any]) -> list[Any]:
+        try:
+            results = self._call([place.shards.split(value) for value in values])
+        except BaseException as error:  # Even SystemExit has to be answered.
+            told = error.message if isinstance(error, StatusError) else traceback.format_exc()
+            message = f"The colocated function {self._name} failed on the server. {told}"
+            raise StatusError(Code.UNKNOWN, message) from None
+        return [place.shards.join(*pair) for pair in zip(self._outputs, results, strict=True)]

@@ -1,0 +1,30 @@
+"""Work in Python beside the devices, which runs on a thread of its own and may take long."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pathways_plugin.compat.shards import Shards
+from pathways_plugin.storage import Roots
+
+
+@dataclasses.dataclass(frozen=True)
+class Workplace:
+    shards: Shards
+    roots: Roots
+    session_ended: threading.Event
+
+
+# Takes the values of its arguments, and gives those of its outputs.
+Task = Callable[[Workplace, list[Any]], Sequence[Any]]
+
+
+class Done:
+    """The value of a task's completion, which exists only once the task has ended."""
+
+    def is_ready(self) -> bool:
+        return True
+
+    def block_until_ready(self) -> None:
+        pass

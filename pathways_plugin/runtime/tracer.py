@@ -1,0 +1,49 @@
+"""Traces of this process, of which XLA can take one at a time."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from pathways_plugin import traces
+from pathways_plugin.compat import profiler
+from pathways_plugin.errors import Code, StatusError
+
+
+@dataclasses.dataclass(frozen=True)
+class TraceOptions:
+    host_tracer_level: int = 2
+    advanced_configuration: Mapping[str, bool | int | str] = dataclasses.field(default_factory=dict)
+
+
+class Tracer:
+    """Both methods can take seconds."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._owner: object = None
+        self._session: Any = None
+        self._started_ns = 0
+
+    def start(self, owner: object, options: TraceOptions) -> None:
+        with self._lock:
+            if self._owner is not None:
+                raise StatusError(
+                    Code.FAILED_PRECONDITION,
+                    "The server is already being traced, and takes one trace at a time. Try again "
+                    "once that has stopped.",
+                )
+            self._started_ns = time.time_ns()
+            self._session = profiler.start(
+                options.host_tracer_level, options.advanced_configuration
+            )
+            self._owner = owner
+
+    def stop(self, owner: object) -> list[traces.Trace]:
+        """Gives nothing unless `owner` is tracing."""
+        with self._lock:
+            if self._owner is not owner:
+                return []
+            session, self._session, self._owner = self._session, None, None
+            return [traces.Trace(traces.process_name("worker0"), session.stop(), self._started_ns)]

@@ -1,0 +1,77 @@
+"""`jax.experimental.colocated_python`, whose programs are pickled functions."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from pathways_plugin.errors import Code, StatusError, invalid
+from pathways_plugin.runtime.functions import FunctionSource
+from pathways_plugin.server.plugins import Outcome, Plugin, check_arguments
+from pathways_plugin.server.session import Session
+from pathways_plugin.wire import extensions, messages
+from pathways_plugin.wire.plugin_text import Fields
+
+TYPE_NAME = "xla::ifrt::CustomCallProgram"
+_KIND = "jax_colocated_python_v0.0.1"
+
+
+def prepare(session: Session, data: bytes) -> Callable[[], Plugin]:
+    """Checks the program. Gives the function that loads it, which runs the client's code."""
+    host = session.host
+    if not host.allows_python:
+        raise StatusError(
+            Code.PERMISSION_DENIED,
+            "This server does not run its clients' Python, which colocated_python and "
+            "ocp.pathways.register_type_handlers() need. Start it with `pathways serve "
+            "--allow-python`. For checkpoints, ENABLE_PATHWAYS_PERSISTENCE=1 works without it.",
+        )
+    program = messages.CustomCallProgram.FromString(data)
+    if program.type != _KIND:
+        raise StatusError(Code.UNIMPLEMENTED, f"This server cannot run a {program.type[:80]!r}.")
+    name, _, told = program.name.partition(extensions.PYTHON_SETTINGS_MARK)
+    settings = _checked_settings(told)
+    devices = host.specs.checked_devices(program.devices.device_ids)
+    inputs = [host.specs.read_message(spec) for spec in program.input_specs]
+    outputs = [host.specs.read_message(spec) for spec in program.output_specs]
+    source = FunctionSource(
+        name,
+        program.serialized_program_text,
+        outputs,
+        settings.get("x64", bool, False),
+        # Only an embedded server is sure to have the client's files and packages.
+        list(map(str, settings.get("path", list, []))) if host.is_private else [],
+    )
+    functions = session.stream.functions()
+
+    def load() -> Plugin:
+        function = functions.load(source)
+
+        def run(handles: list[int], stream: int) -> Outcome:
+            arguments = session.arrays.get(handles)
+            check_arguments(name, arguments, inputs)
+            for array, spec in zip(arguments, inputs, strict=True):
+                if array.spec.dtype != spec.dtype:
+                    raise invalid(f"{name} takes {spec}, but got {array.spec}.")
+            *results, completion = session.stream.perform(function, arguments, outputs, stream)
+            return results, [completion]
+
+        return Plugin(devices, run, on_destruct=lambda: session.stream.keep_until_idle(function))
+
+    return load
+
+
+def _checked_settings(text: str) -> Any:
+    """A client without our plugin tells us nothing."""
+    try:
+        settings = Fields("settings", json.loads(text or "{}"))
+    except ValueError as error:
+        raise invalid(f"The colocated function's settings are not JSON: {error}") from None
+    ours = f"{sys.version_info.major}.{sys.version_info.minor}"
+    if (theirs := settings.get("python", str, ours)) != ours:
+        raise StatusError(
+            Code.FAILED_PRECONDITION,
+            f"A colocated function from Python {theirs[:20]} cannot run on this server's Python "
+            f"{ours}. Use the same version on both sides.",
+        )
+    return settings

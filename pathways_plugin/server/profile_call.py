@@ -1,0 +1,74 @@
+"""The call that traces the workers for as long as it is open. See wire/extensions.py."""
+
+import concurrent.futures
+import json
+import time
+from collections.abc import Callable
+
+from pathways_plugin.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.runtime.tracer import TraceOptions
+from pathways_plugin.server.session import Host
+from pathways_plugin.server.transport.call import Call, Handler
+from pathways_plugin.wire import framing
+from pathways_plugin.wire.plugin_text import Fields
+
+_MAX_OPTIONS_BYTES = 2**16
+
+
+class ProfileCall(Handler):
+    def __init__(self, host: Host, call: Call) -> None:
+        self._host, self._call = host, call
+        self._reader = framing.MessageReader(self._take, _MAX_OPTIONS_BYTES)
+        self._in_order = concurrent.futures.ThreadPoolExecutor(1, "profile")
+        self._messages = 0
+
+    def on_data(self, data: bytes) -> None:
+        self._reader.feed(data)
+
+    def on_end(self) -> None:
+        self._later(self._call.finish)
+
+    def on_close(self) -> None:
+        self._later(lambda: self._host.machine.tracer.stop(self))
+        self._in_order.shutdown(wait=False)
+
+    def _take(self, message: bytes) -> None:
+        self._messages += 1
+        if self._messages == 1:
+            options = self._read_options(message)
+            self._later(lambda: self._start(options))
+        elif self._messages == 2:
+            self._later(self._stop)
+        else:
+            raise invalid("This method takes two messages.")
+
+    def _read_options(self, message: bytes) -> TraceOptions:
+        try:
+            fields = Fields("options", json.loads(message))
+        except (ValueError, RecursionError) as error:
+            raise invalid(f"The trace's options are not JSON: {error}") from None
+        session = self._host.sessions.get(fields.get("session", int, 0))
+        if session and session.is_tracing:
+            raise StatusError(Code.ALREADY_EXISTS, "This session is tracing the workers already.")
+        level, advanced = fields.get("host_tracer_level", int, 2), "advanced_configuration"
+        return TraceOptions(level, fields.get(advanced, dict, {}))
+
+    def _start(self, options: TraceOptions) -> None:
+        self._host.machine.tracer.start(self, options)
+        self._call.send(b"%d" % time.time_ns())
+
+    def _stop(self) -> None:
+        traces = self._host.machine.tracer.stop(self)
+        self._call.send(json.dumps({trace.name: trace.started_ns for trace in traces}).encode())
+        for trace in traces:
+            self._call.send(trace.xspace)
+        self._call.finish()
+
+    def _later(self, step: Callable[[], object]) -> None:
+        def work() -> None:
+            try:
+                step()
+            except Exception as error:
+                self._call.finish(as_status(error))
+
+        self._in_order.submit(work)

@@ -1,0 +1,106 @@
+"""Orbax, unmodified, with the workers reading and writing."""
+
+import pathlib
+import re
+
+import pytest
+from processes import AS_GPU, REPOSITORY
+
+FORMATS = pathlib.Path(__file__).with_name("checkpoint_formats.py")
+ON = {"ENABLE_PATHWAYS_PERSISTENCE": 1}
+
+ROUND_TRIP = """
+import orbax.checkpoint as ocp
+from orbax.checkpoint import v1
+def round_trip(name, **options):
+    state, path = {"x": sharded(np.arange(8.0))}, os.path.abspath(name)
+    checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options))
+    checkpointer.save(path, state)
+    arguments = ocp.checkpoint_utils.construct_restore_args(state)
+    assert checkpointer.restore(path, restore_args=arguments)["x"].tolist() == list(range(8))
+def choose_googles():
+    from orbax.checkpoint._src.serialization import cloud_pathways_array_handler as google
+    handler = google.CloudPathwaysArrayHandler()
+    ocp.type_handlers.register_type_handler(jax.Array, handler, override=True)
+def save_with_v1():
+    v1.save_pytree(os.path.abspath("v1"), [jnp.ones(2)])
+def handler():
+    return type(ocp.type_handlers.get_type_handler(jax.Array)).__name__
+"""
+
+
+def written_by_workers(folder):
+    return sorted({path.parent.name for path in folder.rglob("ocdbt.process_worker0")})
+
+
+def test_stock_orbax_reads_ours_and_we_read_theirs(launch, server, tmp_path):
+    plain = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": 4}
+    theirs = launch.script(FORMATS, "save", tmp_path / "theirs", **plain)
+    launch.script(FORMATS, "save", tmp_path / "ours", target=server.target, **ON).succeeds()
+    theirs.succeeds()
+    assert written_by_workers(tmp_path / "ours") == [
+        *("cast", "default", "ocdbt1-zarr2", "ocdbt1-zarr3", "state")
+    ]
+    stock = launch.script(FORMATS, "check", tmp_path / "ours", **plain)
+    ours = launch.script(FORMATS, "check", tmp_path / "theirs", target=server.target, **ON)
+    assert stock.succeeds().stdout == ours.succeeds().stdout == "done\n"
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "jax.devices(); import pathwaysutils; pathwaysutils.initialize()",
+        "import pathwaysutils; pathwaysutils.initialize()",
+    ],
+)
+def test_the_variable_is_enough_and_wins_over_pathwaysutils(launch, server, tmp_path, start):
+    code = f"{start}\n{ROUND_TRIP}\nround_trip('v0'); save_with_v1()"
+    launch.program(code, target=server.target, **ON).succeeds()
+    assert written_by_workers(tmp_path) == ["state", "v0"]
+
+
+def test_each_handler_that_a_program_can_choose(launch, tmp_path):
+    code = """
+import pathways_plugin
+round_trip("through the client")
+print(handler())
+choose_googles()
+round_trip("google", use_ocdbt=False)
+print(handler())
+ocp.pathways.register_type_handlers()
+round_trip("colocated")
+print(ocp.type_handlers.get_type_handler(jax.Array).dispatcher.name())
+pathways_plugin.persistence.register(timeout=60)
+round_trip("ours"); save_with_v1()
+"""
+    server = launch.server("--cpu-devices", 2, "--allow-python", setup=AS_GPU)
+    printed = launch.program(ROUND_TRIP + code, target=server.target).succeeds().stdout
+    assert printed.split() == ["ArrayHandler", "CloudPathwaysArrayHandler", "colocated_python"]
+    assert written_by_workers(tmp_path) == ["ours", "state"]
+
+
+def test_the_variable_yields_to_a_handler_that_was_registered_by_hand(launch, server):
+    code = """
+choose_googles()
+round_trip("google", use_ocdbt=False)
+assert handler() == "CloudPathwaysArrayHandler"
+"""
+    launch.program(ROUND_TRIP + code, target=server.target, **ON).succeeds()
+
+
+def test_a_bad_value_of_the_variable_is_named(launch):
+    program = launch.program("jax.devices()", ENABLE_PATHWAYS_PERSISTENCE="yes").fails()
+    assert "ENABLE_PATHWAYS_PERSISTENCE is 'yes'. Set it to 1 or 0" in program.stderr
+
+
+@pytest.mark.slow
+def test_the_training_example_resumes_with_the_same_losses(launch, server, tmp_path):
+    example, settings = REPOSITORY / "examples" / "train.py", {"target": server.target, **ON}
+    whole = launch.script(example, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=4)
+    first = launch.script(example, "--checkpoints", "run", "--epochs", 4, **settings).succeeds()
+    rest = launch.script(example, "--checkpoints", "run", "--profile", "trace", **settings)
+    losses = [re.findall("epoch.*", run.succeeds().stdout) for run in (whole, rest)]
+    assert re.findall("epoch.*", first.stdout) + losses[1] == losses[0]
+    assert len(losses[1]) == 6
+    assert written_by_workers(tmp_path / "run") == ["default"]
+    assert len(list(tmp_path.glob("trace/plugins/profile/*/*.xplane.pb"))) == 2

@@ -1,0 +1,69 @@
+"""Logs for Google Cloud Logging."""
+
+import datetime
+import http.server
+import json
+import threading
+
+from processes import wait_until
+
+# The library asks a metadata server where it runs, by a name that no variable changes.
+NOWHERE = {"http_proxy": "http://127.0.0.1:9", "no_proxy": "127.0.0.1", "PATHWAYS_CLOUD_LOGGING": 1}
+
+
+def test_server_logs_as_json_lines(launch):
+    server = launch.server("--log-format", "json")
+    launch.program("jax.devices()", target=server.target).succeeds()
+    wait_until(lambda: "ended" in server.stderr)
+    refused = launch.pathways("serve", "--log-format", "json", "--listen", 'a"\nb').fails()
+    lines = [json.loads(line) for line in (server.stderr + refused.stderr).splitlines()]
+    assert [line["severity"] for line in lines] == ["INFO", "INFO", "INFO", "ERROR"]
+    assert lines[1]["message"].startswith("Session 1 began")
+    assert all(datetime.datetime.fromisoformat(line["time"]).tzinfo for line in lines)
+
+
+def test_missing_credentials_give_one_warning(launch, server, tmp_path):
+    code = """
+        import logging, threading
+        jax.devices()
+        logging.basicConfig(format="mine: %(message)s")
+        logging.warning("hello")
+        [thread.join() for thread in threading.enumerate() if "cloud" in thread.name]
+    """
+    program = launch.program(code, target=server.target, HOME=tmp_path, **NOWHERE).succeeds()
+    assert program.stderr.count("PATHWAYS_CLOUD_LOGGING is set, but logs stay here") == 1
+    assert "mine: hello" in program.stderr
+
+
+def test_the_clients_logs_are_sent_when_asked(launch, server):
+    entries = []
+
+    class Service(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            entries.extend(
+                json.loads(self.rfile.read(int(self.headers["Content-Length"])))["entries"]
+            )
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"{}")
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Service) as service:
+        threading.Thread(target=service.serve_forever).start()
+        code = f"""
+            import functools, logging
+            from google.auth.credentials import AnonymousCredentials
+            from google.cloud import logging as cloud
+            cloud.Client = functools.partial(
+                cloud.Client, project="p", credentials=AnonymousCredentials(), _use_grpc=False,
+                client_options={{"api_endpoint": "http://127.0.0.1:{service.server_port}"}},
+            )
+            jax.devices()
+            logging.getLogger("mine").error("step %d", 7)
+            input()
+        """
+        try:
+            launch.program(code, target=server.target, **NOWHERE)
+            (entry,) = wait_until(lambda: [e for e in entries if "step 7" in str(e)])
+        finally:
+            service.shutdown()
+    assert entry["severity"] == 500  # ERROR
