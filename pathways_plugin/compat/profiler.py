@@ -1,5 +1,6 @@
 """XLA's profiler."""
 
+import functools
 import gzip
 import json
 import pathlib
@@ -16,6 +17,12 @@ is_tracing = _profiler.TraceMe.is_enabled
 
 def start(host_tracer_level: int, advanced_configuration: Mapping[str, Any]) -> Any:
     """Its `stop` gives a serialised XSpace."""
+    if not hasattr(_profiler, "export_to_xprof"):
+        _exporter()
+    return _session(host_tracer_level, advanced_configuration)
+
+
+def _session(host_tracer_level: int, advanced_configuration: Mapping[str, Any]) -> Any:
     options = _profiler.ProfileOptions()
     options.python_tracer_level = 0  # It would slow the server down, and show only our own code.
     options.host_tracer_level = host_tracer_level
@@ -24,18 +31,21 @@ def start(host_tracer_level: int, advanced_configuration: Mapping[str, Any]) -> 
 
 
 def timeline(xspace: bytes) -> dict[str, Any]:
-    """In Chrome's format. jaxlib converts only as it exports, which only a session can do."""
-    options = _profiler.ProfileOptions()
-    options.python_tracer_level = options.host_tracer_level = 0
+    """In Chrome's format. jaxlib converts only as it exports."""
     with tempfile.TemporaryDirectory() as folder:
         if hasattr(_profiler, "export_to_xprof"):
-            _export(_profile_data.ProfileData.from_serialized_xspace(xspace), folder)
+            _profiler.export_to_xprof(
+                _profile_data.ProfileData.from_serialized_xspace(xspace), folder
+            )
         else:
-            exporter = _profiler.ProfilerSession(options)
-            exporter.stop()
-            exporter.export(xspace, folder)
+            _exporter().export(xspace, folder)
         (file,) = pathlib.Path(folder).rglob("*.trace.json.gz")
         return dict(json.loads(gzip.decompress(file.read_bytes()).decode(errors="replace")))
 
 
-_export: Any = getattr(_profiler, "export_to_xprof", None)  # Newer than jax 0.10.
+@functools.cache
+def _exporter() -> Any:
+    """In jaxlib 0.10 only a session can export, and none can be made during a trace."""
+    session = _session(0, {})
+    session.stop()
+    return session
