@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pathlib
+import secrets
 import signal
 import subprocess
 import sys
@@ -11,10 +12,12 @@ import sys
 HERE = pathlib.Path(__file__).parent
 DEVICES = 4
 PLAIN = ""  # As JAX_PLATFORMS: whatever JAX picks, which is what our servers pick too.
+TOKEN = secrets.token_hex()
 
 
-def environment(platform, target=""):
+def environment(platform, target="", share=1):
     settings = {"JAX_PLATFORMS": platform, "JAX_BACKEND_TARGET": target}
+    settings |= {"PATHWAYS_TOKEN": TOKEN, "PATHWAYS_SHARE": str(share)}
     sharing = {"JAX_NUM_CPU_DEVICES": str(DEVICES), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     return {**os.environ, **settings, **sharing}
 
@@ -40,19 +43,25 @@ def server(*program):
 class Driver:
     """Stopped between its turns, so that an idle client's threads cost the others nothing."""
 
-    def __init__(self, name, platform, target=""):
+    def __init__(self, name, *settings):
         self.name = name
         self._process = subprocess.Popen(
             [sys.executable, HERE / "driver.py", name],
-            env=environment(platform, target),
+            env=environment(*settings),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         )
 
     def measure(self, workload, arguments, count):
+        self.begin(workload, arguments, count)
+        return self.result()
+
+    def begin(self, workload, arguments, count):
         self._process.send_signal(signal.SIGCONT)
         print(json.dumps([workload, arguments, count]), file=self._process.stdin, flush=True)
+
+    def result(self):
         seconds = float(self._process.stdout.readline())
         if self.name != "ray":  # Ray takes a stopped process for a dead one.
             self._process.send_signal(signal.SIGSTOP)

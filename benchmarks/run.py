@@ -136,6 +136,27 @@ class Benchmark:
         extra = (seconds["20 ms"] - seconds["tcp"]) / ROUND_TRIP_SECONDS
         verdict("round trips more", [extra], at_most=3)
 
+    def sharing(self):
+        print("Two busy clients, with weights 1 and 4 and steps of 6 and 3 ms")
+        with server() as shared, contextlib.ExitStack() as stack:
+            clients = {}
+            for share, milliseconds in ((1, 6), (4, 3)):
+                driver = Driver(f"share {share}", "proxy", shared.target, share)
+                clients[stack.enter_context(contextlib.closing(driver))] = self._size_step(
+                    milliseconds
+                )
+            portions = []
+            for _ in range(ROUNDS):
+                alone = [driver.measure("Busy", step, 2) for driver, step in clients.items()]
+                for driver, step in clients.items():
+                    driver.begin("Busy", step, 6)
+                together = [driver.result() for driver in clients]
+                portions.append([a / b for a, b in zip(alone, together, strict=True)])
+        print("  of its rate alone: " + ", ".join(f"{a:.2f} + {b:.2f}" for a, b in portions))
+        ratio = statistics.median(heavy / light for light, heavy in portions)
+        verdict(f"% by which {ratio:.2f} misses 4", [abs(ratio / 4 - 1) * 100], at_most=15)
+        verdict("total, times one client's", [statistics.median(map(sum, portions))], at_least=1)
+
     def start(self):
         print("From a process's start to its first result")
         settings = {"plain": [PLAIN], "embedded": ["proxy"], "tcp": ["proxy", self.server.target]}
@@ -237,6 +258,7 @@ def main():
         "transfers",
         "decode",
         "latency",
+        "sharing",
         "start",
         "memory",
         "checkpoints",

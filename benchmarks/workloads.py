@@ -50,6 +50,25 @@ class Step(Chain):
         self.function, self.state = lambda x: compiled(x, weights), weights
 
 
+class Busy(Step):
+    """Keeps steps queued for `count` seconds, and reads a result now and then."""
+
+    def run_for(self, seconds):
+        start, steps, earlier = time.perf_counter(), 0, self.state
+        while time.perf_counter() - start < seconds:
+            earlier, waited_for = self.state, earlier
+            for _ in range(5):
+                self.step()
+            waited_for.block_until_ready()
+            steps += 5
+        self.finish()
+        return (time.perf_counter() - start) / steps
+
+    @staticmethod
+    def measure(remote, count):
+        return remote.fetch("run_for", count)
+
+
 class Leaves(Chain):
     def __init__(self, leaves):
         rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))

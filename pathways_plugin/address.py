@@ -5,12 +5,20 @@ import ipaddress
 import os
 import re
 import urllib.parse
+from collections.abc import Callable
 
 from pathways_plugin.errors import SetupError
+
+_Refuse = Callable[[str], SetupError]
 
 _FORMS = "host:port, grpc://host:port, [::1]:port or grpc://unix:/path"
 _HOST_AND_PORT = re.compile(
     r"(?:\[([0-9a-f:.]+(?:%\w+)?)\]|([\w.-]+)):([0-9]{1,5})", re.ASCII | re.I
+)
+_TARGET_FORMS = _FORMS.replace(" or", ", grpcs://host:port, ssh://[user@]host[:port] or")
+# Nothing that ssh, or a ProxyCommand in its configuration, could take for an option or for shell.
+_SSH_DESTINATION = re.compile(
+    r"(?:(\w[\w.@+-]*)@)?(?:\[([0-9a-f:.]+)\]|(\w[\w.+-]*))(?::([0-9]{1,5}))?", re.ASCII | re.I
 )
 MAX_SOCKET_PATH_BYTES = 103  # macOS's limit; Linux allows 107.
 
@@ -40,19 +48,59 @@ class UnixAddress:
         return f"unix:{urllib.parse.quote(os.fsencode(self.path))}"  # gRPC reads it as a URI.
 
 
+@dataclasses.dataclass(frozen=True)
+class TlsTarget:
+    address: TcpAddress
+
+    def __str__(self) -> str:
+        return f"grpcs://{self.address}"
+
+
+@dataclasses.dataclass(frozen=True)
+class SshTarget:
+    user: str | None
+    host: str
+    port: int | None
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        user, port = f"{self.user}@" if self.user else "", f":{self.port}" if self.port else ""
+        return f"ssh://{user}{host}{port}"
+
+
 Address = TcpAddress | UnixAddress
+Target = Address | TlsTarget | SshTarget
 
 
 def url(address: Address) -> str:
     return f"grpc://{address}"
 
 
-def parse(text: str, setting: str, allow_any_port: bool = False) -> Address:
+def parse_target(text: str, setting: str) -> Target:
     """`setting` names where the text came from, for errors."""
+    refuse = _refusal(text, setting, _TARGET_FORMS)
+    scheme, _, rest = text.strip().partition("://")
+    if scheme.lower() == "grpcs":
+        return TlsTarget(_host_and_port(rest.rstrip("/"), refuse, lowest_port=1))
+    if scheme.lower() != "ssh":
+        return _address(text, refuse, lowest_port=1)
+    if not (match := _SSH_DESTINATION.fullmatch(rest.rstrip("/"))):
+        raise refuse("which is not a plain user, host and port")
+    if match[4] and not 1 <= int(match[4]) <= 65535:
+        raise refuse(f"but there is no port {match[4]}")
+    return SshTarget(match[1], match[2] or match[3], int(match[4]) if match[4] else None)
 
-    def refuse(problem: str) -> SetupError:
-        return SetupError(f"{setting} is {text!r}, {problem}. Write it as {_FORMS}.")
 
+def parse_listening(text: str, setting: str) -> Address:
+    return _address(text, _refusal(text, setting, _FORMS), lowest_port=0)
+
+
+def _refusal(text: str, setting: str, forms: str) -> _Refuse:
+    shown = re.sub("(?<=//).*@", "...@", text)  # It might be a password or a token.
+    return lambda problem: SetupError(f"{setting} is {shown!r}, {problem}. Write it as {forms}.")
+
+
+def _address(text: str, refuse: _Refuse, lowest_port: int) -> Address:
     rest = text.strip()
     scheme, separator, tail = rest.partition("://")
     if separator and scheme.lower() == "grpc":
@@ -69,13 +117,16 @@ def parse(text: str, setting: str, allow_any_port: bool = False) -> Address:
         if len(os.fsencode(os.path.abspath(path))) > MAX_SOCKET_PATH_BYTES:
             raise refuse(f"but a socket's path can have only {MAX_SOCKET_PATH_BYTES} bytes")
         return UnixAddress(os.path.abspath(path))
+    return _host_and_port(rest.removeprefix("dns:///"), refuse, lowest_port)
 
-    match = _HOST_AND_PORT.fullmatch(rest.removeprefix("dns:///"))
+
+def _host_and_port(rest: str, refuse: _Refuse, lowest_port: int) -> TcpAddress:
+    match = _HOST_AND_PORT.fullmatch(rest)
     if not match:
         if rest.count(":") > 1 and "[" not in rest:
             raise refuse("but an IPv6 address needs brackets around it")
         raise refuse("which is not a host and a port")
     port = int(match[3])
-    if not (0 if allow_any_port else 1) <= port <= 65535:
+    if not lowest_port <= port <= 65535:
         raise refuse(f"but there is no port {port}")
     return TcpAddress((match[1] or match[2]).lower(), port)

@@ -3,11 +3,17 @@
 import dataclasses
 import math
 import os
+import pathlib
 import re
 
 from pathways_plugin.errors import SetupError
 
 CONNECTION_TIMEOUT = "PATHWAYS_PROXY_CONNECTION_TIMEOUT_SECS"
+LINK_TIMEOUT = "PATHWAYS_LINK_TIMEOUT_SECS"
+TOKEN = "PATHWAYS_TOKEN"
+CA_FILE = "PATHWAYS_CA_FILE"
+SSH_COMMAND = "PATHWAYS_SSH_COMMAND"
+SHARE = "PATHWAYS_SHARE"
 PRELOAD = "PATHWAYS_PRELOAD"
 TARGET = "JAX_BACKEND_TARGET"
 INSECURE = "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"
@@ -20,22 +26,57 @@ PROFILING_HOST = "PATHWAYS_PROFILING_SERVER_HOST"
 PROFILING_BUCKETS = "PATHWAYS_PROFILING_ALLOWED_GCS_BUCKETS"
 
 _DEFAULT_CONNECTION_TIMEOUT = 120.0  # jaxlib's own.
+# TCP doubles its pause between attempts, so it notices the end of a 30 s outage by about 60 s.
+DEFAULT_LINK_TIMEOUT = 90
+LINK_TIMEOUTS = 3, 86400
+SHARES = 0.01, 100
 
 # These decide which devices an embedded server has, and how it compiles for them.
 _DEVICE_VARIABLES = ("XLA_FLAGS", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", PRELOAD)
 
 
 def connection_timeout() -> float:
-    text = os.environ.get(CONNECTION_TIMEOUT, "").strip()
+    return _number(CONNECTION_TIMEOUT, _DEFAULT_CONNECTION_TIMEOUT, 0.001, 10**6, "of seconds ")
+
+
+def link_timeout() -> float:
+    return _number(LINK_TIMEOUT, DEFAULT_LINK_TIMEOUT, *LINK_TIMEOUTS, "of seconds ")
+
+
+def share() -> float:
+    return _number(SHARE, 1, *SHARES, "")
+
+
+def _number(name: str, default: float, lowest: float, highest: float, unit: str) -> float:
+    text = os.environ.get(name, "").strip()
     try:
-        seconds = float(text or _DEFAULT_CONNECTION_TIMEOUT)
+        number = float(text or default)
     except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 10**6:
+        number = math.nan
+    if not lowest <= number <= highest:
         raise SetupError(
-            f"{CONNECTION_TIMEOUT} is {text!r}. Set it to a positive number of seconds, such as 30."
+            f"{name} is {text!r}. Set it to a number {unit}from {lowest} to {highest}."
         )
-    return seconds
+    return number
+
+
+def token() -> str:
+    return os.environ.get(TOKEN, "").strip()
+
+
+def ca_file() -> str:
+    return os.path.expanduser(os.environ.get(CA_FILE, "").strip())
+
+
+def ssh_command() -> str:
+    return os.environ.get(SSH_COMMAND, "").strip() or "pathways"
+
+
+def state_folder() -> pathlib.Path:
+    base = os.environ.get("XDG_STATE_HOME", "")
+    return pathlib.Path(
+        base if os.path.isabs(base) else os.path.expanduser("~/.local/state"), "pathways"
+    )
 
 
 def target(configured: str) -> str:

@@ -18,6 +18,15 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_state(tmp_path_factory):
+    """Servers keep their tokens there, for clients to find."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.delenv("PATHWAYS_TOKEN", raising=False)
+        yield
+
+
 @pytest.fixture
 def launch(tmp_path):
     with contextlib.closing(Launcher(tmp_path)) as launcher:

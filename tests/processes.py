@@ -1,5 +1,6 @@
 """Real servers and real client programs, as processes that end with the test that started them."""
 
+import contextlib
 import json
 import os
 import pathlib
@@ -13,7 +14,9 @@ import time
 
 import grpc
 import psutil
+import pytest
 
+from pathways_plugin import address, credentials
 from pathways_plugin.wire import extensions, messages
 
 REPOSITORY = pathlib.Path(__file__).parent.parent
@@ -72,6 +75,13 @@ def is_gone(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+@contextlib.contextmanager
+def refused(code, text):
+    with pytest.raises(grpc.RpcError) as caught:
+        yield
+    assert (caught.value.code().name, text in caught.value.details()) == (code, True), caught.value
 
 
 class Process:
@@ -135,7 +145,13 @@ class Server(Process):
     def wait_until_ready(self):
         name, _, self.target = self.read_line().partition("=")
         assert name == "JAX_BACKEND_TARGET"
-        self.address = self.target.removeprefix("grpc://")
+        self.address = self.target.partition("://")[2]
+        listener = address.parse_target(self.address, "")
+        self.found = (
+            credentials.find(listener) if hasattr(listener, "port") else credentials.Found()
+        )
+        self.token = self.found.token
+        self.bearer = [("authorization", f"Bearer {self.token}")] if self.token else []
         return self
 
     def wait(self):
@@ -144,11 +160,16 @@ class Server(Process):
 
     def channel(self):
         options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+        if certificate := self.found.certificate_file:
+            trust = grpc.ssl_channel_credentials(pathlib.Path(certificate).read_bytes())
+            return grpc.secure_channel(self.address, trust, options)
         return grpc.insecure_channel(self.address, options)
 
     def status(self):
         with self.channel() as channel:
-            reply = channel.unary_unary(extensions.STATUS_METHOD)(b"", timeout=PATIENCE_SECONDS)
+            reply = channel.unary_unary(extensions.STATUS_METHOD)(
+                b"", PATIENCE_SECONDS, self.bearer
+            )
         return json.loads(messages.StatusReport.FromString(reply).json)
 
     def memory(self):
@@ -167,11 +188,11 @@ class Launcher:
     def pathways(self, *arguments, **variables):
         return self.command(*PATHWAYS, *arguments, **variables)
 
-    def server(self, *arguments, listen="127.0.0.1:0", setup="", **variables):
+    def server(self, *arguments, listen="127.0.0.1:0", setup="", under=(), **variables):
         """`setup` is Python that runs in the server's process first."""
         main = f"{_END_WITH_STDIN}\n{textwrap.dedent(setup)}\nimport pathways_plugin.__main__"
         command = [sys.executable, "-P", "-c", main, "serve", "--listen", listen, *arguments]
-        return self.command(*command, kind=Server, **variables).wait_until_ready()
+        return self.command(*under, *command, kind=Server, **variables).wait_until_ready()
 
     def script(self, path, *arguments, target=None, under=(), **variables):
         variables = {"JAX_PLATFORMS": "proxy", "JAX_BACKEND_TARGET": target, **variables}

@@ -19,6 +19,11 @@ def request(op_id, kind, context=0, **fields):
     return messages.Request(request_metadata=metadata, **{f"{kind}_request": fields})
 
 
+def session_metadata(token):
+    data = {"attributes": {"token": {"string_value": token.encode()}}}
+    return messages.SessionMetadata(version=VERSION, initialization_data=data).SerializeToString()
+
+
 def spec(shape, devices=(0,), dtype=FLOAT, tiling=b"", memory_kind="device"):
     """The three fields that describe an array."""
     described = ArraySpec(dtype, shape, shape, devices, memory_kind, tiling)

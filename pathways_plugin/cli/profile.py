@@ -11,19 +11,20 @@ from pathways_plugin.errors import SetupError, StatusError
 
 
 def run(arguments: argparse.Namespace) -> None:
-    server, location = targets.named_in(arguments), arguments.out
-    try:
-        if storage.is_url(location):
-            location = storage.resolve(location)
-        else:  # Now, so that a bad folder does not cost the trace.
-            location = os.path.abspath(os.path.expanduser(location))
-            os.makedirs(location, exist_ok=True)
-        workers = WorkerTraces(server, {})
-        time.sleep(arguments.seconds)
-        folder = traces.run_folder(location, "")
-        traces.write_run(folder, workers.stop())
-    except StatusError as error:
-        raise SetupError(f"Cannot profile the server at {server}: {error.message}") from None
-    except (OSError, ValueError) as error:
-        raise SetupError(storage.failure(f"write to {location!r}", error).message) from None
+    location = arguments.out
+    with targets.named_in(arguments) as server:
+        try:
+            if storage.is_url(location):
+                location = storage.resolve(location)
+            else:  # Now, so that a bad folder does not cost the trace.
+                location = os.path.abspath(os.path.expanduser(location))
+                os.makedirs(location, exist_ok=True)
+            workers = WorkerTraces(server, {})
+            time.sleep(arguments.seconds)
+            folder = traces.run_folder(location, "")
+            traces.write_run(folder, workers.stop())
+        except StatusError as error:
+            raise SetupError(f"Cannot profile the server at {server}: {error.message}") from None
+        except (OSError, ValueError) as error:
+            raise SetupError(storage.failure(f"write to {location!r}", error).message) from None
     print(folder)

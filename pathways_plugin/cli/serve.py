@@ -1,68 +1,76 @@
 """`pathways serve`"""
 
 import argparse
-import faulthandler
-import os
-import signal
+import contextlib
+import dataclasses
 import sys
 from typing import NoReturn
 
 from absl import logging
 
 from pathways_plugin import address, config
+from pathways_plugin.address import TcpAddress
+from pathways_plugin.cli.security import Security
+from pathways_plugin.cli.shutdown import Shutdown
 from pathways_plugin.errors import SetupError
 from pathways_plugin.server import logs
+from pathways_plugin.server.limits import Limits
 from pathways_plugin.server.transport.listener import Listener
+from pathways_plugin.wire import extensions
 
 
-def run(arguments: argparse.Namespace) -> NoReturn:
-    logs.to_stderr(as_json := arguments.log_format == "json")
+def run(flags: argparse.Namespace) -> NoReturn:
+    logs.to_stderr(as_json := flags.log_format == "json", "WARNING" if flags.attached else "INFO")
     try:
-        _serve(arguments)
+        with contextlib.ExitStack() as on_exit:
+            _serve(flags, on_exit)
     except SetupError as error:
         if not as_json:
             raise
         logging.error("%s", error)
-        sys.exit(1)
+    sys.exit(1)
 
 
-def _serve(arguments: argparse.Namespace) -> NoReturn:
-    listener = Listener(address.parse(arguments.listen, "--listen", allow_any_port=True))
+def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn:
+    shutdown = Shutdown(on_exit)
+    listen = address.parse_listening(flags.listen, "--listen")
+    security = Security(flags, listen)
+    if flags.attached:
+        shutdown.attach(listen, flags.link_timeout)
+    listener = Listener(listen, flags.link_timeout, security.tls("h2"))
+    on_exit.callback(listener.close)
+    tcp = listener.address if isinstance(listener.address, TcpAddress) else None
+    metrics = None
+    if flags.metrics_port is not None:
+        from pathways_plugin.server.metrics import MetricsServer
 
-    def stop(number: int, frame: object) -> NoReturn:
-        listener.close()
-        sys.stdout.flush()
-        os._exit(0)  # A normal exit would wait for whatever XLA is compiling or running.
+        at = TcpAddress(tcp.host if tcp else "127.0.0.1", flags.metrics_port)
+        metrics = MetricsServer(at, security.tls("http/1.1"))
+        tcp = tcp or metrics.address
+    if tcp:
+        security.publish(tcp, on_exit)
+    listener.listen()  # Only now, so that a client which gets through finds the token.
 
-    faulthandler.enable()
-    signal.signal(signal.SIGTERM, stop)
-    signal.signal(signal.SIGINT, stop)
-    try:
-        from pathways_plugin.server import startup
+    from pathways_plugin.server import startup
 
-        options = startup.Options(
-            platform=arguments.platform,
-            cpu_devices=arguments.cpu_devices,
-            preload=[*config.preloaded_modules(), *arguments.preload],
-            cache_dir=arguments.cache_dir and arguments.cache_dir.expanduser(),
-            storage_roots=arguments.storage_root,
-            allow_python=arguments.allow_python,
-        )
-        platform = startup.start(listener, options).machine.platform
-    except BaseException:
-        listener.close()
-        raise
+    options = startup.Options(
+        platform=flags.platform,
+        cpu_devices=flags.cpu_devices,
+        preload=[*config.preloaded_modules(), *flags.preload],
+        cache_dir=flags.cache_dir,
+        storage_roots=flags.storage_root,
+        allow_python=flags.allow_python,
+        token=security.token,
+        limits=Limits(**{f.name: getattr(flags, f.name) for f in dataclasses.fields(Limits)}),
+    )
+    host = startup.start(listener, options)
+    if metrics:
+        metrics.start(host, security.tcp_token)
+        logging.info("Serving metrics at %s", metrics.url)
+    platform = host.machine.platform
     logging.info(
         "Serving %d %s devices on %s.", len(platform.devices), platform.name, listener.address
     )
-    print(f"{config.TARGET}={address.url(listener.address)}", flush=True)
-    _wait_for_signal()
-
-
-def _wait_for_signal() -> NoReturn:
-    """Python runs handlers in the main thread, which a signal to another thread does not wake."""
-    wakeups, writer = os.pipe()
-    os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer)
-    while True:
-        os.read(wakeups, 1)
+    target = f"{config.TARGET}={security.target(listener.address)}"
+    print(extensions.ATTACHED_LINE if flags.attached else target, flush=True)
+    shutdown.wait(host, flags.drain_seconds)

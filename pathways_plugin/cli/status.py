@@ -2,47 +2,64 @@
 
 import argparse
 import json
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import grpc
-
+from pathways_plugin import sizes
 from pathways_plugin.cli import targets
-from pathways_plugin.errors import SetupError
+from pathways_plugin.client import rpc
 from pathways_plugin.wire import extensions, messages
 
-_TIMEOUT_SECONDS = 10
+_WATCH_SECONDS = 1.0
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def run(arguments: argparse.Namespace) -> None:
-    server = targets.named_in(arguments)
-    options = [("grpc.enable_http_proxy", int(not server.is_local))]
-    try:
-        with grpc.insecure_channel(str(server), options) as channel:
-            ask: Any = channel.unary_unary(extensions.STATUS_METHOD)
-            reply = ask(b"", timeout=_TIMEOUT_SECONDS)
-    except grpc.RpcError as error:
-        raise SetupError(f"No `pathways serve` answers at {server}: {error.details()}") from None
-    report = json.loads(messages.StatusReport.FromString(reply).json)
-    print(json.dumps(report, indent=2) if arguments.json else _describe(report))
+    with targets.named_in(arguments) as server:
+        while True:
+            reply = rpc.call(server, extensions.STATUS_METHOD, b"", targets.TIMEOUT_SECONDS)
+            report = json.loads(messages.StatusReport.FromString(reply).json)
+            if not arguments.watch:
+                print(json.dumps(report, indent=2) if arguments.json else _describe(report))
+                return
+            if arguments.json:
+                print(json.dumps(report), flush=True)
+            else:
+                print(_CLEAR_SCREEN * sys.stdout.isatty() + _describe(report) + "\n", flush=True)
+            time.sleep(_WATCH_SECONDS)
 
 
 def _describe(report: dict[str, Any]) -> str:
     devices = [
-        [device["id"], device["platform"], device["kind"], _size(device["bytes_in_use"])]
+        {
+            "DEVICE": device["id"],
+            "PLATFORM": device["platform"],
+            "KIND": device["kind"],
+            "IN USE": _size(device["bytes_in_use"]),
+            "OF": _size(device["bytes_limit"]),
+        }
         for device in report["devices"]
     ]
     sessions = [
-        [s["number"], f"{s['age_seconds']:.0f} s", s["arrays"], s["programs"], _size(s["bytes"])]
-        for s in report["sessions"]
+        {
+            "SESSION": session["number"],
+            "USER": session["user"] or "-",
+            "PROGRAM": session["program"] or "-",
+            "AGE": _age(session["age_seconds"]),
+            "SHARE": f"{session['share']:g}",
+            "ARRAYS": session["arrays"],
+            "MEMORY": _size(session["bytes"]),
+            "STEPS/S": session["steps_per_second"],
+        }
+        for session in report["sessions"]
     ]
     return "\n\n".join(
         [
             ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
-            _table(["DEVICE", "PLATFORM", "KIND", "IN USE"], devices),
-            _table(["SESSION", "AGE", "ARRAYS", "PROGRAMS", "MEMORY"], sessions)
-            if sessions
-            else "No sessions.",
+            _table(devices),
+            _table(sessions) if sessions else "No sessions.",
             "Compilations: {hits} from the cache, {misses} compiled.".format(
                 **report["compilations"]
             ),
@@ -50,16 +67,16 @@ def _describe(report: dict[str, Any]) -> str:
     )
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+def _table(rows: Sequence[Mapping[str, object]]) -> str:
+    cells = [list(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def _size(count: int | None) -> str:
-    if count is None:
-        return "unknown"
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count} B"
+    return "unknown" if count is None else sizes.show(count)
+
+
+def _age(seconds: float) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

@@ -1,17 +1,43 @@
 """The server that a command is about."""
 
 import argparse
+import contextlib
 import os
+from collections.abc import Iterator
 
 from pathways_plugin import address, config
-from pathways_plugin.errors import SetupError
+from pathways_plugin.client import probe, routes
+from pathways_plugin.client.endpoint import Endpoint
+from pathways_plugin.errors import Code, SetupError, StatusError
+
+TIMEOUT_SECONDS = 10
 
 
-def named_in(arguments: argparse.Namespace) -> address.Address:
-    target = arguments.target or os.environ.get(config.TARGET)
-    if not target:
+@contextlib.contextmanager
+def named_in(arguments: argparse.Namespace) -> Iterator[Endpoint]:
+    """Also explains the failure of any call to it."""
+    text = arguments.target or os.environ.get(config.TARGET)
+    if not text:
         raise SetupError(
             f"Name a server, as in `pathways {arguments.command} localhost:29000`, or set "
             f"{config.TARGET}."
         )
-    return address.parse(target, "The target")
+    target = address.parse_target(text, "The target")
+    if isinstance(target, address.SshTarget):
+        raise SetupError(
+            f"{target} stands for a private server that each program starts for itself, so there "
+            "is none to ask. Start a shared one there with `pathways serve`."
+        )
+    server = routes.to_running_server(target, TIMEOUT_SECONDS)
+    try:
+        if not server.address.is_local:  # Before the token goes out unencrypted for nothing.
+            probe.refuse_if_tls(server)
+        routes.warn_if_exposed(server)
+        yield server
+    except StatusError as error:
+        if error.code not in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.UNIMPLEMENTED):
+            raise SetupError(f"The server at {server} refused: {error.message}") from None
+        probe.refuse_if_tls(server)
+        raise SetupError(f"No `pathways serve` answers at {server}: {error.message}") from None
+    finally:
+        server.close()

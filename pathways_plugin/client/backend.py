@@ -4,20 +4,24 @@ from typing import Any
 
 from pathways_plugin import address, config
 from pathways_plugin.client import embedded
+from pathways_plugin.client.endpoint import Endpoint
 from pathways_plugin.compat import proxy
 from pathways_plugin.log import logger
 
 
 def make_client() -> Any:
     config.features()  # A bad value is reported before anything has started.
-    target = config.target(proxy.configured_target())
-    return _use_target(address.parse(target, config.TARGET)) if target else _use_embedded()
+    config.share()
+    config.link_timeout()
+    if target := config.target(proxy.configured_target()):
+        return _use_target(address.parse_target(target, config.TARGET))
+    return _use_embedded()
 
 
-def _use_target(server: address.Address) -> Any:
+def _use_target(target: address.Target) -> Any:
     connect, extras = _import_the_rest()
-    client = connect.to_target(server)
-    extras.switch_on(client, server)
+    client, server = connect.to_target(target)
+    extras.switch_on(client, server, is_embedded=False)
     _announce(client, f"the server at {server}")
     if flags := config.xla_flags():
         logger.warning(
@@ -31,12 +35,12 @@ def _use_target(server: address.Address) -> Any:
 def _use_embedded() -> Any:
     cpu_devices = proxy.configured_cpu_devices()
     shared = embedded.find(cpu_devices)
-    server = shared or embedded.start(
-        cpu_devices, proxy.configured_cache_folder(), _import_the_rest
+    server = Endpoint(
+        shared or embedded.start(cpu_devices, proxy.configured_cache_folder(), _import_the_rest)
     )
     connect, extras = _import_the_rest()
     client = connect.in_plaintext(server)
-    extras.switch_on(client, server)
+    extras.switch_on(client, server, is_embedded=True)
     if not shared:
         _announce(client, f"an embedded server (set {config.TARGET} to use another)")
     return client

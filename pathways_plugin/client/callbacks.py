@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from pathways_plugin.address import Address
 from pathways_plugin.client import rpc
+from pathways_plugin.client.endpoint import Endpoint
 from pathways_plugin.compat.patches import callbacks as patch
 from pathways_plugin.errors import StatusError
 from pathways_plugin.wire import callbacks, extensions, messages
@@ -22,7 +22,7 @@ _MAX_IDLE_THREADS = 4
 
 
 class CallbackChannel:
-    def __init__(self, server: Address, session_id: int) -> None:
+    def __init__(self, server: Endpoint, session_id: int) -> None:
         try:
             metadata = {extensions.SESSION_HEADER: str(session_id)}
             self._stream = rpc.SharedStream(server, extensions.CALLBACKS_METHOD, metadata)

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import ctypes
+import getpass
 import os
 import sys
 import threading
@@ -10,54 +11,99 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
+
 from pathways_plugin import address, config, versions
-from pathways_plugin.address import Address
+from pathways_plugin.client.endpoint import Endpoint
 from pathways_plugin.compat import proxy
 from pathways_plugin.errors import SetupError
+from pathways_plugin.wire import extensions
 
 _HANDSHAKE_SECONDS = 10.0
+_MAX_NAME_CHARACTERS = 100
 _PR_SET_TIMERSLACK, _TIMER_SLACK_NANOSECONDS = 29, 5_000_000
 
 _CREDENTIAL_CHOICES = (
     "For another host, jaxlib uses ALTS, which works only with Google's server on Google Cloud. "
-    "Either (1) tunnel to the server with `ssh -L PORT:localhost:PORT HOST` and use "
-    f"localhost:PORT, or (2) on a network that you trust, set {config.INSECURE}=true to send "
-    "everything unencrypted."
+    f"Either (1) use grpcs:// or ssh://, or (2) on a network that you trust, set {config.TOKEN}, "
+    f"or {config.INSECURE}=true for a server with no token, to send everything unencrypted."
 )
 
 
-def to_target(server: Address) -> Any:
-    from pathways_plugin.client import probe
+def to_target(target: address.Target) -> tuple[Any, Endpoint]:
+    from pathways_plugin.client import probe, routes, ssh
 
     timeout = config.connection_timeout()
     deadline = time.monotonic() + timeout
-    probe.wait_for_listener(server, timeout)
-    if server.is_local or config.plaintext_allowed():
+    if isinstance(target, address.SshTarget):
+        server = ssh.open_tunnel(target, proxy.configured_cpu_devices(), timeout)
+    else:
+        listener = target.address if isinstance(target, address.TlsTarget) else target
+        probe.wait_for_listener(listener, timeout)
+        server = routes.to_running_server(target, timeout)
+    try:
+        if not (server.address.is_local or server.token or config.plaintext_allowed()):
+            return _with_alts(server, deadline), server
         probe.check_server(server, deadline)
-        return in_plaintext(server)
+        routes.warn_if_exposed(server)
+        probe.check_welcome(server)
+        return in_plaintext(server), server
+    except BaseException:
+        server.close()
+        raise
+
+
+def in_plaintext(server: Endpoint) -> Any:
+    """For a server that is known to be up, so that a refusal is final."""
+    environment = {config.INSECURE: "true"}
+    if isinstance(at := server.address, address.TcpAddress):
+        environment["no_grpc_proxy"] = at.host  # gRPC would use $http_proxy, and our calls do not.
+    return _open(server, environment, retry_seconds=1)
+
+
+def _with_alts(server: Endpoint, deadline: float) -> Any:
+    from pathways_plugin.client import probe
+
     if probe.speaks_plaintext(server):
         raise SetupError(f"The server at {server} does not use ALTS. {_CREDENTIAL_CHOICES}")
+    probe.refuse_if_tls(server)
     try:
         return _open(server, {}, retry_seconds=max(deadline - time.monotonic(), 1))
     except SetupError as error:
         raise SetupError(f"{error} {_CREDENTIAL_CHOICES}") from None
 
 
-def in_plaintext(server: Address) -> Any:
-    """For a server that is known to be up, so that a refusal is final."""
-    environment = {config.INSECURE: "true"}
-    if isinstance(server, address.TcpAddress) and server.is_local:
-        environment["no_grpc_proxy"] = server.host  # gRPC would send even loopback to $http_proxy.
-    return _open(server, environment, retry_seconds=1)
+def _introduction(server: Endpoint) -> dict[str, bytes]:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        user = str(os.getuid())
+    data = {
+        extensions.TOKEN_KEY: server.token,
+        extensions.USER_KEY: user[:_MAX_NAME_CHARACTERS],
+        extensions.PROGRAM_KEY: _program_name()[:_MAX_NAME_CHARACTERS],
+        extensions.SHARE_KEY: str(config.share()),
+        extensions.JAX_KEY: jax.__version__,
+    }
+    return {key: value.encode(errors="replace") for key, value in data.items()}
 
 
-def _open(server: Address, environment: Mapping[str, str], retry_seconds: float) -> Any:
+def _program_name() -> str:
+    """Without its arguments, which may hold secrets."""
+    if module := getattr(sys.modules.get("__main__"), "__spec__", None):
+        return str(module.name).removesuffix(".__main__")
+    name = os.path.basename(sys.argv[0]) if sys.argv else ""
+    return "python" if name in ("", "-", "-c") else name
+
+
+def _open(server: Endpoint, environment: Mapping[str, str], retry_seconds: float) -> Any:
+    url, introduction = address.url(server.address), _introduction(server)
     client: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
     def attempt() -> None:
         _slow_down_polling()
         try:
-            client.set_result(proxy.get_client(address.url(server), round(retry_seconds)))
+            client.set_result(proxy.get_client(url, round(retry_seconds), introduction))
         except Exception as error:
             client.set_exception(error)
 

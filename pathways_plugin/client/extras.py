@@ -11,8 +11,9 @@ from typing import Any
 import jax
 
 from pathways_plugin import config
-from pathways_plugin.address import Address
-from pathways_plugin.client import forks, profiling, servers
+from pathways_plugin.client import monitor, profiling, servers
+from pathways_plugin.client.connections import Connections
+from pathways_plugin.client.endpoint import Endpoint
 from pathways_plugin.compat import imports
 from pathways_plugin.log import logger
 from pathways_plugin.wire import extensions
@@ -20,12 +21,14 @@ from pathways_plugin.wire import extensions
 _PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-def switch_on(client: Any, server: Address) -> None:
+def switch_on(client: Any, server: Endpoint, is_embedded: bool) -> None:
     features = config.features()
     if features.cloud_logging:
         importlib.import_module("pathways_plugin.client.cloud_logging").start()
     if ours := servers.add(client, server):
-        forks.disconnect_children(server)
+        sockets = Connections(server.address)
+        os.register_at_fork(after_in_child=sockets.disown)
+        monitor.start(ours, sockets, is_embedded)
         if features.persistence:  # If this fails, checkpoints must not quietly take another way.
             importlib.import_module("pathways_plugin.client.checkpoints").switch_on()
         if features.profiler_hook:

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pathways_plugin import peer_memory
-from pathways_plugin.address import Address
 from pathways_plugin.client import rpc
+from pathways_plugin.client.endpoint import Endpoint
 from pathways_plugin.errors import Code, StatusError
 from pathways_plugin.specs import HostArray
 from pathways_plugin.wire import extensions, lanes
@@ -24,7 +24,7 @@ T = TypeVar("T")
 class Lanes:
     """As many as there are threads that use one at once."""
 
-    def __init__(self, server: Address, session_id: int) -> None:
+    def __init__(self, server: Endpoint, session_id: int) -> None:
         self._server = server
         self._session_id = session_id
         self._process = os.getpid()
@@ -52,17 +52,17 @@ class Lanes:
     def carries_upload(self, size: int) -> bool:
         if size <= lanes.MAX_INLINE_BYTES:
             return True
-        if size < lanes.MIN_DIRECT_BYTES or not self._server.is_local:
+        if size < lanes.MIN_DIRECT_BYTES or not self._server.is_on_this_machine:
             return False
         with self.borrow() as lane:
             return bool(lane.server_can_pull)
 
 
 class Lane:
-    def __init__(self, server: Address, session_id: int) -> None:
+    def __init__(self, server: Endpoint, session_id: int) -> None:
         metadata = {
             extensions.SESSION_HEADER: str(session_id),
-            lanes.BEACON_HEADER: peer_memory.beacon() if server.is_local else "",
+            lanes.BEACON_HEADER: peer_memory.beacon() if server.is_on_this_machine else "",
         }
         self._stream = rpc.Stream(server, lanes.METHOD, metadata, chunked=True)
         self.close = self._stream.close

@@ -3,18 +3,21 @@
 That client retries every failure in silence for two minutes, and waits for a silent peer forever.
 """
 
+import dataclasses
 import time
 
 from pathways_plugin import config, versions
-from pathways_plugin.address import Address
+from pathways_plugin.address import Address, TcpAddress
 from pathways_plugin.client import rpc
+from pathways_plugin.client.endpoint import Endpoint
 from pathways_plugin.errors import Code, SetupError, StatusError
 from pathways_plugin.log import logger
-from pathways_plugin.wire import messages
+from pathways_plugin.wire import extensions, messages
 
 _RETRY_SECONDS = 0.25
 _CONNECT_SECONDS = 1.5  # A host that drops packets is reported as promptly as one that refuses.
 _ANSWER_SECONDS = 5.0
+_WELCOME_SECONDS = 30.0
 
 # Wide enough for any server. Whether it suits this jaxlib shows when that connects.
 _ANY_VERSION = messages.GetVersionRequest(
@@ -48,7 +51,7 @@ def _try_to_connect(server: Address, seconds: float) -> str | None:
     return None
 
 
-def check_server(server: Address, deadline: float) -> None:
+def check_server(server: Endpoint, deadline: float) -> None:
     """Raises unless a proxy server answers in plaintext. One that is starting may take a while."""
     warned = False
     while True:
@@ -57,6 +60,12 @@ def check_server(server: Address, deadline: float) -> None:
         if error is None:
             return
         if error.code != Code.DEADLINE_EXCEEDED:
+            refuse_if_tls(server)
+            if server.tunnel_to.startswith("ssh:"):
+                raise SetupError(
+                    f"The server at {server} started, but the tunnel does not reach it ({error}). "
+                    "Its sshd needs AllowStreamLocalForwarding and AllowTcpForwarding."
+                )
             raise SetupError(
                 f"What listens at {server} is not a Pathways server, or not one that this client "
                 f"({versions.summary()}) can use in plaintext. Check the address. It said: {error}"
@@ -71,13 +80,32 @@ def check_server(server: Address, deadline: float) -> None:
             warned = True
 
 
-def speaks_plaintext(server: Address) -> bool:
+def check_welcome(server: Endpoint) -> None:
+    """Raises if our server would refuse a session. Another maker's does not know the question."""
+    try:
+        rpc.call(server, extensions.HELLO_METHOD, b"", _WELCOME_SECONDS)
+    except StatusError as error:
+        if error.code != Code.UNIMPLEMENTED:
+            raise SetupError(f"The server at {server} refused this client: {error}") from None
+
+
+def refuse_if_tls(server: Endpoint) -> None:
+    from pathways_plugin.client import tls
+
+    if isinstance(server.address, TcpAddress) and tls.is_spoken_at(
+        server.address, _CONNECT_SECONDS
+    ):
+        raise SetupError(f"The server at {server} uses TLS. Write the target as grpcs://{server}.")
+
+
+def speaks_plaintext(server: Endpoint) -> bool:
     return _ask_version(server, _ANSWER_SECONDS) is None
 
 
-def _ask_version(server: Address, seconds: float) -> StatusError | None:
+def _ask_version(server: Endpoint, seconds: float) -> StatusError | None:
+    anonymous = dataclasses.replace(server, token="")  # It may be anything, or expect TLS.
     try:
-        reply = rpc.call(server, messages.GET_VERSION, _ANY_VERSION, seconds)
+        reply = rpc.call(anonymous, messages.GET_VERSION, _ANY_VERSION, seconds)
         if messages.GetVersionResponse.FromString(reply).version.protocol_version > 0:
             return None
     except StatusError as error:

@@ -25,7 +25,7 @@ class Hooks:
             "advanced_configuration": dict(options.advanced_configuration),
         }
         try:
-            workers = WorkerTraces(self._server.address, settings)
+            workers = WorkerTraces(self._server.endpoint, settings)
         except StatusError as error:
             if error.code == Code.ALREADY_EXISTS:  # pathwaysutils is tracing them for us.
                 return list

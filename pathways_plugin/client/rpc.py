@@ -17,8 +17,9 @@ from typing import Any
 import ngh2
 
 from pathways_plugin.address import Address, UnixAddress
+from pathways_plugin.client.endpoint import Endpoint
 from pathways_plugin.errors import Code, StatusError
-from pathways_plugin.wire import framing
+from pathways_plugin.wire import extensions, framing
 
 _WINDOW_BYTES = 2**26
 _READ_BYTES = 2**18
@@ -40,7 +41,7 @@ def open_socket(server: Address, timeout: float) -> socket.socket:
     return sock
 
 
-def call(server: Address, method: str, request: bytes, timeout: float) -> bytes:
+def call(server: Endpoint, method: str, request: bytes, timeout: float) -> bytes:
     with contextlib.closing(Stream(server, method, {}, timeout)) as stream:
         stream.send(request, last=True)
         return bytes(stream.receive(timeout))
@@ -51,7 +52,7 @@ class Stream:
 
     def __init__(
         self,
-        server: Address,
+        server: Endpoint,
         method: str,
         metadata: Mapping[str, str],
         timeout: float = _ATTACH_SECONDS,
@@ -59,8 +60,8 @@ class Stream:
     ) -> None:
         """With `chunked`, `receive` gives the data of HostBufferChunks piece by piece."""
         try:
-            self._socket = open_socket(server, timeout)
-        except OSError as error:
+            self._socket = open_socket(server.address, timeout)
+        except (OSError, UnicodeError) as error:
             raise StatusError(
                 Code.UNAVAILABLE, f"cannot reach the server at {server}: {error}"
             ) from None
@@ -70,6 +71,8 @@ class Stream:
         self._h2.set_local_window_size(_WINDOW_BYTES)
         headers = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "pathways"}
         headers |= {"content-type": "application/grpc", "te": "trailers", **metadata}
+        if server.token:
+            headers[extensions.TOKEN_HEADER] = extensions.TOKEN_PREFIX + server.token
         self._id = self._h2.send_request([(k.encode(), v.encode()) for k, v in headers.items()])
         self._messages: collections.deque[Any] = collections.deque()
         self._reader = (
@@ -161,7 +164,7 @@ class Stream:
 class SharedStream(Stream):
     """Any thread may send, while one at a time receives."""
 
-    def __init__(self, server: Address, method: str, metadata: Mapping[str, str]) -> None:
+    def __init__(self, server: Endpoint, method: str, metadata: Mapping[str, str]) -> None:
         super().__init__(server, method, metadata)
         # A thread of its own, because a reader that blocked in writing would stall both ends.
         self._writer = threading.Thread(target=self._keep_writing, name="pathways-rpc", daemon=True)

@@ -6,14 +6,14 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from pathways_plugin.address import Address
 from pathways_plugin.client import rpc
+from pathways_plugin.client.endpoint import Endpoint
 from pathways_plugin.traces import Trace
 from pathways_plugin.wire import extensions
 
 
 class WorkerTraces:
-    def __init__(self, server: Address, options: Mapping[str, Any]) -> None:
+    def __init__(self, server: Endpoint, options: Mapping[str, Any]) -> None:
         self._stream = rpc.Stream(server, extensions.PROFILE_METHOD, {})
         try:
             self._stream.send(json.dumps(options).encode())

@@ -35,9 +35,10 @@ def configured_cache_folder() -> str:
     return folder if "://" not in folder and jax.config.jax_enable_compilation_cache else ""
 
 
-def get_client(url: str, retry_seconds: int) -> Any:
+def get_client(url: str, retry_seconds: int, data: dict[str, bytes]) -> Any:
     options = ifrt_proxy.ClientConnectionOptions()
     options.connection_timeout_in_seconds = retry_seconds
+    options.initialization_data = data
     return ifrt_proxy.get_client(url, options)
 
 

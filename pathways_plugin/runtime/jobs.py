@@ -97,6 +97,10 @@ class JobQueue:
                     return
             self._perform(job)
 
+    def has_ordered_work(self) -> bool:
+        """Whether another ordered job could run at once. Only the one that is running may ask."""
+        return bool(self._ordered) and not self._ordered[0].missing
+
     def _note_idling(self) -> None:
         if profiler.is_tracing() and self._ordered and not self._ordered_is_running:
             self._idling = self._idling or profiler.Span("pathways.queue")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-import os
+import math
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -15,8 +15,12 @@ from pathways_plugin.runtime.functions import Functions
 from pathways_plugin.runtime.program import Program
 from pathways_plugin.runtime.stand_ins import ClientFunctions, StandIns
 from pathways_plugin.runtime.tracer import Tracer
+from pathways_plugin.runtime.turns import Turns
 from pathways_plugin.specs import DType, Shape
 from pathways_plugin.storage import Roots
+
+# A CPU can run others' programs beside a long one, and an accelerator cannot.
+_CPU_TURN_PATIENCE_SECONDS = 1.0
 
 _MISSING_TARGET = ("No FFI handler registered", "No registered implementation for")
 _PRELOAD_ADVICE = (
@@ -46,6 +50,7 @@ class Machine:
         self._identity = devices.compiler_identity(backend)
         self._one_at_a_time = devices.launches_can_starve(backend)
         self._launch_locks = [threading.Lock() for _ in self._devices]
+        self.turns = Turns(_CPU_TURN_PATIENCE_SECONDS if backend.platform == "cpu" else math.inf)
         self.shards = Shards(self._devices)
 
     def launch_locks(self, ids: Iterable[int]) -> list[threading.Lock]:
@@ -99,9 +104,6 @@ class Machine:
 
     def memory_stats(self, device: int) -> dict[str, int] | None:
         return self._devices[device].memory_stats()  # type: ignore[no-any-return]
-
-    def host_memory_bytes(self) -> int:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
     def _program(self, executable: Any, ids: tuple[int, ...], calls: StandIns | None) -> Program:
         return Program(

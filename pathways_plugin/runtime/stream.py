@@ -19,13 +19,13 @@ from pathways_plugin.runtime.jobs import Job, JobQueue
 from pathways_plugin.runtime.machine import Machine
 from pathways_plugin.runtime.program import Program
 from pathways_plugin.runtime.tasks import Done, Task, Workplace
+from pathways_plugin.runtime.turns import Seat
 from pathways_plugin.specs import TOKEN, ArraySpec, HostArray
 
 OnEnd = Callable[[StatusError | None], None]
 
 # The backlog is counted in bytes: those uploaded for programs that have not started, and a nominal
-# size for each job, which makes the limit about a thousand programs.
-BACKLOG_LIMIT = 2**30
+# size for each job.
 _PROGRAM_COST, _OUTPUT_COST, _JOB_COST = 2**20, 2**12, 2**15
 
 # jaxlib can only wait for a result by blocking, so each unfinished read takes a thread.
@@ -38,12 +38,18 @@ _stream_ids = itertools.count(1)
 
 
 class Stream:
-    def __init__(self, machine: Machine, backlog_limit: int = BACKLOG_LIMIT) -> None:
+    def __init__(
+        self, machine: Machine, queued_steps: int, share: float, admit: Callable[[int], None] | None
+    ) -> None:
+        """`admit` hears of the bytes that new arrays will take, and may raise to refuse them."""
+        self._admit = admit
+        self._seat = Seat(machine.turns, share)
+        self.steps = 0
         self._machine = machine
         self._shards = machine.shards
         # Several threads take turns to launch, and XLA has to see them as one.
         in_order = functools.partial(devices.set_launch_order_id, next(_stream_ids))
-        self.jobs = JobQueue(backlog_limit, in_order)
+        self.jobs = JobQueue(queued_steps * _PROGRAM_COST, in_order)
         self._waiters = concurrent.futures.ThreadPoolExecutor(_WAITING_THREADS, "wait")
         self._copiers = concurrent.futures.ThreadPoolExecutor(_COPYING_THREADS, "copy")
         self._performers = concurrent.futures.ThreadPoolExecutor(_WAITING_THREADS, "task")
@@ -57,6 +63,7 @@ class Stream:
         self, spec: ArraySpec, uploads: Sequence[Job], parts: Callable[[], Sequence[HostArray]]
     ) -> Array:
         """`parts` gives the data of each shard, once the jobs in `uploads` have finished."""
+        self._make_room_for([spec])
         result = Array(spec, Job(_JOB_COST))
 
         def action() -> None:
@@ -87,6 +94,8 @@ class Stream:
 
     def copy(self, source: Array, spec: ArraySpec, may_share: bool) -> Array:
         """Shard i goes to device i. With `may_share`, one that is there already is not copied."""
+        if not may_share or spec != source.spec:
+            self._make_room_for([spec])
         result = self._derive(
             spec, [source], lambda: self._shards.copy(source.value, spec, may_share)
         )
@@ -96,6 +105,8 @@ class Stream:
         return result
 
     def reshard(self, source: Array, spec: ArraySpec) -> Array:
+        self._make_room_for([spec])
+
         def make() -> object:
             with launch_order.holding(
                 self._machine.launch_locks({*source.spec.devices, *spec.devices})
@@ -109,6 +120,8 @@ class Stream:
     ) -> list[Array]:
         """The outputs and, if asked for, one more array that is ready when the program ends."""
         signature = program.signature
+        if self._admit:
+            self._make_room_for(signature.outputs, [arguments[i].spec for i in signature.donated])
         if not in_order:  # It may overtake a program that still needs what it donates.
             arguments = [
                 self.copy(array, array.spec, may_share=False) if i in signature.donated else array
@@ -122,9 +135,16 @@ class Stream:
             results.append(Array(_COMPLETION, job))
 
         def action() -> None:
-            values = program.launch(
-                [argument.value for argument in arguments], with_completion, not in_order
-            )
+            inputs = [argument.value for argument in arguments]
+            if in_order and self._seat.has_company:
+                values = self._seat.launch(
+                    frozenset(signature.devices),
+                    lambda: program.launch(inputs, True, False),
+                    self.jobs.has_ordered_work,
+                )
+            else:
+                values = program.launch(inputs, with_completion, not in_order)
+            self.steps += 1
             for result, value in zip(results, values):  # noqa: B905 (a keyword slows this down)
                 result.value = value
 
@@ -166,6 +186,7 @@ class Stream:
     ) -> list[Array]:
         """The outputs, and one more array that is ready when the task ends. Tasks overtake programs
         and each other, but those of one `sequence` run in order."""
+        self._make_room_for(outputs)
         job = Job(_JOB_COST)
         results = [Array(spec, job) for spec in (*outputs, _COMPLETION)]
 
@@ -206,10 +227,18 @@ class Stream:
 
     def close(self) -> None:
         self.jobs.close()
+        self._seat.leave()
         self._waiters.shutdown(wait=False)
         self._copiers.shutdown(wait=False)
         self._performers.shutdown(wait=False)
         self._workplace.session_ended.set()
+
+    def _make_room_for(self, new: Sequence[ArraySpec], freed: Sequence[ArraySpec] = ()) -> None:
+        def total(specs: Sequence[ArraySpec]) -> int:
+            return sum(spec.shard_bytes * len(spec.devices) for spec in specs)
+
+        if self._admit:
+            self._admit(total(new) - total(freed))
 
     def _derive(self, spec: ArraySpec, sources: list[Array], make: Callable[[], object]) -> Array:
         result = Array(spec, Job(_JOB_COST))

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pathways_plugin.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.errors import Code, StatusError, invalid
 from pathways_plugin.runtime.arrays import Array
 from pathways_plugin.server.host_buffers import Upload
 from pathways_plugin.server.replies import body
@@ -38,7 +38,7 @@ def _makes_arrays(handle_field: str, response: str) -> Callable[[_Make], _Handle
                 if len(results) != len(handles):
                     raise invalid(f"{len(handles)} handles were given for {len(results)} arrays.")
             except Exception as error:
-                session.arrays.fail(handles, as_status(error))
+                session.arrays.fail(handles, messages.as_status(error))
                 raise
             session.arrays.add(handles, results)
             echo = {"array_handles": handles} if many else {"array_handle": named}
@@ -233,7 +233,13 @@ def copy_to_host(session: Session, op_id: int, request: Any) -> None:
         if not session.closed:
             downloads[handle] = host_data.to_buffer(value, strides)
 
-    session.stream.fetch(array, store, reply)
+    def on_end(error: StatusError | None) -> None:
+        if error:
+            session.host_buffers.release(handle)
+        reply(error)
+
+    session.host_buffers.reserve(handle, array.spec.shard_bytes)
+    session.stream.fetch(array, store, on_end)
 
 
 def check_ready(session: Session, op_id: int, request: Any) -> None:

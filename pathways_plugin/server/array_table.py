@@ -7,14 +7,19 @@ earlier keeps its own reference.
 import collections
 from collections.abc import Iterable, Sequence
 
+from pathways_plugin import sizes
 from pathways_plugin.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.runtime.arrays import Array, Buffer
+from pathways_plugin.server.limits import Limits
 
 _DELETED = invalid("Buffer has been deleted or donated.")  # XLA's wording, which tests match.
 
 
 class ArrayTable:
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._at_most = 0  # Of the bytes held. Counting them exactly takes too long for each step.
+        self._promised = 0  # To arrays of the current request, which are not in the table yet.
         self._arrays: dict[int, Array] = {}
         self._failed: dict[int, StatusError] = {}
 
@@ -43,8 +48,21 @@ class ArrayTable:
             used = [handle for handle in handles if handle in self._arrays]
             raise StatusError(Code.ALREADY_EXISTS, f"The array handles {used} are in use.")
 
+    def admit(self, size: int) -> None:
+        """Raises if that many more bytes would exceed the session's memory."""
+        limit = self._limits.session_memory
+        if limit and size > 0 and self._at_most + size > limit:
+            self._at_most = self.bytes_held().total() + self._promised
+            if self._at_most + size > limit:
+                what = f"This session's arrays take {sizes.show(self._at_most)}, it asks for "
+                what += f"{sizes.show(size)} more"
+                raise self._limits.refusal("session_memory", what, "Delete or donate some")
+        self._at_most += max(size, 0)
+        self._promised += max(size, 0)
+
     def add_fresh(self, handles: Sequence[int], arrays: Sequence[Array]) -> None:
         """For arrays that share nothing."""
+        self._promised = 0
         self._arrays.update(zip(handles, arrays))  # noqa: B905 (a keyword slows this down)
 
     def add(self, handles: Sequence[int], arrays: Sequence[Array]) -> None:
@@ -54,6 +72,7 @@ class ArrayTable:
                 buffer.handles.add(handle)
 
     def fail(self, handles: Iterable[int], error: StatusError) -> None:
+        self._promised = 0
         self._failed.update(dict.fromkeys(handles, error))
 
     def is_deleted(self, handle: int) -> bool:

@@ -3,14 +3,13 @@
 import threading
 import time
 
+from pathways_plugin import sizes
 from pathways_plugin.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.runtime.jobs import Job, JobQueue
+from pathways_plugin.server.activity import Meter
+from pathways_plugin.server.limits import Limits
 from pathways_plugin.specs import aligned_bytes
 from pathways_plugin.wire.host_data import Bytes
-
-# How long a request waits for its upload while no byte of any upload arrives. It outlasts a short
-# outage of the link.
-UPLOAD_PATIENCE_SECONDS = 60.0
 
 _SMALL_BYTES = 4096
 
@@ -28,9 +27,15 @@ class Upload:
 
 
 class HostBuffers:
-    def __init__(self, jobs: JobQueue, patience: float) -> None:
+    def __init__(self, jobs: JobQueue, limits: Limits) -> None:
+        self._limits = limits
+        self._reserved: dict[int, int] = {}  # By handle, for whatever is in either table.
+        self._reserved_bytes = 0
+        self.uploading = Meter()
         self._jobs = jobs
-        self._patience = patience
+        # How long a request waits for its upload while no byte of any upload arrives. It outlasts
+        # any outage that the connections do.
+        self._patience = limits.link_timeout * 4 / 3
         self._lock = threading.Lock()
         self._uploads: dict[int, Upload] = {}
         self._abandoned: set[int] = set()  # Given up on before they began.
@@ -47,7 +52,7 @@ class HostBuffers:
                 raise invalid(f"The upload {handle} is already promised to another request.")
             upload.claimed = True
             if upload.ended:
-                del self._uploads[handle]
+                self._drop(handle)
                 return upload
             self._uploads[handle] = upload
             self._last_progress = time.monotonic()
@@ -61,24 +66,54 @@ class HostBuffers:
             upload = self._uploads.setdefault(handle, Upload())
             if upload.size is not None:
                 raise StatusError(Code.ALREADY_EXISTS, f"The upload {handle} was sent before.")
+            if upload.ended:  # Its session has ended.
+                return upload
             upload.size = size
+            self.uploading.begin(size)
             if handle in self._abandoned:
                 self._abandoned.remove(handle)
                 upload.claimed = True  # So it is dropped as soon as it ends.
+        # A refused upload would end the client's whole session, so only its array fails.
         try:
+            if size > (self._limits.session_memory or size):
+                what = f"An upload has {sizes.show(size)}"
+                raise self._limits.refusal("session_memory", what, "Use a smaller array")
+            self.reserve(handle, size)
             upload.data = (
                 memoryview(bytearray(size)) if size <= _SMALL_BYTES else aligned_bytes(size)
             )
+        except StatusError as refusal:
+            self.end(handle, upload, refusal)
         except (MemoryError, ValueError):
-            # A refused upload ends the client's whole session, so only its array fails.
             message = f"The server has no host memory for an upload of {size} bytes."
             self.end(handle, upload, StatusError(Code.RESOURCE_EXHAUSTED, message))
         return upload
+
+    def reserve(self, handle: int, size: int) -> None:
+        """Counts a transfer's bytes until it leaves its table, or `release`."""
+        with self._lock:
+            self._release(handle)
+            if (total := self._reserved_bytes + size) > self._limits.max_transfer_size:
+                what = f"This session would have {sizes.show(total)} waiting in transfers"
+                raise self._limits.refusal("max_transfer_size", what, "Move less at a time")
+            self._reserved[handle], self._reserved_bytes = size, total
+
+    def release(self, handle: int) -> None:
+        with self._lock:
+            self._release(handle)
+
+    def _release(self, handle: int) -> None:
+        self._reserved_bytes -= self._reserved.pop(handle, 0)
+
+    def _drop(self, handle: int) -> None:
+        del self._uploads[handle]
+        self._release(handle)
 
     def write(self, upload: Upload, chunk: Bytes) -> None:
         start = upload.received
         upload.received = end = start + len(chunk)
         self._last_progress = time.monotonic()
+        self.uploading.done += len(chunk)
         data = upload.data
         if end <= len(data):
             data[start:end] = chunk
@@ -89,16 +124,21 @@ class HostBuffers:
                 return
             upload.ended = True
             if upload.claimed:
-                del self._uploads[handle]
+                self._drop(handle)
             if upload.size is None:
                 self._abandoned.add(handle)
+            else:
+                self.uploading.end()
         if error:
+            self.release(handle)
             upload.data = memoryview(b"")
         self._jobs.finish(upload.job, error and as_status(error))
 
     def discard(self, handle: int) -> None:
         """Drops a download that was read, or an upload that no request will claim."""
-        if self.downloads.pop(handle, None) is None:
+        if self.downloads.pop(handle, None) is not None:
+            self.release(handle)
+        else:
             with self._lock:
                 upload = self._uploads.get(handle)
                 if upload is None:
@@ -106,7 +146,7 @@ class HostBuffers:
                 elif not upload.claimed:
                     upload.claimed = True
                     if upload.ended:
-                        del self._uploads[handle]
+                        self._drop(handle)
 
     def bytes_held(self) -> int:
         uploads = sum(len(upload.data) for upload in self._uploads.copy().values())

@@ -7,7 +7,7 @@ import logging
 from absl import logging as absl_logging
 
 
-def to_stderr(as_json: bool) -> None:
+def to_stderr(as_json: bool, level: str) -> None:
     logger = absl_logging.get_absl_logger()
     handler: logging.Handler = absl_logging.get_absl_handler()
     if as_json:
@@ -17,7 +17,7 @@ def to_stderr(as_json: bool) -> None:
         logging.captureWarnings(True)
     logger.addHandler(handler)
     logger.propagate = False  # Leaves JAX's own loggers at their level.
-    logger.setLevel("INFO")
+    logger.setLevel(level)
 
 
 class _JsonLines(logging.Formatter):

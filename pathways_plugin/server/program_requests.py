@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from pathways_plugin import versions
 from pathways_plugin.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.runtime.jobs import Job
 from pathways_plugin.runtime.machine import Source
@@ -58,9 +59,23 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
         devices,
     )
     session.callbacks.report_released()
-    session.reply_later(
-        op_id, lambda: body(compile_response=_admit(session, machine.compile(source, functions)))
-    )
+
+    def compile_now() -> bytes:
+        try:
+            with session.compiling.running():
+                return body(compile_response=_admit(session, machine.compile(source, functions)))
+        except Exception as error:
+            raise _with_both_versions(session, as_status(error)) from None
+
+    session.reply_later(op_id, compile_now)
+
+
+def _with_both_versions(session: Session, error: StatusError) -> StatusError:
+    theirs, ours = session.identity.jax, versions.installed()["jax"]
+    if theirs in ("", ours):
+        return error
+    note = f"The client has jax {theirs} and the server has jax {ours}, which may be the cause."
+    return StatusError(error.code, f"{error.message}\n{note}")
 
 
 def _confine_files(session: Session, options: Any) -> None:

@@ -17,14 +17,23 @@ def status(host: Host) -> dict[str, Any]:
                 "id": device.id,
                 "platform": device.platform,
                 "kind": device.kind,
-                "bytes_in_use": host.memory_stats(device.id).get("bytes_in_use"),
+                "bytes_in_use": memory.get("bytes_in_use"),
+                "bytes_limit": memory.get("bytes_limit"),
             }
             for device in platform.devices
+            for memory in [host.memory_stats(device.id)]
         ],
-        "workers": [{"pid": os.getpid(), "slice": 0, "state": "ready"}],
+        "workers": [
+            {"pid": os.getpid(), "slice": 0, "state": "draining" if host.is_draining else "ready"}
+        ],
         "sessions": [
             {
                 "number": session.number,
+                "user": session.identity.user,
+                "program": session.identity.program,
+                "share": session.identity.share,
+                "steps": session.stream.steps,
+                "steps_per_second": round(session.steps_per_second(), 1),
                 "age_seconds": round(time.monotonic() - session.started, 1),
                 "arrays": len(session.arrays),
                 "programs": len(session.programs),

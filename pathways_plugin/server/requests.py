@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from pathways_plugin.errors import Code, StatusError, as_status, invalid
+from pathways_plugin import sizes
+from pathways_plugin.errors import Code, StatusError, invalid
 from pathways_plugin.server import array_requests as arrays
 from pathways_plugin.server import execute_requests
 from pathways_plugin.server import program_requests as programs
@@ -68,6 +69,30 @@ REFUSED = {
 }
 
 _parse = messages.Request.FromString
+_COMPILE_TAG = messages.Request(compile_request={}).SerializeToString()[:-1]
+
+
+def _split(data: bytes) -> tuple[int, bytes]:
+    """A request's op_id, and its body. The metadata comes first, and is shorter than 128 bytes."""
+    end = 2 + sum(data[1:2])
+    return messages.Envelope.FromString(data[:end]).request_metadata.op_id, data[end:]
+
+
+def admit_large(session: Session, head: bytes, size: int) -> bool:
+    """Judges a request by its first bytes, and answers it if it is too large."""
+    (op_id, start), limits = _split(head), session.host.limits
+    if start.startswith(_COMPILE_TAG):
+        name, what, advice = (
+            "max_program_size",
+            "A program",
+            "Pass its large constants as arguments",
+        )
+    else:
+        name, what, advice = "max_message_size", "A request", "Use fewer arrays in one call"
+    if size <= getattr(limits, name):
+        return True
+    session.replies.fail(op_id, limits.refusal(name, f"{what} has {sizes.show(size)}", advice))
+    return False
 
 
 def handle(session: Session, data: bytes) -> None:
@@ -75,9 +100,7 @@ def handle(session: Session, data: bytes) -> None:
     try:
         request = _parse(data)
     except messages.DecodeError as error:
-        # The metadata comes first, and is shorter than 128 bytes.
-        op_id = messages.Envelope.FromString(data[: 2 + sum(data[1:2])]).request_metadata.op_id
-        session.replies.fail(op_id, invalid(f"The request does not parse: {error}"))
+        session.replies.fail(_split(data)[0], invalid(f"The request does not parse: {error}"))
         return
     metadata = request.request_metadata
     op_id = metadata.op_id
@@ -90,7 +113,5 @@ def handle(session: Session, data: bytes) -> None:
         else:
             reason = REFUSED.get(kind, "it is empty, or newer than this server")
             raise StatusError(Code.UNIMPLEMENTED, f"{kind or 'A request'} is refused: {reason}.")
-    except messages.DecodeError as error:
-        session.replies.fail(op_id, invalid(f"A part of the {kind} does not parse: {error}"))
     except Exception as error:
-        session.replies.fail(op_id, as_status(error))
+        session.replies.fail(op_id, messages.as_status(error))

@@ -4,9 +4,9 @@ One thread at a time calls `requests.handle`, which never waits, and then `run`,
 """
 
 import concurrent.futures
-import dataclasses
 import itertools
 import secrets
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -15,11 +15,13 @@ from pathways_plugin.errors import Code, StatusError, as_status
 from pathways_plugin.runtime.arrays import Array
 from pathways_plugin.runtime.machine import Machine
 from pathways_plugin.runtime.program import Program
-from pathways_plugin.runtime.stream import BACKLOG_LIMIT, Stream
+from pathways_plugin.runtime.stream import Stream
+from pathways_plugin.server.activity import Identity, Meter, Rate
 from pathways_plugin.server.array_table import ArrayTable
 from pathways_plugin.server.callback_channel import CallbackChannel
-from pathways_plugin.server.host_buffers import UPLOAD_PATIENCE_SECONDS, HostBuffers
+from pathways_plugin.server.host_buffers import HostBuffers
 from pathways_plugin.server.lane import Lane
+from pathways_plugin.server.limits import HOST_MEMORY_BYTES, Limits
 from pathways_plugin.server.plugins import Plugin, Snapshot
 from pathways_plugin.server.replies import Replies, Send
 from pathways_plugin.wire.arrays import SpecReader
@@ -31,12 +33,6 @@ READY_FUTURE, _FIRST_HANDLE = 2**48, 2**48 + 1
 _COMPILING_THREADS = 8
 
 
-@dataclasses.dataclass(frozen=True)
-class Limits:
-    backlog: int = BACKLOG_LIMIT
-    upload_patience: float = UPLOAD_PATIENCE_SECONDS
-
-
 class Host:
     """What all sessions share."""
 
@@ -46,7 +42,9 @@ class Host:
         limits: Limits,
         allows_python: bool = False,
         is_private: bool = False,
+        token: str = "",
     ) -> None:
+        self.token = token
         self.allows_python = allows_python
         self.is_private = is_private
         self.machine = machine
@@ -54,13 +52,29 @@ class Host:
         self.specs = SpecReader(machine.platform.all_devices)
         self.sessions: dict[int, Session] = {}
         self.session_numbers = itertools.count(1)
+        self.door = threading.Lock()  # Held while a session is let in.
+        self.is_draining = False
+        self.on_drain: set[Callable[[], None]] = set()
+
+    def check_room(self) -> None:
+        if self.is_draining:
+            raise StatusError(Code.UNAVAILABLE, "The server is shutting down.")
+        if (count := len(self.sessions)) >= self.limits.max_sessions:
+            advice = "Wait, end one with `pathways kill`"
+            raise self.limits.refusal("max_sessions", f"{count} sessions are open", advice)
+
+    def drain(self) -> None:
+        """Lets no more sessions in."""
+        self.is_draining = True
+        for callback in self.on_drain.copy():  # Its peer may not be reading.
+            threading.Thread(target=callback, daemon=True).start()
 
     def session(self, session_id: int | bytes) -> "Session":
         """The id comes as a number in a message, or as digits in a header."""
         try:
             return self.sessions[int(session_id)]
         except (KeyError, ValueError):
-            raise StatusError(Code.FAILED_PRECONDITION, "There is no such session.") from None
+            raise StatusError(Code.UNAUTHENTICATED, "There is no such session.") from None
 
     def memory_stats(self, device: int) -> dict[str, int]:
         """The platform's own figures, or else our accounts of the arrays that sessions hold."""
@@ -68,24 +82,28 @@ class Host:
             return stats
         place = device, self.machine.platform.all_devices[device].memory_kinds[0]
         in_use = sum(s.arrays.bytes_held()[place] for s in self.sessions.copy().values())
-        return {"bytes_in_use": in_use, "bytes_limit": self.machine.host_memory_bytes()}
+        return {"bytes_in_use": in_use, "bytes_limit": HOST_MEMORY_BYTES}
 
 
 class Session:
-    def __init__(self, host: Host, send: Send) -> None:
+    def __init__(self, host: Host, send: Send, identity: Identity) -> None:
         # Host-buffer calls carry nothing but the id, so it is a secret. People see the number.
         self.id = secrets.randbits(62) + 1
         self.number = next(host.session_numbers)
         self.started = time.monotonic()
         self.host = host
         self.replies = Replies(send)
-        self.stream = Stream(host.machine, host.limits.backlog)
+        self.identity = identity
+        limits = host.limits
+        self.arrays = ArrayTable(limits)
+        admit = self.arrays.admit if limits.session_memory else None
+        self.stream = Stream(host.machine, limits.max_queued_steps, identity.share, admit)
         self.run = self.stream.jobs.run
-        self.arrays = ArrayTable()
         self.programs: dict[int, Program] = {}
         self.plugins: dict[int, Plugin] = {}
         self.completions: dict[int, list[Array] | StatusError] = {}
-        self.host_buffers = HostBuffers(self.stream.jobs, host.limits.upload_patience)
+        self.host_buffers = HostBuffers(self.stream.jobs, limits)
+        self.compiling, self.downloading, self._rate = Meter(), Meter(), Rate()
         self.callbacks = CallbackChannel(self.stream.jobs.make_room)
         self.snapshots: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()
         self.is_tracing = False  # Through a plugin program.
@@ -93,6 +111,8 @@ class Session:
         self._handles = itertools.count(_FIRST_HANDLE)
         self._helpers = concurrent.futures.ThreadPoolExecutor(_COMPILING_THREADS, "compile")
         self.closed = False
+        self.ending = "The session has ended."
+        self.hang_up: Callable[[], None] = self.close  # Its transport's way, for any thread.
         self.on_close: set[Callable[[], None]] = set()
         host.sessions[self.id] = self
 
@@ -112,6 +132,18 @@ class Session:
                 self.plugins.clear()
 
         self._helpers.submit(work)
+
+    def steps_per_second(self) -> float:
+        return self._rate.sample(self.stream.steps)
+
+    def progress(self) -> dict[str, tuple[float, int, int]]:
+        uploading = self.host_buffers.uploading
+        meters = {"compile": self.compiling, "upload": uploading, "download": self.downloading}
+        return {kind: reading for kind, meter in meters.items() if (reading := meter.reading())}
+
+    def end(self, reason: str) -> None:
+        self.ending = reason
+        self.hang_up()
 
     def bytes_held(self) -> int:
         return self.arrays.bytes_held().total() + self.host_buffers.bytes_held()

@@ -14,7 +14,8 @@ from pathways_plugin.errors import SetupError
 from pathways_plugin.runtime.cache import Folder, ProgramCache
 from pathways_plugin.runtime.machine import Machine
 from pathways_plugin.server import service
-from pathways_plugin.server.session import Host, Limits
+from pathways_plugin.server.limits import Limits
+from pathways_plugin.server.session import Host
 from pathways_plugin.server.transport.listener import Listener
 from pathways_plugin.storage import Roots
 
@@ -31,6 +32,7 @@ class Options:
     storage_roots: Sequence[str] = ()
     allow_python: bool = False
     private: bool = False  # Embedded in one program.
+    token: str = dataclasses.field(default="", repr=False)
     limits: Limits = dataclasses.field(default_factory=Limits)
 
 
@@ -47,7 +49,7 @@ def start(listener: Listener, options: Options) -> Host:
     for module in options.preload:
         _preload(module)
     machine = Machine(backend, ProgramCache(_CACHE_MEMORY_BYTES, folder), roots)
-    host = Host(machine, options.limits, options.allow_python, options.private)
+    host = Host(machine, options.limits, options.allow_python, options.private, options.token)
     gc.freeze()  # Or every full collection would walk all of JAX's modules.
     gc.enable()
     listener.start(functools.partial(service.route, host))

@@ -8,21 +8,24 @@ from typing import Any
 
 from pathways_plugin import config
 from pathways_plugin.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.server.activity import Meter
 from pathways_plugin.server.lane import Lane
 from pathways_plugin.server.session import Host
-from pathways_plugin.server.session_call import SessionCall
+from pathways_plugin.server.session_call import UPLOAD_WINDOW_BYTES, SessionCall
 from pathways_plugin.server.transport.call import Call, Handler
 from pathways_plugin.wire import framing, lanes, messages
 
 _DOWNLOAD_CHUNK_BYTES = 2**18
-UPLOAD_WINDOW_BYTES = 2**26  # Enough for 3 GB/s over a 20 ms round trip.
 
 
 class Store(Handler):
     def __init__(self, host: Host, call: Call) -> None:
-        header = messages.StoreMetadata.FromString(call.header(messages.STORE_HEADER))
+        header = messages.StoreMetadata.FromString(
+            call.header(messages.STORE_HEADER, required=False)
+        )
         self._call, self._handle, self._size = call, header.handle, header.buffer_size
         self._session = host.session(header.session_id)
+        call.connection.admit()
         if self._size < 0:
             raise invalid(f"An upload cannot have {self._size} bytes.")
         buffers = self._session.host_buffers
@@ -78,40 +81,47 @@ class LaneCall(SessionCall):
             whole = b"".join([framing.chunk_prefix(len(header) + len(data)), header, data])
             self._call.send_framed([(whole, b"")])
         else:
-            self._call.send_framed(itertools.chain(_chunks(header), _chunks(data)))
+            first = framing.chunk_prefix(len(header)), header
+            chunks = _chunks(data, self._session.downloading)
+            self._call.send_framed(itertools.chain([first], chunks))
 
     def on_close(self) -> None:
         super().on_close()
         self._lane.close()
 
 
-def _chunks(data: bytes | memoryview) -> Iterator[tuple[bytes, memoryview]]:
-    for start in range(0, len(data), _DOWNLOAD_CHUNK_BYTES):
-        chunk = memoryview(data)[start : start + _DOWNLOAD_CHUNK_BYTES]
-        yield framing.chunk_prefix(len(chunk)), chunk
+def _chunks(data: bytes | memoryview, meter: Meter) -> Iterator[tuple[bytes, memoryview]]:
+    with meter.running(len(data)):
+        for start in range(0, len(data), _DOWNLOAD_CHUNK_BYTES):
+            chunk = memoryview(data)[start : start + _DOWNLOAD_CHUNK_BYTES]
+            yield framing.chunk_prefix(len(chunk)), chunk
+            meter.done += len(chunk)
 
 
 def lookup(host: Host, call: Call, request: Any) -> None:
-    data = host.session(request.session_id).host_buffers.downloads.get(request.handle)
+    session = host.session(request.session_id)
+    call.connection.admit()
+    data = session.host_buffers.downloads.get(request.handle)
     if data is None:
         raise invalid(f"This session has no download with the handle {request.handle}.")
 
     if len(data) > _DOWNLOAD_CHUNK_BYTES:
-        call.reply_in_parts(_chunks(data))
+        call.reply_in_parts(_chunks(data, session.downloading))
     else:
         call.reply(messages.HostBufferChunk(data=bytes(data)).SerializeToString())
 
 
 def delete(host: Host, call: Call, request: Any) -> None:
-    if session := host.sessions.get(request.session_id):  # It may have just ended.
-        session.host_buffers.discard(request.handle)
+    host.session(request.session_id).host_buffers.discard(request.handle)
     call.reply(b"")
 
 
 def read_from_disk(host: Host, call: Call, request: Any) -> None:
     """An error in the reply would end the client's session, so only the array fails."""
     session, handle = host.session(request.metadata.session_id), request.metadata.handle
-    upload = session.host_buffers.begin(handle, request.metadata.buffer_size)
+    if (size := request.metadata.buffer_size) < 0:
+        raise invalid(f"An upload cannot have {size} bytes.")
+    upload = session.host_buffers.begin(handle, size)
 
     def read() -> None:
         error = None

@@ -5,7 +5,20 @@ It needs no messages, so that a client that uses none does not load protobuf.
 
 STATUS_METHOD = "/pathways_plugin.Server/Status"
 CALLBACKS_METHOD = "/pathways_plugin.Server/Callbacks"
+KILL_METHOD = "/pathways_plugin.Server/Kill"
+# Fails if a session would be refused, which jaxlib's client would retry for minutes.
+HELLO_METHOD = "/pathways_plugin.Server/Hello"
+# Answers each message with JSON: for each kind of slow work under way, its seconds, the bytes done
+# and the bytes in all. It ends with ABORTED when the session does.
+WATCH_METHOD = "/pathways_plugin.Server/Watch"
 SESSION_HEADER = "pathways-session"
+TOKEN_HEADER, TOKEN_PREFIX = "authorization", "Bearer "
+
+# The keys of `initialization_data`, which is all that jaxlib's client can add to a session's start.
+TOKEN_KEY, USER_KEY, PROGRAM_KEY, SHARE_KEY, JAX_KEY = "token", "user", "program", "share", "jax"
+
+# `pathways serve --attached` prints this line once it serves.
+ATTACHED_LINE = "pathways: attached"
 
 # Client attributes. The client's extras switch on only when the first is there.
 VERSION_ATTRIBUTE = "pathways_plugin_extensions"

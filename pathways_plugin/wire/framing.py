@@ -9,6 +9,8 @@ MAX_MESSAGE_BYTES = 2**31 - 1  # Protobuf's own limit.
 
 _PREFIX = struct.Struct(">BI")
 _PREFIX_BYTES = _PREFIX.size
+_MAX_PREFIXED_BYTES = 2**32
+_HEAD_BYTES = 256
 _DATA_TAG = 0x0A  # HostBufferChunk.data
 _MAX_VARINT_BYTES = 5
 
@@ -38,13 +40,25 @@ def _read_prefix(data: bytes | bytearray, offset: int, limit: int) -> int:
 
 
 class MessageReader:
-    """Hands whole messages to `deliver`. One over `limit` is refused before it is buffered."""
+    """Hands whole messages to `deliver`. One over `limit` is refused before it is buffered.
 
-    def __init__(self, deliver: Callable[[bytes], None], limit: int) -> None:
+    With `judge`, such a message does not end the stream. `judge` gets its first bytes and its size,
+    and says whether to take it after all. If not, it is skipped.
+    """
+
+    def __init__(
+        self,
+        deliver: Callable[[bytes], None],
+        limit: int,
+        judge: Callable[[bytes, int], bool] | None = None,
+    ) -> None:
         self._deliver = deliver
         self._limit = limit
+        self._hard_limit = _MAX_PREFIXED_BYTES if judge else limit
+        self._judge = judge
         self._held: list[bytes] = []
         self._lacking = 0
+        self._to_skip = 0
 
     def feed(self, data: bytes) -> None:
         if self._held:
@@ -54,20 +68,27 @@ class MessageReader:
                 return
             data = b"".join(self._held)
             self._held.clear()
-        start, size = 0, len(data)
+        start, size = self._to_skip, len(data)
         while start < size:
             end = body = start + _PREFIX_BYTES
             if body <= size:
-                end += _read_prefix(data, start, self._limit)
+                end += _read_prefix(data, start, self._hard_limit)
+            if end - body > self._limit and self._judge:
+                if (head := min(end, body + _HEAD_BYTES)) > size:
+                    end = head
+                elif not self._judge(data[body:head], end - body):
+                    start = end
+                    continue
             if end > size:
                 self._held.append(data[start:])
-                self._lacking = end - size
+                self._lacking, self._to_skip = end - size, 0
                 return
             self._deliver(data[body:end])
             start = end
+        self._to_skip = start - size
 
     def check_complete(self) -> None:
-        if self._held:
+        if self._held or self._to_skip:
             raise invalid("The stream ended in the middle of a message.")
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from google.protobuf import descriptor_pool, message, message_factory
 
+from pathways_plugin import errors
+
 _IFRT_SERVICE = "/xla.ifrt.proxy.GrpcIfrtService/"
 GET_VERSION = _IFRT_SERVICE + "GetVersion"
 SESSION = _IFRT_SERVICE + "IfrtSession"
@@ -24,6 +26,13 @@ STORE_HEADER = "ifrt-proxy-grpc-host-buffer-store-metadata-bin"
 ALWAYS_COPY, REUSE_INPUT, DONATE_INPUT = 1, 2, 3
 
 DecodeError = message.DecodeError
+
+
+def as_status(error: Exception) -> errors.StatusError:
+    """Parts of a request are parsed only as they are needed."""
+    if isinstance(error, DecodeError):
+        return errors.invalid(f"A part of the request does not parse: {error}")
+    return errors.as_status(error)
 
 
 def _load_file() -> Any:

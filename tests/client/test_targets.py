@@ -13,6 +13,7 @@ from pathways_plugin import config
 from pathways_plugin.address import TcpAddress
 from pathways_plugin.client import connect
 from pathways_plugin.errors import SetupError
+from pathways_plugin.log import logger
 
 COUNT = "print(jax.device_count())"
 
@@ -130,18 +131,27 @@ class Elsewhere(TcpAddress):
     is_local = False
 
 
-def test_another_host_is_not_sent_plaintext_unless_the_user_opts_out(server, monkeypatch):
+def test_another_host_is_not_sent_plaintext_unless_the_user_opts_out(launch, monkeypatch):
+    server = launch.server("--no-auth")
     target = Elsewhere("127.0.0.1", int(server.address.split(":")[1]))
-    with pytest.raises(SetupError, match=f"does not use ALTS.*ssh -L.*{config.INSECURE}=true"):
+    with pytest.raises(SetupError, match=f"does not use ALTS.*ssh://.*{config.INSECURE}=true"):
         connect.to_target(target)
     monkeypatch.setenv(config.INSECURE, "1")
-    assert connect.to_target(target).device_count() == 4
+    assert connect.to_target(target)[0].device_count() == 1
+
+
+def test_another_host_with_a_token_is_sent_plaintext_with_a_warning(server, monkeypatch, caplog):
+    monkeypatch.setenv(config.TOKEN, server.token)
+    monkeypatch.setattr(logger, "propagate", True)
+    client, _ = connect.to_target(Elsewhere("127.0.0.1", int(server.address.split(":")[1])))
+    assert client.device_count() == 4
+    assert "unencrypted" in caplog.text
 
 
 def test_another_host_that_is_not_plaintext_gets_jaxlibs_default(monkeypatch):
     """A real ALTS handshake would look for a cloud metadata server, so jaxlib is left out."""
 
-    def get_client(url, retry_seconds):
+    def get_client(url, retry_seconds, data):
         raise RuntimeError(f"plaintext allowed: {config.plaintext_allowed()}.")
 
     monkeypatch.setattr(connect.proxy, "get_client", get_client)

@@ -53,3 +53,17 @@ def test_noise_is_read_or_refused_and_never_invents_data(noise, data):
 def test_a_message_over_the_limit_is_refused_at_its_prefix():
     with pytest.raises(StatusError, match="101 bytes exceeds 100"):
         framing.MessageReader(print, 100).feed(framing.prefix(101))
+
+
+@given(PAYLOADS, st.data())
+def test_a_judge_sees_the_start_of_a_large_message_and_may_skip_it(payloads, data):
+    got, judged = [], []
+
+    def judge(head, size):
+        judged.append(head)
+        return size % 2
+
+    reader = framing.MessageReader(got.append, 30, judge)
+    feed_in_pieces(reader, b"".join(map(framed, payloads)), data)
+    assert got == [payload for payload in payloads if len(payload) <= 30 or len(payload) % 2]
+    assert set(judged) == {payload[:256] for payload in payloads if len(payload) > 30}

@@ -37,7 +37,8 @@ ROOTS = {
     "OpSharding": ".xla.OpSharding",
     "JaxDebugOptions": ".xla.DebugOptions",
 }
-OURS_ALONE = {"StatusReport", "HostValue", "CallbackCall", "CallbackReturn"}
+OURS_ALONE = {"StatusReport", "HostValue", "CallbackCall", "CallbackReturn", "KillRequest"}
+OURS_ALONE |= {"HealthRequest", "HealthResponse"}  # Tested against gRPC's own client.
 NEWER_THAN_OLDEST_JAXLIB = re.compile(
     "cancel_execution|hash_values|deserialize_loaded|total_allocation|indefinite_|peak_unpadded"
 )
@@ -122,7 +123,7 @@ def test_every_method_is_served():
     (file,) = [file for file in jaxlib_files() if file.name.endswith("grpc_ifrt_service.proto")]
     (stub,) = file.service
     methods = {f"/{file.package}.{stub.name}/{method.name}" for method in stub.method}
-    assert methods == {name for name in service.METHODS if not name.startswith("/pathways_plugin")}
+    assert methods == {name for name in service.METHODS if name.startswith("/xla.")}
 
 
 def test_every_dtype_is_known_by_jaxlibs_number():

@@ -106,7 +106,7 @@ def test_a_failure_passes_to_everything_made_from_it(peer):
 
 
 def test_an_upload_that_never_comes_fails_and_lets_later_work_run(connect):
-    peer = connect(upload_patience=0.2)
+    peer = connect(link_timeout=0.2)
     program = peer.compile(lambda x: x + 1, (1,))
     stuck, later = peer.execute(program, peer.announce((1,))), peer.execute(program, peer.put([1]))
     assert read_error(peer, stuck).startswith("ABORTED: An array's data never came")
@@ -115,7 +115,7 @@ def test_an_upload_that_never_comes_fails_and_lets_later_work_run(connect):
 
 @pytest.mark.parametrize("how", ["timed out", "deleted"])
 def test_an_upload_that_comes_after_it_was_given_up_is_dropped(connect, how):
-    peer = connect(upload_patience=0.05)
+    peer = connect(link_timeout=0.05)
     if how == "timed out":
         read_error(peer, handle := peer.announce((1,)))
     else:
@@ -132,14 +132,15 @@ def test_an_upload_of_the_wrong_size_fails_its_array(peer):
     )
 
 
-def test_an_upload_too_large_for_the_host_fails_its_array(peer):
+def test_an_upload_too_large_for_the_host_fails_its_array(connect):
+    peer = connect(max_transfer_size=2**60)
     array = peer.announce((2**56,))
     peer.session.host_buffers.begin(array, 2**58)
     assert read_error(peer, array).startswith("RESOURCE_EXHAUSTED: The server has no host memory")
 
 
 def test_a_backlog_holds_the_sender_until_it_clears(connect):
-    peer, room = connect(backlog=10 * 2**20), []
+    peer, room = connect(max_queued_steps=10), []
     program, array = peer.compile(lambda x: x + 1, (1,)), peer.announce((1,))
     late = array
     for _ in range(20):

@@ -1,6 +1,6 @@
 import pytest
 
-from pathways_plugin import address, config
+from pathways_plugin import address, config, sizes
 from pathways_plugin.errors import SetupError, StatusError
 from pathways_plugin.wire import handshake, messages
 
@@ -24,7 +24,7 @@ from pathways_plugin.wire import handshake, messages
     ],
 )
 def test_targets_as_people_type_them(typed, url, is_local):
-    parsed = address.parse(typed, "the target")
+    parsed = address.parse_target(typed, "the target")
     assert (address.url(parsed), parsed.is_local) == (url, is_local)
 
 
@@ -38,13 +38,47 @@ def test_targets_as_people_type_them(typed, url, is_local):
         ("box:70000", "no port 70000"),
         ("::1:80", "needs brackets"),
         ("http://box:80", "scheme 'http'"),
+        ("grpcs://box", "not a host and a port"),
+        ("grpcs://unix:/path", "not a host and a port"),
+        ("ssh://-oProxyCommand=reboot", "not a plain user, host and port"),
+        ("ssh://box;reboot", "not a plain user, host and port"),
+        ("ssh://`reboot`", "not a plain user, host and port"),
+        ("ssh://box:0", "no port 0"),
+        ("ssh://", "not a plain user, host and port"),
         ("unix:", "names no socket"),
         ("unix:/" + "x" * 200, "only 103 bytes"),
     ],
 )
 def test_a_bad_target_is_quoted_with_the_right_forms(typed, problem):
     with pytest.raises(SetupError, match=f"^SETTING is '{typed}', .*{problem}.* Write it as host"):
-        address.parse(typed, "SETTING")
+        address.parse_target(typed, "SETTING")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (" GRPCS://Box:443/ ", "grpcs://box:443"),
+        ("ssh://GpuBox/", "ssh://GpuBox"),  # ssh's aliases are case-sensitive.
+        ("SSH://Ann.B@corp.example@box:2222", "ssh://Ann.B@corp.example@box:2222"),
+        ("ssh://[::1]:22", "ssh://[::1]:22"),
+    ],
+)
+def test_targets_behind_a_tunnel(typed, meant):
+    assert str(address.parse_target(typed, "the target")) == meant
+
+
+@pytest.mark.parametrize(
+    "typed", ["ssh://me:hunter2@box", "ssh://-hunter2@box", "grpcs://hunter2@box:1"]
+)
+def test_what_may_be_a_password_is_not_repeated(typed):
+    with pytest.raises(SetupError, match=r"is '\w+://\.\.\.@box"):
+        address.parse_target(typed, "the target")
+
+
+def test_sizes():
+    typed = ["8G", "8 gib", "8GB", "1.5k", "4096", "4096B", "", "-1G", "1e9", "8Q", "1,5G"]
+    meant = [2**33, 2**33, 8 * 10**9, 1536, 4096, 4096, *[None] * 5]
+    assert list(map(sizes.parse, typed)) == meant
 
 
 @pytest.mark.parametrize("text", ["soon", "0", "-1", "nan", "inf", "1,5"])

@@ -25,7 +25,7 @@ def test_status_as_json_and_as_a_table(launch):
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stops_it_cleanly_in_the_middle_of_work(launch, stop):
-    server = launch.server(listen="unix:My Socket")
+    server = launch.server("--drain-seconds", 0.5, listen="unix:My Socket")
     path = server.address.removeprefix("unix:").replace("%20", " ")
     assert stat.S_IMODE(os.stat(path).st_mode) == 0o600
     client = launch.program(
@@ -36,9 +36,9 @@ def test_a_signal_stops_it_cleanly_in_the_middle_of_work(launch, stop):
     os.kill(server.pid, stop)
     assert server.succeeds().stdout == ""
     assert all(line.startswith("I") for line in server.stderr.splitlines()), server.stderr
-    assert "Session 1 began." in server.stderr
+    assert "Session 1 began" in server.stderr
     assert not os.path.exists(path)
-    assert "UNAVAILABLE" in client.fails().stderr
+    assert "UNAVAILABLE: The server was shut down." in client.fails().stderr
 
 
 def test_a_stale_socket_is_replaced_but_a_live_one_or_a_file_is_not(launch, tmp_path):
@@ -57,6 +57,14 @@ def test_a_stale_socket_is_replaced_but_a_live_one_or_a_file_is_not(launch, tmp_
     [
         ("serve --listen 0.0.0.0:0", "Refusing to listen on 0.0.0.0:0"),
         ("serve --listen [::]:0", "Refusing to listen on [::]:0"),
+        ("serve --listen 0.0.0.0:0 --tls-self-signed --no-auth", "without a token"),
+        ("serve --tls-cert x", "go together"),
+        ("serve --tls-cert x --tls-key y", "Cannot use the certificate 'x'"),
+        ("serve --token-file x", "Cannot read --token-file 'x'"),
+        ("serve --token-file /dev/null", "does not hold a token"),
+        ("serve --session-memory lots", "'lots' is not a size"),
+        ("status ssh://box", "private server"),
+        ("kill unix:nothing x", "'x' is not a number"),
         ("serve --listen 29000", "--listen is '29000'"),
         ("serve --listen unix:s --platform abacus", "Cannot start the 'abacus' devices"),
         ("serve --listen unix:s --preload no_such", "Cannot preload the module 'no_such'"),

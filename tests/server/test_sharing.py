@@ -4,6 +4,7 @@ import os
 import signal
 
 import psutil
+import pytest
 from processes import is_gone, wait_until
 
 MIB = 2**20
@@ -60,6 +61,57 @@ def test_eight_clients_get_right_answers_while_two_more_are_killed(launch):
     for client in workers:
         client.succeeds()
     wait_until(lambda: server.status()["sessions"] == [])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_32_clients_at_once_get_right_answers(launch):
+    server = launch.server("--cpu-devices", 4)
+    worker = """
+        expected = np.arange(12) + SEED
+        x = sharded(expected, list(np.roll(jax.devices(), SEED)[: 1 + SEED % 4]))
+        step = jax.jit(lambda x: (x + x.sum()) % 1009, donate_argnums=0)
+        print("ready"); input()
+        for i in range(500):
+            x, expected = step(x), (expected + expected.sum()) % 1009
+            assert i % 20 != 19 or x.tolist() == expected.tolist()
+    """
+    clients = [
+        launch.program(
+            worker.replace("SEED", str(i)), target=server.target, PATHWAYS_SHARE=1 + i % 3
+        )
+        for i in range(32)
+    ]
+    assert [client.read_line() for client in clients] == ["ready"] * 32
+    assert len(server.status()["sessions"]) == 32
+    for client in clients:
+        client.resume()
+    for client in clients:
+        client.succeeds()
+
+
+def test_a_single_step_overtakes_anothers_thousands(launch):
+    server = launch.server("--cpu-devices", 2)
+    step = """
+        def layers(x): return jax.lax.fori_loop(0, 50, lambda i, x: jnp.tanh(x @ x.T @ x), x)
+        step = jax.jit(layers)
+        x = step(sharded(np.ones((128, 128), np.float32))).block_until_ready(); print(); input()
+    """
+    light = launch.program(
+        step + "    step(x).block_until_ready(); print(); input()", target=server.target
+    )
+    heavy = launch.program(step + "    for _ in range(5000): x = step(x)", target=server.target)
+    for client in (light, heavy):
+        client.read_line()
+
+    def steps():
+        return max(session["steps"] for session in server.status()["sessions"])
+
+    heavy.resume()
+    wait_until(lambda: steps() > 20)
+    light.resume()
+    light.read_line()
+    assert steps() < 500
 
 
 def test_a_long_computation_blocks_neither_reads_nor_other_clients(launch):
@@ -163,7 +215,8 @@ def test_a_client_whose_server_dies_gets_an_error(launch):
     assert "UNAVAILABLE: Connection to IFRT proxy server was terminated" in client.fails().stderr
 
 
-def test_a_client_without_the_plugin(launch, server):
+def test_a_client_without_the_plugin(launch):
+    server = launch.server("--no-auth", "--cpu-devices", 4)
     stock = launch.program(
         f"""
         from jax._src import xla_bridge

@@ -5,23 +5,21 @@ import queue
 import random
 import socket
 
-import grpc
 import ngh2
 import numpy as np
 import pytest
 import raw
-from processes import wait_until
+from processes import Launcher, refused, wait_until
 
 from pathways_plugin.wire import framing, messages
 
-SESSION_METADATA = messages.SessionMetadata(version=raw.VERSION).SerializeToString()
-
 
 class Session:
-    def __init__(self, channel):
-        self.channel, self._requests = channel, queue.SimpleQueue()
+    def __init__(self, channel, token):
+        self.channel, self.token, self._requests = channel, token, queue.SimpleQueue()
         self.replies = channel.stream_stream(messages.SESSION)(
-            iter(self._requests.get, None), metadata=[(messages.SESSION_HEADER, SESSION_METADATA)]
+            iter(self._requests.get, None),
+            metadata=[(messages.SESSION_HEADER, raw.session_metadata(token))],
         )
         self.send = self._requests.put
         self.id = self.call("init").init_response.session_id
@@ -49,19 +47,19 @@ class Session:
         return b"".join(messages.HostBufferChunk.FromString(chunk).data for chunk in chunks)
 
 
-@pytest.fixture
-def session(server):
+@pytest.fixture(scope="module")
+def tls_server(tmp_path_factory):
+    with contextlib.closing(Launcher(tmp_path_factory.mktemp("tls"))) as launcher:
+        yield launcher.server("--tls-self-signed")
+
+
+@pytest.fixture(params=["server", "tls_server"])
+def session(request):
+    server = request.getfixturevalue(request.param)
     with server.channel() as channel:
-        opened = Session(channel)
+        opened = Session(channel, server.token)
         yield opened
         opened.send(None)
-
-
-@contextlib.contextmanager
-def refused(code, text):
-    with pytest.raises(grpc.RpcError) as caught:
-        yield
-    assert (caught.value.code().name, text in caught.value.details()) == (code, True), caught.value
 
 
 @pytest.mark.parametrize("size", [0, 1, 2**18, 2**18 + 1, 9_000_001])
@@ -83,7 +81,7 @@ def test_a_size_that_lies_fails_the_upload_and_its_array(session, sent):
 
 
 def test_sessions_do_not_see_each_others_handles(session):
-    other = Session(session.channel)
+    other = Session(session.channel, session.token)
     session.store(5, 1, [b"x"])
     session.make_array(5, 1)
     assert (
@@ -97,16 +95,16 @@ def test_sessions_do_not_see_each_others_handles(session):
 def test_bad_calls_are_refused_and_the_connection_goes_on(session):
     channel = session.channel
     with refused("UNIMPLEMENTED", "no method '/no/such'"):
-        channel.unary_unary("/no/such")(b"")
-    with refused("INVALID_ARGUMENT", "needs the header"):
-        next(channel.stream_stream(messages.SESSION)(iter([])))
+        channel.unary_unary("/no/such")(
+            b"", metadata=[("authorization", f"Bearer {session.token}")]
+        )
     with refused("INVALID_ARGUMENT", "does not parse"):
         channel.unary_unary(messages.GET_VERSION)(b"\xff")
     with refused("RESOURCE_EXHAUSTED", "exceeds"):
         channel.unary_unary(messages.GET_VERSION)(bytes(2**23))
     with refused("FAILED_PRECONDITION", "protocol 0-0"):
         channel.unary_unary(messages.GET_VERSION)(b"")
-    with refused("FAILED_PRECONDITION", "no such session"):
+    with refused("UNAUTHENTICATED", "no such session"):
         next(channel.unary_stream(messages.LOOKUP)(b""))
     with refused("INVALID_ARGUMENT", "no download with the handle 9"):
         session.lookup(9)
@@ -116,7 +114,7 @@ def test_bad_calls_are_refused_and_the_connection_goes_on(session):
 
 
 def test_a_request_beyond_answering_ends_only_its_own_session(session):
-    other = Session(session.channel)
+    other = Session(session.channel, session.token)
     other.send(b"\xff\xff")
     with refused("INVALID_ARGUMENT", "does not parse"):
         next(other.replies)
@@ -137,7 +135,7 @@ def opening_bytes():
 
 
 def test_corrupted_connections_harm_nothing(launch):
-    server, randomness, answers = launch.server(), random.Random(0), []
+    server, randomness, answers = launch.server("--no-auth"), random.Random(0), []
     host, port = server.address.split(":")
     for flips in [0, *(randomness.randint(1, 4) for _ in range(500))]:
         data = bytearray(opening_bytes())

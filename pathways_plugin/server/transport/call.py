@@ -1,6 +1,7 @@
 """One gRPC call, as its handler sees it."""
 
 import base64
+import threading
 import urllib.parse
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 Headers = list[tuple[bytes, bytes]]
 
 _OK: Headers = [(b"grpc-status", b"0")]
+_ABORT_SECONDS = 2.0
 _MAX_ERROR_CHARACTERS = 2000  # Peers refuse large trailers.
 _PLAIN_CHARACTERS = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
 
@@ -50,8 +52,8 @@ class Call:
         self.unacknowledged = 0
         self.awaits_room = False
 
-    def header(self, name: str) -> bytes:
-        value = self._headers.get(name.encode())
+    def header(self, name: str, required: bool = True) -> bytes:
+        value = self._headers.get(name.encode(), None if required else b"")
         if value is None:
             raise invalid(f"{self.method} needs the header {name}.")
         try:
@@ -87,3 +89,15 @@ class Call:
             message = urllib.parse.quote_from_bytes(text, _PLAIN_CHARACTERS)
             trailers = [(b"grpc-status", b"%d" % error.code), (b"grpc-message", message.encode())]
         self.connection.flush(self, trailers)
+
+    def abort(self, error: StatusError) -> None:
+        """Finishes without waiting, and drops the connection if the peer does not take notice."""
+
+        def drop() -> None:
+            if self.handler:
+                self.connection.shut_down()
+
+        for delay, step in ((0, lambda: self.finish(error)), (_ABORT_SECONDS, drop)):
+            timer = threading.Timer(delay, step)
+            timer.daemon = True
+            timer.start()

@@ -12,6 +12,7 @@ import contextlib
 import select
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from absl import logging
 
 from pathways_plugin.errors import StatusError, as_status, invalid
 from pathways_plugin.server.transport.call import Call, Handler, Headers
+from pathways_plugin.server.transport.tls import TlsSocket
 from pathways_plugin.server.transport.watchdog import Watchdog
 from pathways_plugin.wire import messages
 
@@ -44,7 +46,7 @@ _SETTINGS = {
 
 
 class Connection:
-    def __init__(self, sock: socket.socket, route: Router, watchdog: Watchdog) -> None:
+    def __init__(self, sock: socket.socket | TlsSocket, route: Router, watchdog: Watchdog) -> None:
         self._socket = sock
         self._route = route
         self._watchdog = watchdog
@@ -63,6 +65,11 @@ class Connection:
         self._work: set[Callable[[], None]] = set()
         self.after_batch = self._work.add  # For work that may block.
         self.baton: list[None] = []
+        self.stranger_since: float | None = time.monotonic()
+
+    def admit(self) -> None:
+        """The peer has shown a credential."""
+        self.stranger_since = None
 
     def start_reader(self) -> None:
         threading.Thread(target=self._serve, name="connection", daemon=True).start()

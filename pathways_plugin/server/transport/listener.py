@@ -4,39 +4,43 @@ import contextlib
 import errno
 import os
 import socket
+import ssl
 import stat
 import threading
 import time
+from collections.abc import Iterator
 
 from absl import logging
 
 from pathways_plugin.address import Address, TcpAddress, UnixAddress
 from pathways_plugin.errors import SetupError
 from pathways_plugin.server.transport.connection import Connection, Router
+from pathways_plugin.server.transport.tls import TlsSocket
 from pathways_plugin.server.transport.watchdog import Watchdog
 
 _ACCEPT_RETRY_SECONDS = 0.1
 _UNIX_BUFFER_BYTES = 2**21  # The default would make a download take turns with its reader.
+# Connections that have shown no credential. Past this many, the oldest is dropped.
+_MAX_STRANGERS = 256
+_PROBES = 18
 
 
 class Listener:
-    """Binds at once, so that a bad address fails before the devices start. Serves after `start`."""
+    """Binds at once, so that a bad address fails before the devices start. Connections wait from
+    `listen`, and are served from `start`."""
 
-    def __init__(self, address: Address) -> None:
-        if not address.is_local:
-            raise SetupError(
-                f"Refusing to listen on {address}: the server has no authentication or encryption. "
-                "Listen on localhost:PORT or unix:/PATH, and reach it through an SSH tunnel."
-            )
-        try:
+    def __init__(
+        self, address: Address, link_timeout: float, tls: ssl.SSLContext | None = None
+    ) -> None:
+        with _explained(address):
             self._socket, self.address = _bind(address)
-        except OSError as error:
-            advice = "Choose another address with --listen; port 0 picks a free one."
-            raise SetupError(
-                f"Cannot listen on {address}: {error.strerror or error}. {advice}"
-            ) from None
+        self._link_timeout, self._tls = link_timeout, tls
         self._watchdog = Watchdog()
         self._closed = False
+
+    def listen(self) -> None:
+        with _explained(self.address):
+            self._socket.listen(socket.SOMAXCONN)
 
     def start(self, route: Router) -> None:
         threading.Thread(target=self._accept, args=[route], name="listener", daemon=True).start()
@@ -55,12 +59,16 @@ class Listener:
     def _accept(self, route: Router) -> None:
         while not self._closed:
             try:
-                sock, _ = self._socket.accept()
+                sock, peer = self._socket.accept()
                 if sock.family == socket.AF_UNIX:
                     sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)
                 else:
                     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                connection = Connection(sock, route, self._watchdog)
+                    if not TcpAddress(*peer[:2]).is_local:
+                        _keep_alive(sock, self._link_timeout)
+                self._drop_strangers()
+                stream = TlsSocket(sock, self._tls) if self._tls else sock
+                connection = Connection(stream, route, self._watchdog)
                 self._watchdog.connections.add(connection)
                 connection.start_reader()
             except (OSError, RuntimeError) as error:  # Out of descriptors or threads, for now.
@@ -68,24 +76,55 @@ class Listener:
                     logging.log_every_n_seconds(logging.WARNING, "Cannot accept: %s", 10, error)
                     time.sleep(_ACCEPT_RETRY_SECONDS)
 
+    def _drop_strangers(self) -> None:
+        connections = self._watchdog.connections.copy()
+        strangers = {c: since for c in connections if (since := c.stranger_since)}
+        for connection in sorted(strangers, key=strangers.__getitem__)[: 1 - _MAX_STRANGERS]:
+            connection.shut_down()
+
+
+@contextlib.contextmanager
+def _explained(address: Address) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = "Choose another address with --listen; port 0 picks a free one."
+        raise SetupError(
+            f"Cannot listen on {address}: {error.strerror or error}. {advice}"
+        ) from None
+
+
+def _keep_alive(sock: socket.socket, seconds: float) -> None:
+    """The peer's kernel answers these, so a client that is merely paused keeps its session."""
+    interval = max(int(seconds / _PROBES), 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (
+        ("TCP_KEEPIDLE", interval),
+        ("TCP_KEEPINTVL", interval),
+        ("TCP_KEEPCNT", _PROBES),
+        ("TCP_USER_TIMEOUT", int(seconds * 1000)),  # For when data is waiting to be acknowledged.
+    ):
+        if hasattr(socket, name):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
 
 def _bind(address: Address) -> tuple[socket.socket, Address]:
-    if isinstance(address, TcpAddress):
-        host = "127.0.0.1" if address.host == "localhost" else address.host
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        sock = socket.create_server((host, address.port), family=family, backlog=socket.SOMAXCONN)
-        return sock, TcpAddress(host, sock.getsockname()[1])
-    path = os.path.abspath(address.path)
-    _remove_if_stale(path)
-    sock = socket.socket(socket.AF_UNIX)
-    try:
-        sock.bind(path)
-        os.chmod(path, 0o600)  # Nobody can connect before `listen`.
-        sock.listen(socket.SOMAXCONN)
-    except OSError:
-        sock.close()
-        raise
-    return sock, UnixAddress(path)
+    with contextlib.ExitStack() as on_failure:
+        if isinstance(address, TcpAddress):
+            host = "127.0.0.1" if address.host == "localhost" else address.host
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            sock = on_failure.enter_context(socket.socket(family))
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind((host, address.port))
+            address = TcpAddress(host, sock.getsockname()[1])
+        else:
+            address = UnixAddress(os.path.abspath(address.path))
+            _remove_if_stale(address.path)
+            sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            sock.bind(address.path)
+            os.chmod(address.path, 0o600)  # Nobody can connect before `listen`.
+        on_failure.pop_all()
+    return sock, address
 
 
 def _remove_if_stale(path: str) -> None:

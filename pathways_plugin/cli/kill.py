@@ -1,0 +1,14 @@
+"""`pathways kill`"""
+
+import argparse
+
+from pathways_plugin.cli import targets
+from pathways_plugin.client import rpc
+from pathways_plugin.wire import extensions, messages
+
+
+def run(arguments: argparse.Namespace) -> None:
+    request = messages.KillRequest(session_number=arguments.session).SerializeToString()
+    with targets.named_in(arguments) as server:
+        rpc.call(server, extensions.KILL_METHOD, request, targets.TIMEOUT_SECONDS)
+    print(f"Ended session {arguments.session}.")

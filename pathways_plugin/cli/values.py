@@ -1,0 +1,39 @@
+"""Checks the values of flags."""
+
+import argparse
+import contextlib
+import re
+from collections.abc import Callable
+
+from pathways_plugin import sizes
+
+
+def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if re.fullmatch("[0-9]{1,20}", text.strip()) and lowest <= int(text) <= highest:
+            return int(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from {lowest} to {highest}")
+
+    return parse
+
+
+def seconds(lowest: float, highest: float = 86400) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if lowest <= float(text) <= highest:
+                return float(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from {lowest} to {highest}")
+
+    return parse
+
+
+def size(text: str) -> int:
+    if (count := sizes.parse(text)) is None or count < 1024:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size of 1KiB or more, such as 8GiB")
+    return count
+
+
+def host_name(text: str) -> str:
+    if not re.fullmatch(r"[\w*][\w.-]*|[0-9a-f:.]+", name := text.strip().lower(), re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a host's name or address")
+    return name

@@ -1,0 +1,84 @@
+"""Who a session is for, and what it is busy with."""
+
+import contextlib
+import dataclasses
+import threading
+import time
+from collections.abc import Iterator, Mapping
+
+from pathways_plugin import config
+from pathways_plugin.errors import invalid
+from pathways_plugin.wire import extensions
+
+_MAX_NAME_CHARACTERS = 100
+_RATE_SECONDS = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """As the client gives it. One without the plugin gives none."""
+
+    user: str = ""
+    program: str = ""
+    jax: str = ""
+    share: float = 1.0
+
+    @classmethod
+    def read(cls, data: Mapping[str, bytes]) -> "Identity":
+        def text(key: str) -> str:
+            decoded = data.get(key, b"").decode(errors="replace")[:_MAX_NAME_CHARACTERS]
+            return "".join(c if c.isprintable() else "?" for c in decoded)
+
+        names = map(text, (extensions.USER_KEY, extensions.PROGRAM_KEY, extensions.JAX_KEY))
+        lowest, highest = config.SHARES
+        with contextlib.suppress(ValueError):
+            if lowest <= (share := float(text(extensions.SHARE_KEY) or 1)) <= highest:
+                return cls(next(names), next(names), next(names), share)
+        raise invalid(f"A share is from {lowest} to {highest}, not {text(extensions.SHARE_KEY)!r}.")
+
+
+class Meter:
+    """The progress of one kind of work, since the last moment when none was under way."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._under_way = self._total = self.done = 0
+        self._started = 0.0
+
+    def begin(self, size: int) -> None:
+        with self._lock:
+            if not self._under_way:
+                self._started, self._total, self.done = time.monotonic(), 0, 0
+            self._under_way += 1
+            self._total += size
+
+    def end(self) -> None:
+        with self._lock:
+            self._under_way -= 1
+
+    @contextlib.contextmanager
+    def running(self, size: int = 0) -> Iterator[None]:
+        self.begin(size)
+        try:
+            yield
+        finally:
+            self.end()
+
+    def reading(self) -> tuple[float, int, int] | None:
+        with self._lock:
+            seconds = time.monotonic() - self._started
+            return (seconds, self.done, self._total) if self._under_way else None
+
+
+class Rate:
+    """A counter's recent growth a second. It costs nothing until somebody asks."""
+
+    def __init__(self) -> None:
+        self._older = self._newer = time.monotonic(), 0
+
+    def sample(self, count: int) -> float:
+        now = time.monotonic()
+        if now - self._newer[0] >= _RATE_SECONDS:
+            self._older, self._newer = self._newer, (now, count)
+        then, before = self._older
+        return (count - before) / max(now - then, 1e-6)

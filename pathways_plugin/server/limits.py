@@ -1,0 +1,28 @@
+"""What one client may ask of a server. Each is set above real use, and has a flag."""
+
+import dataclasses
+import os
+
+from pathways_plugin import config, sizes
+from pathways_plugin.errors import Code, StatusError
+
+HOST_MEMORY_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    max_sessions: int = 256
+    max_message_size: int = 2**26  # A step with 10,000 arrays takes 160 kB.
+    max_program_size: int = 2**31 - 1  # Protobuf's own limit. Constants are part of a program.
+    max_transfer_size: int = HOST_MEMORY_BYTES
+    max_queued_steps: int = 1024
+    session_memory: int | None = None
+    link_timeout: float = config.DEFAULT_LINK_TIMEOUT
+
+    def refusal(self, name: str, what: str, advice: str) -> StatusError:
+        limit = getattr(self, name)
+        flag, shown = name.replace("_", "-"), limit if name == "max_sessions" else sizes.show(limit)
+        return StatusError(
+            Code.RESOURCE_EXHAUSTED,
+            f"{what}, and this server's --{flag} is {shown}. {advice}, or raise that limit.",
+        )

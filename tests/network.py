@@ -1,0 +1,69 @@
+"""Two hosts in network namespaces of their own, with a 20 ms round trip that can be cut.
+
+Run as a program, this is the link: it carries packets between two TUN devices.
+"""
+
+import collections
+import fcntl
+import os
+import select
+import shutil
+import struct
+import subprocess
+import sys
+import time
+
+LAPTOP, BOX = "10.77.0.1", "10.77.0.2"
+_ONE_WAY_SECONDS = 0.010
+_TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
+
+
+def is_available():
+    tools = all(map(shutil.which, ["ip", "unshare", "nsenter"]))
+    return tools and os.geteuid() == 0 and os.path.exists("/dev/net/tun")
+
+
+class Network:
+    def __init__(self, launch):
+        self._link = launch.command("unshare", "--net", sys.executable, __file__)
+        pids = self._link.read_line().split()
+        self.laptop, self.box = (["nsenter", "--net", "--target", pid] for pid in pids)
+
+    def cut_or_mend(self):
+        self._link.resume()
+        self._link.read_line()
+
+
+def _device(name):
+    descriptor = os.open("/dev/net/tun", os.O_RDWR)
+    fcntl.ioctl(descriptor, _TUNSETIFF, struct.pack("16sH", name, _TUN_WITHOUT_HEADER))
+    return descriptor
+
+
+def _main():
+    near, far = _device(b"near"), _device(b"far")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    box = subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; exec cat"], **pipes)
+    box.stdout.readline()
+    subprocess.check_call(["ip", "link", "set", "far", "netns", str(box.pid)])
+    for pid, name, address in ((os.getpid(), "near", LAPTOP), (box.pid, "far", BOX)):
+        steps = f"link set lo up\naddr add {address}/24 dev {name}\nlink set {name} up mtu 9000\n"
+        command = ["nsenter", "--net", "--target", str(pid), "ip", "-batch", "-"]
+        subprocess.run(command, input=steps.encode(), check=True)
+    print(os.getpid(), box.pid, flush=True)
+    travelling, is_cut = collections.deque(), False
+    while True:
+        wait = max(travelling[0][0] - time.monotonic(), 0) if travelling else None
+        for source in select.select([0, near, far], [], [], wait)[0]:
+            if not (data := os.read(source, 2**16)):
+                return
+            if source == 0:
+                print(is_cut := not is_cut, flush=True)
+            elif not is_cut:
+                travelling.append((time.monotonic() + _ONE_WAY_SECONDS, near + far - source, data))
+        while travelling and travelling[0][0] <= time.monotonic():
+            os.write(*travelling.popleft()[1:])
+
+
+if __name__ == "__main__":
+    _main()

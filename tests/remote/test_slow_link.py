@@ -1,0 +1,89 @@
+"""A laptop and a box, in network namespaces with a 20 ms round trip."""
+
+import os
+import signal
+import time
+
+import pytest
+from network import BOX
+from processes import REPOSITORY, is_gone, wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+
+TRAIN = REPOSITORY / "examples/train.py"
+
+
+@pytest.fixture(params=["ssh", "tls"])
+def start_box(request, launch, network, tmp_path):
+    """Gives the box's main process, with settings for a `client` and a test that it `is_idle`."""
+
+    def start(link_timeout=90):
+        if request.param == "ssh":
+            box = request.getfixturevalue("start_sshd")(BOX, network.box)
+            box.is_idle = lambda: not any("serve" in p.cmdline() for p in box.children())
+        else:
+            flags = ["--tls-self-signed", "--link-timeout", link_timeout]
+            box = launch.server(*flags, listen=f"{BOX}:0", under=network.box)
+            box.client = {
+                "target": box.target,
+                "PATHWAYS_TOKEN": box.token,
+                "PATHWAYS_CA_FILE": box.found.certificate_file,
+                "XDG_STATE_HOME": tmp_path,
+            }
+            box.is_idle = lambda: box.stderr.count(" began") == box.stderr.count(" ended.")
+        box.client |= {"under": network.laptop, "PATHWAYS_LINK_TIMEOUT_SECS": link_timeout}
+        return box
+
+    return start
+
+
+def test_the_training_example_leaves_nothing_behind_however_it_ends(launch, start_box):
+    box = start_box()
+    plain = launch.script(TRAIN, "--epochs", 3, JAX_PLATFORMS="cpu").succeeds().stdout
+    for ending in (None, signal.SIGINT, signal.SIGKILL):
+        client = launch.script(TRAIN, "--epochs", 1000 if ending else 3, **box.client)
+        start = [client.read_line(), client.read_line()]
+        helpers = [*client.children(), *box.children()]
+        sockets = [str(one.laddr) for p in helpers for one in p.net_connections("unix")]
+        folders = {os.path.dirname(path) for path in sockets if "/pathways-" in path}
+        assert folders
+        assert not box.is_idle()
+        if ending:
+            (os.killpg if ending == signal.SIGINT else os.kill)(client.pid, ending)
+            client.fails()
+        else:
+            assert start + client.succeeds().stdout.splitlines() == plain.splitlines()
+        wait_until(lambda helpers=helpers: all(map(is_gone, helpers)) and box.is_idle())
+        assert not any(map(os.path.exists, folders))
+
+
+def test_an_outage_of_30_seconds_loses_nothing(launch, network, start_box):
+    client = launch.program(
+        """
+        x, batch = jnp.zeros(2**18, int), np.arange(2**18)
+        for step in range(1, 21):
+            x += batch
+            print((np.asarray(x) == step * batch).all())
+        """,
+        **start_box().client,
+    )
+    assert client.read_line() == "True"
+    network.cut_or_mend()
+    time.sleep(30)
+    assert client.popen.poll() is None
+    network.cut_or_mend()
+    assert client.succeeds().stdout == "True\n" * 19
+
+
+def test_both_sides_give_up_on_a_dead_link(launch, network, start_box):
+    box = start_box(link_timeout=4)
+    client = launch.program(
+        "y = jax.lax.fori_loop(0, 2**31 - 1, lambda i, x: jnp.sin(x) + 1, 1.0)\n"
+        "print('waiting'); y.block_until_ready()",
+        **box.client,
+    )
+    client.read_line()
+    helpers = client.children()
+    network.cut_or_mend()
+    assert "JaxRuntimeError: UNAVAILABLE" in client.fails().stderr
+    wait_until(lambda: all(map(is_gone, helpers)) and box.is_idle())
