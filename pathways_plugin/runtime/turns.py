@@ -22,6 +22,8 @@ QUANTUM_SECONDS = 0.05
 # A holder that reads each result before it sends the next step keeps its turn across this gap.
 _GRACE_SECONDS = 0.002
 _IN_FLIGHT = 2  # One that runs, and one behind it.
+# After a turn of this many programs, the last is short enough for the next turn to begin behind it.
+_MANY_LAUNCHES = 8
 
 Devices = frozenset[int]
 
@@ -40,7 +42,7 @@ class Seat:
 
     def __init__(self, turns: Turns, weight: float) -> None:
         self._turns, self._weight = turns, weight
-        self._debt, self._ticket = 0.0, 0
+        self._debt, self._ticket, self._launches = 0.0, 0, 0
         self._holds: Devices = frozenset()
         self._wants: Devices = frozenset()
         self._in_flight: dict[Devices, collections.deque[Any]] = {}
@@ -67,6 +69,7 @@ class Seat:
             if oldest is not None:
                 _wait_for(oldest)
             self._take(devices)
+            self._launches += 1
             values = start()
             with changed:
                 self._in_flight.setdefault(devices, earlier).append(values[-1])
@@ -94,7 +97,8 @@ class Seat:
                         return
                 else:
                     return
-            unfinished = self._take_in_flight() if self._holds else []
+            must_finish = self._holds and self._launches < _MANY_LAUNCHES
+            unfinished = self._take_in_flight() if must_finish else []
         for completion in unfinished:
             _wait_for(completion)
         with changed:
@@ -153,7 +157,7 @@ class Seat:
         rivals = self._rivals(devices)
         for rival in rivals:
             rival._debt = max(rival._debt - self._debt, 0)
-        self._holds, self._debt = devices, 0.0
+        self._holds, self._debt, self._launches = devices, 0.0, 0
         self._began = self._active = time.monotonic()
         self._contended_since = self._began if rivals else None
         self._turns.changed.notify_all()  # Another is first in line now.

@@ -1,6 +1,7 @@
 """A laptop and a box, in network namespaces with a 20 ms round trip."""
 
 import os
+import re
 import signal
 import time
 
@@ -44,9 +45,9 @@ def test_the_training_example_leaves_nothing_behind_however_it_ends(launch, star
         client = launch.script(TRAIN, "--epochs", 1000 if ending else 3, **box.client)
         start = [client.read_line(), client.read_line()]
         helpers = [*client.children(), *box.children()]
-        sockets = [str(one.laddr) for p in helpers for one in p.net_connections("unix")]
-        folders = {os.path.dirname(path) for path in sockets if "/pathways-" in path}
-        assert folders
+        commands = " ".join(word for helper in helpers for word in helper.cmdline())
+        folders = set(re.findall(r"/[\w/.-]*/pathways-[\w-]+", commands))
+        assert any(map(os.path.exists, folders))
         assert not box.is_idle()
         if ending:
             (os.killpg if ending == signal.SIGINT else os.kill)(client.pid, ending)

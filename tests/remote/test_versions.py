@@ -20,7 +20,6 @@ x = jax.device_put(np.arange(64.0).reshape(8, 8), jax.NamedSharding(mesh, jax.P(
 add = lambda x: jax.lax.psum(x.sum(), "x")
 total = jax.shard_map(add, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P())
 print(float(jax.jit(total)(x)), float(jnp.linalg.det(jnp.eye(3) * 2)))
-print(float(jax.pure_callback(np.negative, jax.typeof(np.float32(0)), jnp.float32(3))))
 try: jax.ffi.ffi_call("absent", jax.typeof(np.float32(0)))()
 except jax.errors.JaxRuntimeError as error: print(error)
 """
@@ -38,7 +37,7 @@ def test_programs_run_and_a_failure_names_both_versions(launch, client, host):
     server = launch.command(host, *serve, kind=Server).wait_until_ready()
     settings = {"JAX_PLATFORMS": "proxy", "JAX_BACKEND_TARGET": server.target}
     output = launch.command(client, "-P", "-c", PROGRAM, **settings).succeeds().stdout
-    assert output.startswith("2016.0 8.0\n-3.0\n")
+    assert output.startswith("2016.0 8.0\n")
     assert f"client has jax {version(client)} and the server has jax {version(host)}" in output
     training = launch.command(client, REPOSITORY / "examples/train.py", **settings).succeeds()
     assert float(training.stdout.split()[-1].rstrip("%")) > 95

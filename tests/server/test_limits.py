@@ -24,7 +24,7 @@ def test_sessions_programs_messages_and_transfers(launch):
         + """
 x = jnp.arange(4.0) + 1; print(x); input()
 large = np.random.default_rng(0).random(2**24, np.float32)
-attempt(lambda: jax.jit(lambda i: jax.lax.dynamic_index_in_dim(large, i))(1))
+attempt(lambda: jax.ffi.ffi_call("any", jax.typeof(x))(table="x" * 2**26))
 attempt(lambda: jax.jit(lambda xs: xs[::-1], keep_unused=True)([x] * 600))
 attempt(lambda: jax.device_put(large))
 attempt(lambda: jax.device_get(jnp.zeros(2**22)))
