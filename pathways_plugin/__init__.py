@@ -1,6 +1,7 @@
 """A JAX plugin and an open server that let one Python process drive devices elsewhere.
 
-There is nothing to import: set `JAX_PLATFORMS=proxy`. Every module but `persistence` is private.
+There is nothing to import: set `JAX_PLATFORMS=proxy`. Every module but two is private:
+`persistence` and `ray`.
 """
 
 

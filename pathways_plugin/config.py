@@ -60,6 +60,16 @@ def _number(name: str, default: float, lowest: float, highest: float, unit: str)
     return number
 
 
+def rank() -> int | None:
+    """As Slurm, a Kubernetes Job or Open MPI numbers its tasks."""
+    for name in ("SLURM_PROCID", "JOB_COMPLETION_INDEX", "OMPI_COMM_WORLD_RANK"):
+        if text := os.environ.get(name, "").strip():
+            if not re.fullmatch("[0-9]{1,9}", text):
+                raise SetupError(f"{name} is {text!r}, which is no rank. Give --rank.")
+            return int(text)
+    return None
+
+
 def token() -> str:
     return os.environ.get(TOKEN, "").strip()
 

@@ -34,6 +34,9 @@ class StatusError(Exception):
         self.code = code
         self.message = message
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return StatusError, (self.code, self.message)
+
 
 class SetupError(RuntimeError):
     """A setting or an address that the user has to correct. The text says how."""

@@ -20,6 +20,7 @@ from pathways_plugin.errors import SetupError
 SOCKET = "socket"
 PARENT_STDERR = 3
 _PARENT_POLL_SECONDS = 0.25
+_PR_SET_PDEATHSIG = 1
 
 
 class Lifeline:
@@ -67,3 +68,11 @@ class Lifeline:
             if select.select(exited, [], [], None if exited else _PARENT_POLL_SECONDS)[0]:
                 break
         self.stop()
+
+
+def end_with_parent() -> None:
+    """On Linux, kills this process when the thread that started it ends, even if it is frozen."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -42,29 +42,29 @@ def kvstore(location: str) -> dict[str, Any]:
 class Roots:
     """The places that `--storage-root` allows. Without any, every place is allowed."""
 
-    def __init__(self, roots: Sequence[str] = ()) -> None:
-        self._roots = [_checked_root(root) for root in roots]
+    def __init__(self, roots: Sequence[str] = (), are_checked: bool = False) -> None:
+        self.locations = list(roots if are_checked else map(_checked_root, roots))
 
     def admit(self, location: str) -> str:
         resolved = resolve(location)
-        if self._roots and not any(_is_within(resolved, root) for root in self._roots):
+        if self.locations and not any(_is_within(resolved, root) for root in self.locations):
             leads = "" if resolved == location else f", which leads to {resolved!r},"
             raise StatusError(
                 Code.PERMISSION_DENIED,
                 f"{location!r}{leads} is outside this server's --storage-root. Use a place in "
-                f"{' or '.join(map(repr, self._roots))}.",
+                f"{' or '.join(map(repr, self.locations))}.",
             )
         return resolved
 
     def admit_for_xla(self, path: str) -> None:
         """XLA opens it itself, and takes a relative path from the server's working folder."""
-        if self._roots:
+        if self.locations:
             self.admit(path if is_url(path) else os.path.join(os.getcwd(), path))
 
     def admit_tree(self, location: str) -> str:
         """Also follows the links inside it, which can take a while."""
         resolved = self.admit(location)
-        pending, seen = [resolved] if self._roots and not is_url(resolved) else [], set()
+        pending, seen = [resolved] if self.locations and not is_url(resolved) else [], set()
         while pending:
             if (folder := pending.pop()) not in seen:
                 seen.add(folder)

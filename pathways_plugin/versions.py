@@ -1,6 +1,7 @@
 """The versions of what is installed, for status reports and error messages."""
 
 import functools
+import sys
 
 
 @functools.cache
@@ -18,3 +19,7 @@ def installed() -> dict[str, str]:
 
 def summary() -> str:
     return ", ".join(f"{name} {version}" for name, version in installed().items())
+
+
+def with_python() -> str:
+    return f"{summary()}, Python {sys.version_info.major}.{sys.version_info.minor}"

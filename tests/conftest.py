@@ -18,6 +18,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cluster", action="store_true", help="make the shared server two workers")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_state(tmp_path_factory):
     """Servers keep their tokens there, for clients to find."""
@@ -34,10 +38,13 @@ def launch(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def server(tmp_path_factory, pytestconfig):
     """One that many tests share, so nothing may kill it or count on having it alone."""
+    shape = ["--cpu-devices", DEVICES]
+    if pytestconfig.getoption("cluster"):
+        shape = ["--cpu-devices", DEVICES // 2, "--local-workers", 2]
     with contextlib.closing(Launcher(tmp_path_factory.mktemp("server"))) as launcher:
-        yield launcher.server("--platform", "cpu", "--cpu-devices", DEVICES, "--allow-python")
+        yield launcher.server("--platform", "cpu", *shape, "--allow-python")
 
 
 @pytest.fixture(scope="session")
@@ -59,3 +66,8 @@ def local(remote):
     devices = jax.devices("cpu")
     assert not devices[0].client.runtime_type.startswith("proxy")
     return devices
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("cluster"):
+        items[:] = [item for item in items if "server" in item.fixturenames]

@@ -1,6 +1,6 @@
-"""Two hosts in network namespaces of their own, with a 20 ms round trip that can be cut.
+"""Test hosts in network namespaces of their own.
 
-Run as a program, this is the link: it carries packets between two TUN devices.
+Run as a program, this is the slow link: it carries packets between two TUN devices.
 """
 
 import collections
@@ -23,7 +23,51 @@ def is_available():
     return tools and os.geteuid() == 0 and os.path.exists("/dev/net/tun")
 
 
+class Lan:
+    """Hosts on a bridge. The hub has the address HUB, and can be this process's own namespace."""
+
+    HUB = "10.78.0.1"
+
+    def __init__(self, launch, count, hub_is_here=False):
+        def namespace():
+            holder = launch.command("unshare", "--net", "sh", "-c", "echo; exec cat")
+            holder.read_line()
+            return ["nsenter", "--net", "--target", str(holder.pid)]
+
+        self.hub = [] if hub_is_here else namespace()
+        self.hosts = [namespace() for _ in range(count)]
+        _ip(
+            self.hub,
+            "link set lo up",
+            "link add lan type bridge",
+            f"addr add {self.HUB}/24 dev lan",
+            "link set lan up",
+        )
+        for index, host in enumerate(self.hosts):
+            _ip(
+                self.hub,
+                f"link add to{index} type veth peer name eth netns {host[-1]}",
+                f"link set to{index} master lan up",
+            )
+            _ip(
+                host,
+                "link set lo up",
+                f"addr add 10.78.0.{index + 2}/24 dev eth",
+                "link set eth up",
+            )
+
+    def set_connected(self, index, connected):
+        """Off the bridge, its packets vanish without a word."""
+        _ip(self.hub, f"link set to{index} {'master lan' if connected else 'nomaster'}")
+
+
+def _ip(under, *steps):
+    subprocess.run([*under, "ip", "-batch", "-"], input="\n".join(steps).encode(), check=True)
+
+
 class Network:
+    """A laptop and a box, with a 20 ms round trip that can be cut."""
+
     def __init__(self, launch):
         self._link = launch.command("unshare", "--net", sys.executable, __file__)
         pids = self._link.read_line().split()
@@ -47,9 +91,13 @@ def _main():
     box.stdout.readline()
     subprocess.check_call(["ip", "link", "set", "far", "netns", str(box.pid)])
     for pid, name, address in ((os.getpid(), "near", LAPTOP), (box.pid, "far", BOX)):
-        steps = f"link set lo up\naddr add {address}/24 dev {name}\nlink set {name} up mtu 9000\n"
-        command = ["nsenter", "--net", "--target", str(pid), "ip", "-batch", "-"]
-        subprocess.run(command, input=steps.encode(), check=True)
+        under = ["nsenter", "--net", "--target", str(pid)]
+        _ip(
+            under,
+            "link set lo up",
+            f"addr add {address}/24 dev {name}",
+            f"link set {name} up mtu 9000",
+        )
     print(os.getpid(), box.pid, flush=True)
     travelling, is_cut = collections.deque(), False
     while True:

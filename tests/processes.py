@@ -143,9 +143,12 @@ class Process:
 
 class Server(Process):
     def wait_until_ready(self):
-        name, _, self.target = self.read_line().partition("=")
+        name, _, target = self.read_line().partition("=")
         assert name == "JAX_BACKEND_TARGET"
-        self.address = self.target.partition("://")[2]
+        return self.find(target)
+
+    def find(self, target):
+        self.target, self.address = target, target.partition("://")[2]
         listener = address.parse_target(self.address, "")
         self.found = (
             credentials.find(listener) if hasattr(listener, "port") else credentials.Found()
@@ -172,6 +175,9 @@ class Server(Process):
             )
         return json.loads(messages.StatusReport.FromString(reply).json)
 
+    def states(self):
+        return [worker["state"] for worker in self.status()["workers"]]
+
     def memory(self):
         return psutil.Process(self.pid).memory_info().rss
 
@@ -193,6 +199,18 @@ class Launcher:
         main = f"{_END_WITH_STDIN}\n{textwrap.dedent(setup)}\nimport pathways_plugin.__main__"
         command = [sys.executable, "-P", "-c", main, "serve", "--listen", listen, *arguments]
         return self.command(*under, *command, kind=Server, **variables).wait_until_ready()
+
+    def head(self, *arguments, listen=None, under=()):
+        """One that is still waiting for its workers."""
+        listen = listen or f"127.0.0.1:{free_port()}"
+        command = [*under, *PATHWAYS, "serve", "--listen", listen, *arguments]
+        head = self.command(*command, kind=Server)
+        wait_until(lambda: "Waiting for" in head.stderr or head.popen.poll())
+        return head.find(f"grpc://{listen}")
+
+    def worker(self, head, *arguments, under=(), **variables):
+        command = [*under, *PATHWAYS, "worker", "--head", head.target, *arguments]
+        return self.command(*command, **{"PATHWAYS_TOKEN": head.token, **variables})
 
     def script(self, path, *arguments, target=None, under=(), **variables):
         variables = {"JAX_PLATFORMS": "proxy", "JAX_BACKEND_TARGET": target, **variables}

@@ -26,7 +26,26 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
-    serve_flags.add_to(commands.add_parser("serve", help="run a server", allow_abbrev=False))
+    serve_flags.add_to_serve(commands.add_parser("serve", help="run a server", allow_abbrev=False))
+    serve_flags.add_to_worker(commands.add_parser("worker", help="join a head", allow_abbrev=False))
+
+    kubernetes = commands.add_parser("kubernetes", help="print a JobSet for a cluster")
+    label = values.matching("[a-z]([a-z0-9-]*[a-z0-9])?", "made of a-z, 0-9 and -")
+    count = values.whole_number(1, serve_flags.MAX_WORKERS)
+    kubernetes.add_argument(
+        "--image", required=True, type=values.matching(r"\w[\w./:@-]*", "an image")
+    )
+    kubernetes.add_argument("--workers", required=True, type=count, metavar="N")
+    kubernetes.add_argument("--slices", type=count, default=1, metavar="K")
+    kubernetes.add_argument("--name", type=label, default="pathways")
+    kubernetes.add_argument(
+        "--resource",
+        action="append",
+        type=values.resource,
+        default=[],
+        metavar="NAME=AMOUNT",
+        help="of each worker, such as nvidia.com/gpu=8; can be repeated",
+    )
 
     def about_a_server(name: str, text: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=text)

@@ -10,6 +10,7 @@ from absl import logging
 
 from pathways_plugin import address, config
 from pathways_plugin.address import TcpAddress
+from pathways_plugin.cli import values
 from pathways_plugin.cli.security import Security
 from pathways_plugin.cli.shutdown import Shutdown
 from pathways_plugin.errors import SetupError
@@ -32,6 +33,9 @@ def run(flags: argparse.Namespace) -> NoReturn:
 
 
 def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn:
+    values.check_slices(flags.workers or flags.local_workers or 1, flags.slices)
+    if flags.workers and flags.cache_dir:
+        raise SetupError("A head compiles nothing. Give --cache-dir to each `pathways worker`.")
     shutdown = Shutdown(on_exit)
     listen = address.parse_listening(flags.listen, "--listen")
     security = Security(flags, listen)
@@ -63,7 +67,12 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
         token=security.token,
         limits=Limits(**{f.name: getattr(flags, f.name) for f in dataclasses.fields(Limits)}),
     )
-    host = startup.start(listener, options)
+    if flags.workers or flags.local_workers:
+        from pathways_plugin.cli import head
+
+        host = head.start(flags, listener, security, options, on_exit)
+    else:
+        host = startup.start(listener, options)
     if metrics:
         metrics.start(host, security.tcp_token)
         logging.info("Serving metrics at %s", metrics.url)

@@ -1,4 +1,4 @@
-"""The flags of `pathways serve`."""
+"""The flags of `pathways serve` and `pathways worker`."""
 
 import argparse
 import os
@@ -9,36 +9,18 @@ from pathways_plugin.cli import values
 from pathways_plugin.server.limits import Limits
 
 _MAX_CPU_DEVICES = 2048  # XLA's limit for one process.
+MAX_WORKERS = 4096
 _DRAIN_SECONDS = 25  # Kubernetes kills a process 30 s after SIGTERM.
 
 
-def add_to(serve: argparse.ArgumentParser) -> None:
+def add_to_serve(serve: argparse.ArgumentParser) -> None:
     serve.add_argument(
         "--listen",
         default="localhost:29000",
         metavar="ADDRESS",
         help="HOST:PORT (port 0 picks a free one) or unix:/PATH; default: %(default)s",
     )
-    serve.add_argument(
-        "--platform", type=str.lower, help="cpu, cuda, tpu...; default: what plain JAX would pick"
-    )
-    serve.add_argument(
-        "--cpu-devices",
-        type=values.whole_number(1, _MAX_CPU_DEVICES),
-        metavar="N",
-        help="how many CPU devices",
-    )
-    serve.add_argument(
-        "--preload",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="import a module that registers jax.ffi targets; can be repeated",
-    )
-    serve.add_argument(
-        "--cache-dir", type=_path, metavar="DIR", help="keep compiled programs across restarts"
-    )
-    serve.add_argument("--log-format", choices=["text", "json"], default="text")
+    _add_devices(serve)
     serve.add_argument(
         "--metrics-port",
         type=values.whole_number(0, 65535),
@@ -53,8 +35,65 @@ def add_to(serve: argparse.ArgumentParser) -> None:
         help="how long sessions may go on after SIGTERM; default: %(default)s",
     )
     serve.add_argument("--attached", action="store_true", help=argparse.SUPPRESS)
+    _add_cluster(serve.add_argument_group("cluster"))
     _add_security(serve.add_argument_group("security"))
     _add_limits(serve.add_argument_group("limits"))
+
+
+def add_to_worker(worker: argparse.ArgumentParser) -> None:
+    worker.add_argument("--head", required=True, metavar="TARGET")
+    worker.add_argument(
+        "--rank",
+        type=values.whole_number(0, MAX_WORKERS),
+        metavar="N",
+        help="default: from Slurm, Kubernetes or MPI, or else the first that is free",
+    )
+    worker.add_argument(
+        "--address",
+        type=values.host_name,
+        metavar="HOST",
+        help="where other workers reach this one; default: its address on the way to the head",
+    )
+    _add_devices(worker)
+
+
+def _add_devices(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--platform", type=str.lower, help="cpu, cuda, tpu...; default: what plain JAX would pick"
+    )
+    command.add_argument(
+        "--cpu-devices",
+        type=values.whole_number(1, _MAX_CPU_DEVICES),
+        metavar="N",
+        help="how many CPU devices",
+    )
+    command.add_argument(
+        "--preload",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import a module that registers jax.ffi targets; can be repeated",
+    )
+    command.add_argument(
+        "--cache-dir", type=_path, metavar="DIR", help="keep compiled programs across restarts"
+    )
+    command.add_argument("--log-format", choices=["text", "json"], default="text")
+
+
+def _add_cluster(group: argparse._ArgumentGroup) -> None:
+    count, either = values.whole_number(1, MAX_WORKERS), group.add_mutually_exclusive_group()
+    either.add_argument("--workers", type=count, metavar="N", help="be the head of N workers")
+    either.add_argument("--local-workers", type=count, metavar="N", help="also start them, here")
+    group.add_argument(
+        "--slices", type=count, default=1, metavar="K", help="groups that fail together"
+    )
+    group.add_argument(
+        "--worker-timeout",
+        type=values.seconds(2),
+        default=10,
+        metavar="SECONDS",
+        help="after which a silent worker is lost; default: %(default)s",
+    )
 
 
 def _add_security(group: argparse._ArgumentGroup) -> None:

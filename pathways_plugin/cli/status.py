@@ -42,6 +42,17 @@ def _describe(report: dict[str, Any]) -> str:
         }
         for device in report["devices"]
     ]
+    workers = [
+        {
+            "WORKER": worker["rank"],
+            "SLICE": worker["slice"],
+            "HOST": worker["host"] or "-",
+            "PID": worker["pid"] or "-",
+            "STATE": worker["state"],
+            "LOSSES": worker["losses"],
+        }
+        for worker in report["workers"]
+    ]
     sessions = [
         {
             "SESSION": session["number"],
@@ -58,7 +69,8 @@ def _describe(report: dict[str, Any]) -> str:
     return "\n\n".join(
         [
             ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
-            _table(devices),
+            *([_table(devices)] if devices else []),
+            *([_table(workers)] if len(workers) > 1 or not devices else []),
             _table(sessions) if sessions else "No sessions.",
             "Compilations: {hits} from the cache, {misses} compiled.".format(
                 **report["compilations"]

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 
 from pathways_plugin import sizes
+from pathways_plugin.errors import SetupError
 
 
 def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
@@ -37,3 +38,25 @@ def host_name(text: str) -> str:
     if not re.fullmatch(r"[\w*][\w.-]*|[0-9a-f:.]+", name := text.strip().lower(), re.ASCII):
         raise argparse.ArgumentTypeError(f"{text!r} is not a host's name or address")
     return name
+
+
+def matching(pattern: str, what: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text.strip(), re.ASCII):
+            raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
+        return text.strip()
+
+    return parse
+
+
+def resource(text: str) -> tuple[str, str]:
+    check = matching(
+        r"\w[\w./-]*=\d+(\.\d+)?(m|[kMGTPE]|[KMGTPE]i)?", "like nvidia.com/gpu=8 or memory=64Gi"
+    )
+    name, _, amount = check(text).partition("=")
+    return name, amount
+
+
+def check_slices(workers: int, slices: int) -> None:
+    if workers % slices:
+        raise SetupError(f"{workers} workers do not make {slices} equal slices. Change --slices.")

@@ -46,7 +46,7 @@ def to_target(target: address.Target) -> tuple[Any, Endpoint]:
             return _with_alts(server, deadline), server
         probe.check_server(server, deadline)
         routes.warn_if_exposed(server)
-        probe.check_welcome(server)
+        probe.check_welcome(server, deadline)
         return in_plaintext(server), server
     except BaseException:
         server.close()

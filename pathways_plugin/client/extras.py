@@ -54,6 +54,9 @@ def install_patches() -> None:
         ).allow_copies_between_backends(),
         "fast reads": lambda: _patch("reads").install(lanes),
         "fast uploads": lambda: _patch("uploads").install(lanes),
+        "resharding on the server": lambda: _patch("moves").install(
+            extensions.MOVE_REQUEST, servers.of
+        ),
         "colocated Python": lambda: _patch("colocated").install(_of_server(_python_settings)),
         "DLPack": lambda: _patch("interchange").install_dlpack(),
         "errors for buffer pointers": lambda: _patch("interchange").install_pointer_errors(),

@@ -80,13 +80,26 @@ def check_server(server: Endpoint, deadline: float) -> None:
             warned = True
 
 
-def check_welcome(server: Endpoint) -> None:
+def check_welcome(server: Endpoint, deadline: float) -> None:
     """Raises if our server would refuse a session. Another maker's does not know the question."""
-    try:
-        rpc.call(server, extensions.HELLO_METHOD, b"", _WELCOME_SECONDS)
-    except StatusError as error:
-        if error.code != Code.UNIMPLEMENTED:
-            raise SetupError(f"The server at {server} refused this client: {error}") from None
+    said = ""
+    while True:
+        try:
+            rpc.call(server, extensions.HELLO_METHOD, b"", _WELCOME_SECONDS)
+            return
+        except StatusError as error:
+            if error.code == Code.UNIMPLEMENTED:
+                return
+            if error.code != Code.ABORTED:
+                raise SetupError(f"The server at {server} refused this client: {error}") from None
+            if time.monotonic() >= deadline:
+                raise SetupError(
+                    f"The cluster at {server} is not ready: {error.message}. Start the others, or "
+                    f"raise {config.CONNECTION_TIMEOUT}."
+                ) from None
+            if said != (said := error.message):
+                logger.warning("waiting for the cluster at %s: %s", server, said)
+        time.sleep(_RETRY_SECONDS)
 
 
 def refuse_if_tls(server: Endpoint) -> None:

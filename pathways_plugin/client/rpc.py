@@ -164,8 +164,10 @@ class Stream:
 class SharedStream(Stream):
     """Any thread may send, while one at a time receives."""
 
-    def __init__(self, server: Endpoint, method: str, metadata: Mapping[str, str]) -> None:
-        super().__init__(server, method, metadata)
+    def __init__(
+        self, server: Endpoint, method: str, metadata: Mapping[str, str], chunked: bool = False
+    ) -> None:
+        super().__init__(server, method, metadata, chunked=chunked)
         # A thread of its own, because a reader that blocked in writing would stall both ends.
         self._writer = threading.Thread(target=self._keep_writing, name="pathways-rpc", daemon=True)
         self._writer.start()

@@ -38,7 +38,7 @@ class _OfThisSession:
 @functools.cache
 def install(devices: tuple[Any, ...]) -> None:
     """Makes pickles name each device by its place in `devices`, as the client does."""
-    numbers = {device: number for number, device in enumerate(devices)}
+    numbers = {device: number for number, device in enumerate(devices) if device}
     cpus = {number: device for device, number in numbers.items() if device.platform == "cpu"}
 
     def mesh(mesh: Any) -> Any:

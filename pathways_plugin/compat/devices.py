@@ -9,6 +9,7 @@ from jax._src import compiler
 from jax._src.lib import _jax, xla_client
 from jax._src.lib import version as jaxlib_version
 
+from pathways_plugin.errors import SetupError
 from pathways_plugin.specs import Attributes, Device, DType, Platform, Shape
 
 JAXLIB_VERSION: str = jax.lib.__version__
@@ -22,7 +23,20 @@ _DEVICE_ATTRIBUTES = ("compute_capability", "coords", "core_on_chip", "core_coun
 
 
 def open_backend(platform: str | None, cpu_devices: int | None) -> Any:
-    """Starts the backend that plain JAX would pick, with none of a client program's settings."""
+    """Starts the backend that plain JAX would pick."""
+    configure(platform, cpu_devices)
+    try:
+        return jax.devices()[0].client
+    except (RuntimeError, AssertionError) as error:
+        wanted, reason = (
+            repr(platform) if platform else "default",
+            str(error) or "this machine has none",
+        )
+        raise SetupError(f"Cannot start the {wanted} devices: {reason}") from None
+
+
+def configure(platform: str | None, cpu_devices: int | None) -> None:
+    """With none of a client program's settings."""
     inherited = jax.config.jax_platforms or ""
     jax.config.update("jax_platforms", platform or (None if "proxy" in inherited else inherited))
     if platform or jax.config.read("jax_platform_name") == "proxy":
@@ -35,7 +49,6 @@ def open_backend(platform: str | None, cpu_devices: int | None) -> Any:
     jax.config.update("jax_debug_nans", False)
     jax.config.update("jax_debug_infs", False)
     _jax.set_tracebacks_enabled(False)
-    return jax.devices()[0].client
 
 
 def colocated_cpus(backend: Any) -> list[Any]:

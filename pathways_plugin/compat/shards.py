@@ -7,7 +7,7 @@ each shard were a replica, which holds for every kind of sharding, and jaxlib ne
 import dataclasses
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -34,8 +34,22 @@ class _Label:
 
 class Shards:
     def __init__(self, devices: Sequence[Any]) -> None:
+        """In a cluster, some are other workers', or None while their slice is down. A value then
+        has only the shards that are here."""
         self._devices = devices
+        self._own = {
+            i for i, d in enumerate(devices) if d and d.process_index == d.client.process_index()
+        }
         self._labels = functools.lru_cache(_REMEMBERED_LABELS)(self._make_label)
+
+    def own(self, ids: Iterable[int]) -> tuple[int, ...]:
+        return tuple([i for i in ids if i in self._own])
+
+    def own_part(self, spec: ArraySpec) -> ArraySpec:
+        return dataclasses.replace(spec, devices=self.own(spec.devices))
+
+    def own_tiles(self, spec: ArraySpec) -> list[Tile]:
+        return [tile for tile, i in zip(tiles(spec), spec.devices, strict=True) if i in self._own]
 
     def put(self, spec: ArraySpec, parts: Sequence[HostArray]) -> Value:
         """On CPU the result shares the memory of each part that is dense and aligned."""
@@ -78,15 +92,17 @@ class Shards:
         return value.clone()._single_device_array_to_np_array_did_copy()[0]  # type: ignore[no-any-return]
 
     def fetch_tiles(self, value: Value, spec: ArraySpec) -> dict[Tile, HostArray]:
-        """Each distinct shard, from the first device that has it."""
-        distinct: dict[Tile, Value] = {}
-        for tile, shard in zip(tiles(spec), self.split(value), strict=True):
-            if tile not in distinct:
-                distinct[tile] = shard.clone()
-                distinct[tile].copy_to_host_async()
+        """Each distinct shard for which the first device that has it is here."""
+        firsts = dict(zip(tiles(spec)[::-1], spec.devices[::-1], strict=True))
+        here = dict(zip(self.own(spec.devices), self.split(value), strict=True))
+        distinct = {tile: here[device].clone() for tile, device in firsts.items() if device in here}
+        for shard in distinct.values():
+            shard.copy_to_host_async()
         return {t: s._single_device_array_to_np_array_did_copy()[0] for t, s in distinct.items()}
 
     def result_handler(self, spec: ArraySpec) -> Any:
+        if self.own(spec.devices) != spec.devices:  # jaxlib would remember the others' devices.
+            return functools.partial(self.join, spec)
         label = self._label(spec)
         return _jax.array_result_handler(label.aval, label.sharding, True, *_skip_checks())
 
@@ -94,7 +110,7 @@ class Shards:
         return self._labels(spec.dtype, spec.shard_shape, spec.devices, spec.memory_kind)
 
     def _make_label(self, dtype: DType, shape: Shape, ids: tuple[int, ...], kind: str) -> _Label:
-        devices = [self._devices[i] for i in ids]
+        devices = [self._devices[i] for i in self.own(ids)]
         if dtype == TOKEN:
             dtype, shape = np.dtype(np.bool_), (0,)
         sharding = GSPMDSharding(devices, xla_client.HloSharding.replicate(), memory_kind=kind)

@@ -13,14 +13,16 @@ import numpy as np
 from pathways_plugin import storage
 from pathways_plugin.compat import profiler, shards
 from pathways_plugin.errors import Code, StatusError, invalid
-from pathways_plugin.runtime.tasks import Workplace
+from pathways_plugin.runtime.tasks import Done, Workplace
 from pathways_plugin.specs import ArraySpec, HostArray, StoredArray, aligned_bytes
 
-# Orbax merges every ocdbt.process_* folder when it finalises a checkpoint.
-_OCDBT_FOLDER = "ocdbt.process_worker0/"
 _CONTEXT = {"file_io_concurrency": {"limit": 128}, "cache_pool#ocdbt": {"total_bytes_limit": 10**8}}
 _MAX_READING_BYTES = 2**31  # Of host memory, beyond one array.
 _POLL_SECONDS = 0.1
+
+
+class Tiles(dict[shards.Tile, HostArray], Done):
+    """The value of a snapshot."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +31,11 @@ class Snapshot:
 
     specs: Sequence[ArraySpec]
 
-    def __call__(self, place: Workplace, values: list[Any]) -> list[dict[shards.Tile, HostArray]]:
+    def __call__(self, place: Workplace, values: list[Any]) -> list[Tiles]:
         with profiler.Span("pathways.snapshot"):
             return [
-                place.shards.fetch_tiles(*pair) for pair in zip(values, self.specs, strict=True)
+                Tiles(place.shards.fetch_tiles(*pair))
+                for pair in zip(values, self.specs, strict=True)
             ]
 
 
@@ -70,19 +73,22 @@ class Write:
     timeout: float
 
     def __call__(self, place: Workplace, values: list[Any]) -> list[Any]:
+        arrays = [array for array, tiles in zip(self.arrays, values, strict=True) if tiles]
         with profiler.Span("pathways.save"), _Operation(place, self.timeout, "save") as operation:
             # One commit for a whole database, instead of one for each chunk.
             transaction = operation.ts.Transaction(atomic=True)
             operation.on_failure(transaction.abort)
-            specs = [operation.spec(stored, writes=spec) for spec, stored in self.arrays]
-            databases = {stored.location for _, stored in self.arrays if stored.ocdbt}
+            specs = [operation.spec(stored, writes=spec) for spec, stored in arrays]
+            databases = {stored.location for _, stored in arrays if stored.ocdbt}
             shared = transaction if len(databases) == 1 else None
             opening = [
                 operation.open(spec, create=True, transaction=shared if stored.ocdbt else None)
-                for spec, (_, stored) in zip(specs, self.arrays, strict=True)
+                for spec, (_, stored) in zip(specs, arrays, strict=True)
             ]
             writes = []
-            for (_, stored), future, tiles in zip(self.arrays, opening, values, strict=True):
+            for (_, stored), future, tiles in zip(
+                arrays, opening, filter(None, values), strict=True
+            ):
                 store = operation.wait(future, stored)
                 for tile, data in tiles.items():
                     part = store[shards.slices(tile)]
@@ -108,16 +114,21 @@ class Read:
         opening = [operation.open(operation.spec(stored)) for _, stored in self.arrays]
         reading: collections.deque[_Reading] = collections.deque()
         for (spec, stored), future in zip(self.arrays, opening, strict=True):
-            reading.append(_Reading(operation, operation.wait(future, stored), spec, stored))
+            reading.append(_Reading(place, operation, operation.wait(future, stored), spec, stored))
             while sum(array.bytes for array in reading) > _MAX_READING_BYTES:
-                yield reading.popleft().finish(place)
+                yield reading.popleft().finish()
         while reading:
-            yield reading.popleft().finish(place)
+            yield reading.popleft().finish()
 
 
 class _Reading:
     def __init__(
-        self, operation: "_Operation", store: Any, spec: ArraySpec, stored: StoredArray
+        self,
+        place: Workplace,
+        operation: "_Operation",
+        store: Any,
+        spec: ArraySpec,
+        stored: StoredArray,
     ) -> None:
         if store.rank != len(spec.shape) or (stored.strict and store.shape != spec.shape):
             raise invalid(
@@ -126,7 +137,7 @@ class _Reading:
                 "ArrayRestoreArgs, or `enable_padding_and_truncation=True` in Orbax v1."
             )
         self._operation, self._spec, self._stored = operation, spec, stored
-        self._tiles = shards.tiles(spec)
+        self._shards, self._tiles = place.shards, place.shards.own_tiles(spec)
         self._parts = {tile: self._start(store, tile) for tile in dict.fromkeys(self._tiles)}
         self.bytes = spec.shard_bytes * len(self._parts)
 
@@ -141,12 +152,16 @@ class _Reading:
         source = store[shards.slices(held)].translate_to[0] if held else store
         return part, self._operation.track(target.write(source).commit)
 
-    def finish(self, place: Workplace) -> Any:
+    def finish(self) -> Any:
+        if not self._tiles:
+            return None
         parts = {}
         for tile, (part, future) in self._parts.items():
             self._operation.wait(future, self._stored)
             parts[tile] = part.astype(self._spec.dtype, copy=False)
-        value = place.shards.put(self._spec, [parts[tile] for tile in self._tiles])
+        value = self._shards.put(
+            self._shards.own_part(self._spec), [parts[tile] for tile in self._tiles]
+        )
         return value.block_until_ready()
 
 
@@ -188,7 +203,8 @@ class _Operation(contextlib.AbstractContextManager["_Operation"]):
         folder = self._folders[stored.location]
         if not stored.ocdbt:
             return storage.kvstore(f"{folder}/{_relative(stored.name)}/")
-        base = storage.kvstore(f"{folder}/{_OCDBT_FOLDER if writes else ''}")
+        # Orbax merges every ocdbt.process_* folder when it finalises a checkpoint.
+        base = storage.kvstore(f"{folder}/" + f"ocdbt.process_{self._place.name}/" * bool(writes))
         kvstore: dict[str, Any] = {"driver": "ocdbt", "base": base, "path": stored.name}
         if writes and base["driver"] == "file":  # Data files have unique names, and need no locks.
             kvstore |= {"base": {**base, "file_io_locking": {"mode": "non_atomic"}}}

@@ -15,6 +15,7 @@ from pathways_plugin.specs import ArraySpec
 class FunctionSource:
     name: str
     pickled: bytes
+    devices: tuple[int, ...]
     outputs: Sequence[ArraySpec]
     x64: bool
     import_path: Sequence[str]

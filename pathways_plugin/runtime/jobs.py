@@ -97,6 +97,9 @@ class JobQueue:
                     return
             self._perform(job)
 
+    def is_idle(self) -> bool:
+        return not self._backlog
+
     def has_ordered_work(self) -> bool:
         """Whether another ordered job could run at once. Only the one that is running may ask."""
         return bool(self._ordered) and not self._ordered[0].missing

@@ -1,26 +1,24 @@
 """This process's devices, shared by all sessions."""
 
-import dataclasses
 import hashlib
-import math
+import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pathways_plugin.compat import client_calls, devices, executables, kernels, profiler
 from pathways_plugin.compat.shards import Shards
 from pathways_plugin.errors import Code, StatusError, as_status
 from pathways_plugin.runtime.cache import ProgramCache, Recipe
+from pathways_plugin.runtime.driver import LocalDriver
 from pathways_plugin.runtime.functions import Functions
+from pathways_plugin.runtime.interface import Source
 from pathways_plugin.runtime.program import Program
 from pathways_plugin.runtime.stand_ins import ClientFunctions, StandIns
 from pathways_plugin.runtime.tracer import Tracer
-from pathways_plugin.runtime.turns import Turns
+from pathways_plugin.runtime.turns import CPU_PATIENCE_SECONDS, Turns
 from pathways_plugin.specs import DType, Shape
 from pathways_plugin.storage import Roots
-
-# A CPU can run others' programs beside a long one, and an accelerator cannot.
-_CPU_TURN_PATIENCE_SECONDS = 1.0
 
 _MISSING_TARGET = ("No FFI handler registered", "No registered implementation for")
 _PRELOAD_ADVICE = (
@@ -30,32 +28,53 @@ _PRELOAD_ADVICE = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Source:
-    module: bytes  # MLIR bytecode: a StableHLO portable artifact, or this jaxlib's own.
-    options: bytes  # An xla.CompileOptionsProto.
-    devices: tuple[int, ...]
-
-
 class Machine:
-    def __init__(self, backend: Any, cache: ProgramCache, roots: Roots | None = None) -> None:
-        cpus = devices.colocated_cpus(backend)
+    def __init__(
+        self,
+        backend: Any,
+        cache: ProgramCache,
+        roots: Roots | None = None,
+        rank: int = 0,
+        cluster_devices: Sequence[Any] | None = None,
+    ) -> None:
+        """A worker gives all of its cluster's devices, by the ids that clients know them by."""
+        cpus = [] if cluster_devices else devices.colocated_cpus(backend)
+        self.name = f"worker{rank}"
         self.platform = devices.describe(backend, cpus)
         self.roots = roots or Roots()
-        self.tracer = Tracer()
+        self.tracer = Tracer(self.name)
         self.default_options = devices.default_compile_options()
-        self.jaxlib_version = devices.JAXLIB_VERSION
         self.cache = cache
-        self._devices = [*backend.local_devices(), *cpus]
+        self._devices = cluster_devices or [*backend.local_devices(), *cpus]
         self._identity = devices.compiler_identity(backend)
         self._one_at_a_time = devices.launches_can_starve(backend)
-        self._launch_locks = [threading.Lock() for _ in self._devices]
-        self.turns = Turns(_CPU_TURN_PATIENCE_SECONDS if backend.platform == "cpu" else math.inf)
+        self.turns = Turns(CPU_PATIENCE_SECONDS) if backend.platform == "cpu" else Turns()
         self.shards = Shards(self._devices)
+        self._launch_locks = {
+            i: threading.Lock() for i in self.shards.own(range(len(self._devices)))
+        }
+
+    def new_driver(self) -> LocalDriver:
+        return LocalDriver(self)
+
+    def compilations(self) -> dict[str, int]:
+        return {"hits": self.cache.hits, "misses": self.cache.misses}
+
+    def workers(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "rank": 0,
+                "host": os.uname().nodename,
+                "pid": os.getpid(),
+                "slice": 0,
+                "state": "ready",
+                "losses": 0,
+            }
+        ]
 
     def launch_locks(self, ids: Iterable[int]) -> list[threading.Lock]:
         locks = self._launch_locks
-        return locks if self._one_at_a_time else [locks[i] for i in sorted(ids)]
+        return [locks[i] for i in (locks if self._one_at_a_time else sorted(self.shards.own(ids)))]
 
     def compile(self, source: Source, client: ClientFunctions) -> Program:
         """Blocks for as long as the compiler takes."""
@@ -111,7 +130,8 @@ class Machine:
         )
 
     def _key(self, source: Source) -> str:
-        parts = (self._identity, source.module, source.options, repr(source.devices).encode())
+        places = [(i, self._devices[i].id, *self.shards.own([i])) for i in source.devices]
+        parts = (self._identity, source.module, source.options, repr(places).encode())
         return hashlib.sha256(b"".join(hashlib.sha256(p).digest() for p in parts)).hexdigest()
 
 

@@ -32,10 +32,14 @@ class Program:
         self._span_name = f"pathways.execute {self.signature.name}"
         self._can_serialize = compiled.can_serialize
         self._launch_locks = launch_locks if len(devices) > 1 else None
+        self.has_collectives = len(devices) > 1 and compiled.has_collectives
+        self.has_callbacks = stand_ins is not None
         handlers = {spec: shards.result_handler(spec) for spec in set(self.signature.outputs)}
         self._handlers = [handlers[spec] for spec in self.signature.outputs]
-        self._stand_ins = stand_ins if len(devices) > 1 and compiled.has_collectives else None
-        self._waits = one_at_a_time or self._stand_ins is not None
+        self._stand_ins = stand_ins if self.has_collectives else None
+        self._waits = (
+            one_at_a_time and len(shards.own(devices)) > 1
+        ) or self._stand_ins is not None
 
     def launch(self, arguments: list[Any], with_completion: bool, nested: bool) -> list[Any]:
         """Starts the program. This blocks when XLA runs it inline, or has too many in flight."""

@@ -11,12 +11,14 @@ from pathways_plugin.storage import Roots
 
 @dataclasses.dataclass(frozen=True)
 class Workplace:
+    name: str
     shards: Shards
     roots: Roots
     session_ended: threading.Event
 
 
-# Takes the values of its arguments, and gives those of its outputs.
+# Takes the values of its arguments, and gives those of its outputs. In a cluster it runs on each
+# worker, where None stands for an array that has no shard there.
 Task = Callable[[Workplace, list[Any]], Sequence[Any]]
 
 

@@ -8,7 +8,13 @@ from typing import Any
 
 from pathways_plugin import traces
 from pathways_plugin.compat import profiler
-from pathways_plugin.errors import Code, StatusError
+from pathways_plugin.errors import Code, StatusError, as_status
+
+ALREADY_TRACING = StatusError(
+    Code.FAILED_PRECONDITION,
+    "The server is already being traced, and takes one trace at a time. Try again once that has "
+    "stopped.",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +26,8 @@ class TraceOptions:
 class Tracer:
     """Both methods can take seconds."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._lock = threading.Lock()
         self._owner: object = None
         self._session: Any = None
@@ -29,11 +36,7 @@ class Tracer:
     def start(self, owner: object, options: TraceOptions) -> None:
         with self._lock:
             if self._owner is not None:
-                raise StatusError(
-                    Code.FAILED_PRECONDITION,
-                    "The server is already being traced, and takes one trace at a time. Try again "
-                    "once that has stopped.",
-                )
+                raise as_status(ALREADY_TRACING)
             self._started_ns = time.time_ns()
             self._session = profiler.start(
                 options.host_tracer_level, options.advanced_configuration
@@ -46,4 +49,4 @@ class Tracer:
             if self._owner is not owner:
                 return []
             session, self._session, self._owner = self._session, None, None
-            return [traces.Trace(traces.process_name("worker0"), session.stop(), self._started_ns)]
+            return [traces.Trace(traces.process_name(self._name), session.stop(), self._started_ns)]

@@ -1,4 +1,4 @@
-"""gRPC's standard health service. A server that is draining is not serving."""
+"""gRPC's health service. A server that is draining, or still forming, is not serving."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 
 
 def _state(host: Host, service: str) -> bytes:
-    known = _NOT_SERVING if host.is_draining else _SERVING
+    known = _NOT_SERVING if host.is_draining or host.is_starting else _SERVING
     status = known if service in _SERVICES else _SERVICE_UNKNOWN
     return bytes(messages.HealthResponse(status=status).SerializeToString())
 
@@ -33,11 +33,11 @@ class Watch(Unary):
 
     def _begin(self, host: Host, call: Call, request: Any) -> None:
         self._service = request.service
-        host.on_drain.add(self._tell)
+        host.on_health.add(self._tell)
         self._tell()
 
     def _tell(self) -> None:
         self._call.send(_state(self._host, self._service))
 
     def on_close(self) -> None:
-        self._host.on_drain.discard(self._tell)
+        self._host.on_health.discard(self._tell)

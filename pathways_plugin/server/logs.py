@@ -4,10 +4,12 @@ import datetime
 import json
 import logging
 
+from absl import flags
 from absl import logging as absl_logging
 
 
 def to_stderr(as_json: bool, level: str) -> None:
+    flags.FLAGS.mark_as_parsed()  # Or absl warns that they are not.
     logger = absl_logging.get_absl_logger()
     handler: logging.Handler = absl_logging.get_absl_handler()
     if as_json:

@@ -30,6 +30,9 @@ class _Report(Collector):
     def collect(self) -> Iterator[Metric]:
         status = report.status(self._host)
         yield GaugeMetricFamily("pathways_sessions", "Open sessions", len(status["sessions"]))
+        workers = status["workers"], {"worker": "rank", "slice": "slice"}
+        for worker in status["workers"]:
+            worker["up"] = worker["state"] in ("ready", "regrouping")
         compilations = CounterMetricFamily("pathways_compilations", "Compiles", labels=["cache"])
         for outcome, count in status["compilations"].items():
             compilations.add_metric([outcome], count)
@@ -39,6 +42,8 @@ class _Report(Collector):
         for kind, name, text, key, (rows, labels) in (
             (GaugeMetricFamily, "device_used_bytes", "Memory in use", "bytes_in_use", devices),
             (GaugeMetricFamily, "device_limit_bytes", "Memory in all", "bytes_limit", devices),
+            (GaugeMetricFamily, "worker_up", "1 unless its slice is down", "up", workers),
+            (CounterMetricFamily, "worker_losses", "Times that it was lost", "losses", workers),
             (GaugeMetricFamily, "session_bytes", "Arrays and transfers", "bytes", sessions),
             (CounterMetricFamily, "session_steps", "Programs started", "steps", sessions),
         ):

@@ -7,9 +7,8 @@ from typing import Any
 
 from pathways_plugin import versions
 from pathways_plugin.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.runtime.interface import Executable, Source
 from pathways_plugin.runtime.jobs import Job
-from pathways_plugin.runtime.machine import Source
-from pathways_plugin.runtime.program import Program
 from pathways_plugin.server.plugins import Plugin, python, registry
 from pathways_plugin.server.replies import body, status
 from pathways_plugin.server.session import READY_FUTURE, Session
@@ -129,13 +128,13 @@ def deserialize(session: Session, op_id: int, request: Any) -> None:
     session.stream.jobs.submit(job, [upload.job])
 
 
-def _admit(session: Session, program: Program) -> Any:
+def _admit(session: Session, program: Executable) -> Any:
     (handle,) = session.new_handles(1)
     session.programs[handle] = program
     return programs.compile_response(program.signature, handle, READY_FUTURE)
 
 
-def find_program(session: Session, request: Any) -> Program:
+def find_program(session: Session, request: Any) -> Executable:
     handle = request.loaded_executable_handle
     try:
         return session.programs[handle]
@@ -158,14 +157,14 @@ def cost_analysis(session: Session, op_id: int, request: Any) -> None:
         session.replies.succeed(op_id, body(loaded_executable_cost_analysis_response=response))
         return
 
-    def ask(program: Program) -> dict[str, Any]:
+    def ask(program: Executable) -> dict[str, Any]:
         return {"attributes": handshake.attribute_map(program.cost_analysis())}
 
     _describe(session, op_id, request, "loaded_executable_cost_analysis_response", ask)
 
 
 def text(session: Session, op_id: int, request: Any) -> None:
-    def ask(program: Program) -> dict[str, Any]:
+    def ask(program: Executable) -> dict[str, Any]:
         return {"human_readable_program_text": program.text()}
 
     _describe(
@@ -174,7 +173,11 @@ def text(session: Session, op_id: int, request: Any) -> None:
 
 
 def _describe(
-    session: Session, op_id: int, request: Any, field: str, ask: Callable[[Program], dict[str, Any]]
+    session: Session,
+    op_id: int,
+    request: Any,
+    field: str,
+    ask: Callable[[Executable], dict[str, Any]],
 ) -> None:
     """Errors go inside the body: the client does not survive one in the envelope."""
     program = session.programs.get(request.loaded_executable_handle)

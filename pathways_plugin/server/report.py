@@ -1,6 +1,5 @@
 """What `pathways status` shows."""
 
-import os
 import time
 from typing import Any
 
@@ -9,7 +8,7 @@ from pathways_plugin.server.session import Host
 
 
 def status(host: Host) -> dict[str, Any]:
-    platform, cache = host.machine.platform, host.machine.cache
+    platform, draining = host.machine.platform, {"state": "draining"} if host.is_draining else {}
     return {
         "versions": versions.installed(),
         "devices": [
@@ -17,15 +16,14 @@ def status(host: Host) -> dict[str, Any]:
                 "id": device.id,
                 "platform": device.platform,
                 "kind": device.kind,
+                "worker": device.attributes["virtual_task_index"],
                 "bytes_in_use": memory.get("bytes_in_use"),
                 "bytes_limit": memory.get("bytes_limit"),
             }
             for device in platform.devices
             for memory in [host.memory_stats(device.id)]
         ],
-        "workers": [
-            {"pid": os.getpid(), "slice": 0, "state": "draining" if host.is_draining else "ready"}
-        ],
+        "workers": [worker | draining for worker in host.machine.workers()],
         "sessions": [
             {
                 "number": session.number,
@@ -41,5 +39,5 @@ def status(host: Host) -> dict[str, Any]:
             }
             for session in host.sessions.copy().values()
         ],
-        "compilations": {"hits": cache.hits, "misses": cache.misses},
+        "compilations": host.machine.compilations(),
     }

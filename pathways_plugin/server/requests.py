@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pathways_plugin import sizes
+from pathways_plugin.compat import devices
 from pathways_plugin.errors import Code, StatusError, invalid
 from pathways_plugin.server import array_requests as arrays
 from pathways_plugin.server import execute_requests
@@ -21,7 +22,7 @@ def _init(session: Session, op_id: int, request: Any) -> None:
     extras: Attributes = {
         extensions.VERSION_ATTRIBUTE: extensions.VERSION,
         extensions.SESSION_ATTRIBUTE: session.id,
-        extensions.JAXLIB_ATTRIBUTE: session.host.machine.jaxlib_version,
+        extensions.JAXLIB_ATTRIBUTE: devices.JAXLIB_VERSION,
     }
     response = handshake.init_response(session.host.machine.platform, session.id, extras)
     session.replies.succeed(op_id, body(init_response=response))

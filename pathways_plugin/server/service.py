@@ -14,7 +14,8 @@ from pathways_plugin.server.session_call import CallbacksCall, WatchCall
 from pathways_plugin.server.session_stream import SessionStream
 from pathways_plugin.server.transport.call import Call, Handler
 from pathways_plugin.server.unary import unary
-from pathways_plugin.wire import extensions, handshake, lanes, messages
+from pathways_plugin.server.worker_calls import JoinCall, WorkCall
+from pathways_plugin.wire import cluster, extensions, handshake, lanes, messages
 
 Methods = dict[str, Callable[[Host, Call], Handler]]
 
@@ -74,6 +75,8 @@ METHODS: Methods = {
     extensions.WATCH_METHOD: WatchCall,
     extensions.PROFILE_METHOD: ProfileCall,
     lanes.METHOD: transfers.LaneCall,
+    cluster.JOIN_METHOD: JoinCall,
+    cluster.WORK_METHOD: WorkCall,
     extensions.HELLO_METHOD: unary(messages.Empty, _hello),
     extensions.STATUS_METHOD: unary(messages.Empty, _status),
     extensions.KILL_METHOD: unary(messages.KillRequest, _kill),

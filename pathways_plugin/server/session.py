@@ -4,6 +4,7 @@ One thread at a time calls `requests.handle`, which never waits, and then `run`,
 """
 
 import concurrent.futures
+import functools
 import itertools
 import secrets
 import threading
@@ -13,9 +14,9 @@ from collections.abc import Callable
 
 from pathways_plugin.errors import Code, StatusError, as_status
 from pathways_plugin.runtime.arrays import Array
-from pathways_plugin.runtime.machine import Machine
-from pathways_plugin.runtime.program import Program
+from pathways_plugin.runtime.interface import Devices, Executable
 from pathways_plugin.runtime.stream import Stream
+from pathways_plugin.runtime.turns import Seat
 from pathways_plugin.server.activity import Identity, Meter, Rate
 from pathways_plugin.server.array_table import ArrayTable
 from pathways_plugin.server.callback_channel import CallbackChannel
@@ -38,7 +39,7 @@ class Host:
 
     def __init__(
         self,
-        machine: Machine,
+        machine: Devices,
         limits: Limits,
         allows_python: bool = False,
         is_private: bool = False,
@@ -49,14 +50,25 @@ class Host:
         self.is_private = is_private
         self.machine = machine
         self.limits = limits
-        self.specs = SpecReader(machine.platform.all_devices)
         self.sessions: dict[int, Session] = {}
         self.session_numbers = itertools.count(1)
         self.door = threading.Lock()  # Held while a session is let in.
         self.is_draining = False
-        self.on_drain: set[Callable[[], None]] = set()
+        self.on_health: set[Callable[[], None]] = set()
+
+    @functools.cached_property
+    def specs(self) -> SpecReader:
+        return SpecReader(self.machine.platform.all_devices)
+
+    @property
+    def is_starting(self) -> bool:
+        return not self.machine.platform.devices
 
     def check_room(self) -> None:
+        if self.is_starting:
+            workers = self.machine.workers()
+            joined = sum(worker["state"] != "absent" for worker in workers)
+            raise StatusError(Code.ABORTED, f"{joined} of its {len(workers)} workers have joined")
         if self.is_draining:
             raise StatusError(Code.UNAVAILABLE, "The server is shutting down.")
         if (count := len(self.sessions)) >= self.limits.max_sessions:
@@ -66,7 +78,10 @@ class Host:
     def drain(self) -> None:
         """Lets no more sessions in."""
         self.is_draining = True
-        for callback in self.on_drain.copy():  # Its peer may not be reading.
+        self.report_health()
+
+    def report_health(self) -> None:
+        for callback in self.on_health.copy():  # Its peer may not be reading.
             threading.Thread(target=callback, daemon=True).start()
 
     def session(self, session_id: int | bytes) -> "Session":
@@ -97,9 +112,14 @@ class Session:
         limits = host.limits
         self.arrays = ArrayTable(limits)
         admit = self.arrays.admit if limits.session_memory else None
-        self.stream = Stream(host.machine, limits.max_queued_steps, identity.share, admit)
+        self.stream = Stream(
+            host.machine.new_driver(),
+            limits.max_queued_steps,
+            Seat(host.machine.turns, identity.share),
+            admit,
+        )
         self.run = self.stream.jobs.run
-        self.programs: dict[int, Program] = {}
+        self.programs: dict[int, Executable] = {}
         self.plugins: dict[int, Plugin] = {}
         self.completions: dict[int, list[Array] | StatusError] = {}
         self.host_buffers = HostBuffers(self.stream.jobs, limits)

@@ -5,7 +5,8 @@ import functools
 from absl import logging
 
 from pathways_plugin.errors import Code, StatusError
-from pathways_plugin.server import admission, memory, requests
+from pathways_plugin.runtime import memory
+from pathways_plugin.server import admission, requests
 from pathways_plugin.server.activity import Identity
 from pathways_plugin.server.session import Host, Session
 from pathways_plugin.server.transport.call import Call, Handler

@@ -3,24 +3,20 @@
 import dataclasses
 import functools
 import gc
-import importlib
 import pathlib
 from collections.abc import Sequence
 
 from absl import flags
 
 from pathways_plugin.compat import devices
-from pathways_plugin.errors import SetupError
-from pathways_plugin.runtime.cache import Folder, ProgramCache
+from pathways_plugin.runtime import opening
+from pathways_plugin.runtime.interface import Devices
 from pathways_plugin.runtime.machine import Machine
 from pathways_plugin.server import service
 from pathways_plugin.server.limits import Limits
 from pathways_plugin.server.session import Host
 from pathways_plugin.server.transport.listener import Listener
 from pathways_plugin.storage import Roots
-
-_CACHE_MEMORY_BYTES = 2**28
-_CACHE_FOLDER_BYTES = 2**33
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,30 +33,17 @@ class Options:
 
 
 def start(listener: Listener, options: Options) -> Host:
+    """With this process's devices."""
     flags.FLAGS.mark_as_parsed()  # Or absl's logging warns that they are not.
-    roots = Roots(options.storage_roots)
-    folder = Folder(options.cache_dir, _CACHE_FOLDER_BYTES) if options.cache_dir else None
-    try:
-        backend = devices.open_backend(options.platform, options.cpu_devices)
-    except (RuntimeError, AssertionError) as error:
-        wanted = repr(options.platform) if options.platform else "default"
-        reason = str(error) or "this machine has none"
-        raise SetupError(f"Cannot start the {wanted} devices: {reason}") from None
-    for module in options.preload:
-        _preload(module)
-    machine = Machine(backend, ProgramCache(_CACHE_MEMORY_BYTES, folder), roots)
+    roots, cache = Roots(options.storage_roots), opening.new_cache(options.cache_dir)
+    backend = devices.open_backend(options.platform, options.cpu_devices)
+    opening.preload(options.preload)
+    return serve(listener, Machine(backend, cache, roots), options)
+
+
+def serve(listener: Listener, machine: Devices, options: Options) -> Host:
     host = Host(machine, options.limits, options.allow_python, options.private, options.token)
     gc.freeze()  # Or every full collection would walk all of JAX's modules.
     gc.enable()
     listener.start(functools.partial(service.route, host))
     return host
-
-
-def _preload(module: str) -> None:
-    try:
-        importlib.import_module(module)
-    except Exception as error:
-        raise SetupError(
-            f"Cannot preload the module {module!r}: {type(error).__name__}: {error}. "
-            "It has to be installed for the server, or on its PYTHONPATH."
-        ) from None

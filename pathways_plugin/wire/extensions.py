@@ -6,7 +6,8 @@ It needs no messages, so that a client that uses none does not load protobuf.
 STATUS_METHOD = "/pathways_plugin.Server/Status"
 CALLBACKS_METHOD = "/pathways_plugin.Server/Callbacks"
 KILL_METHOD = "/pathways_plugin.Server/Kill"
-# Fails if a session would be refused, which jaxlib's client would retry for minutes.
+# Fails if a session would be refused, which jaxlib's client would retry for minutes. ABORTED
+# means that the cluster is still forming.
 HELLO_METHOD = "/pathways_plugin.Server/Hello"
 # Answers each message with JSON: for each kind of slow work under way, its seconds, the bytes done
 # and the bytes in all. It ends with ABORTED when the session does.
@@ -40,6 +41,9 @@ CALLBACK_STREAM_ID = 2**62
 # the server whether its argument is still alive.
 MEMORY_STATS_REQUEST = "memoryStatsRequest"
 LIVENESS_REQUEST = "livenessRequest"
+
+# Gives its argument, described as `source`, in the tiles and on the devices of `target`.
+MOVE_REQUEST = "moveRequest"
 
 # Our Orbax handler's programs: check that a folder is shared, take arrays' values as they are now,
 # write those, and read arrays. Their fields are in server/plugins/checkpoints.py.

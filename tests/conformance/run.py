@@ -3,6 +3,7 @@
     python tests/conformance/run.py                  every primitive harness in the jax wheel
     python tests/conformance/run.py --sample 300     a seeded sample of them
     python tests/conformance/run.py --jax-tree PATH  the tests of a JAX source tree
+    python tests/conformance/run.py --workers 2 ...  through a cluster of 8 CPU devices
 
 The tree has to match the installed jax. The exit status is 1 if anything that passes on plain JAX
 fails through the proxy, other than the tests in exclusions.toml, or if one of those passes.
@@ -10,6 +11,7 @@ fails through the proxy, other than the tests in exclusions.toml, or if one of t
 
 import argparse
 import concurrent.futures
+import contextlib
 import fnmatch
 import json
 import os
@@ -34,12 +36,26 @@ TEST_FILES = [
     "debugging_primitives",
 ]
 SECONDS_PER_TEST = 300
+CLUSTER_DEVICES = 8  # As many as the pjit and shard_map tests ask for.
 PASSED = "passed"
 
 
-def environment(platform):
+@contextlib.contextmanager
+def cluster(workers):
+    serve = f"serve --listen localhost:0 --platform cpu --allow-python --local-workers {workers}"
+    command = [sys.executable, "-m", "pathways_plugin", *serve.split()]
+    command += ["--cpu-devices", str(CLUSTER_DEVICES // workers)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as head:
+        try:
+            yield head.stdout.readline().strip().partition("=")[2] or sys.exit("No cluster.")
+        finally:
+            head.terminate()
+
+
+def environment(platform, target):
     # Harnesses are defined by walking sets, whose order has to be the same on both sides.
-    settings = {"JAX_PLATFORMS": platform, "JAX_BACKEND_TARGET": "", "PYTHONHASHSEED": "0"}
+    settings = {"JAX_PLATFORMS": platform, "PYTHONHASHSEED": "0"}
+    settings["JAX_BACKEND_TARGET"] = target if platform == "proxy" else ""
     return {**os.environ, **settings, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
@@ -51,7 +67,7 @@ def run_harnesses(platform, arguments, work):
         if platform == "proxy" or not log.exists():
             log.write_text("")
         command = [sys.executable, HERE / "harnesses.py", log, arguments.sample, arguments.seed]
-        variables = {**environment(platform), "JAX_ENABLE_X64": str(bits == 64)}
+        variables = {**environment(platform, arguments.target), "JAX_ENABLE_X64": str(bits == 64)}
         size = log.stat().st_size
         # After a crash, the worker goes on behind the harness that it last began.
         while subprocess.run(list(map(str, command)), env=variables).returncode != 0:
@@ -61,7 +77,7 @@ def run_harnesses(platform, arguments, work):
     return outcomes
 
 
-def run_pytest(platform, file, report):
+def run_pytest(variables, file, report):
     # One xdist worker, which is replaced if a test kills it. Importing by path, from another
     # folder, keeps the tree's own copy of jax out of the way.
     command = [sys.executable, "-m", "pytest", file, "-q", "-n1", "--max-worker-restart=20"]
@@ -70,7 +86,7 @@ def run_pytest(platform, file, report):
     log = report.with_suffix(".log")
     with log.open("w") as output:
         options = {"cwd": report.parent, "stdout": output, "stderr": output}
-        status = subprocess.run(command, env=environment(platform), **options).returncode
+        status = subprocess.run(command, env=variables, **options).returncode
     if status not in (0, 1):
         sys.exit(f"pytest could not run {file}:\n{log.read_text()[-3000:]}")
 
@@ -80,7 +96,11 @@ def run_tests(platform, arguments, work):
     for name in arguments.files:
         report = work / f"{name}-{platform}.xml"
         if platform == "proxy" or not report.exists():
-            run_pytest(platform, arguments.jax_tree.resolve() / "tests" / f"{name}_test.py", report)
+            run_pytest(
+                environment(platform, arguments.target),
+                arguments.jax_tree.resolve() / "tests" / f"{name}_test.py",
+                report,
+            )
         for case in ElementTree.parse(report).iter("testcase"):
             test = f"{name}::{case.get('classname').rpartition('.')[2]}::{case.get('name')}"
             problems = [p for p in case if p.tag in ("failure", "error", "skipped")]
@@ -118,6 +138,7 @@ def main():
     parser.add_argument("--sample", type=int, default=0, metavar="N", help="N of each width")
     parser.add_argument("--bits", type=int, nargs="+", choices=[32, 64], default=[32, 64])
     parser.add_argument("--platform", default="cpu", help="the one that JAX picks on this machine")
+    parser.add_argument("--workers", type=int, choices=[1, 2, 4, 8])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jax-tree", type=pathlib.Path, metavar="PATH")
     parser.add_argument("--files", nargs="+", default=TEST_FILES, help="without _test.py")
@@ -126,7 +147,13 @@ def main():
     )
     arguments = parser.parse_args()
     run = run_tests if arguments.jax_tree else run_harnesses
-    with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor() as pool:
+    with (
+        cluster(arguments.workers)
+        if arguments.workers
+        else contextlib.nullcontext("") as arguments.target,
+        tempfile.TemporaryDirectory() as scratch,
+        concurrent.futures.ThreadPoolExecutor() as pool,
+    ):
         work = (arguments.keep or pathlib.Path(scratch)).resolve()
         work.mkdir(parents=True, exist_ok=True)
         sides = [arguments.platform, "proxy"]

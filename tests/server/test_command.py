@@ -17,7 +17,9 @@ def test_status_as_json_and_as_a_table(launch):
     wait_until(lambda: [s["bytes"] for s in server.status()["sessions"]] == [2**20])
     report = json.loads(launch.pathways("status", server.target, "--json").succeeds().stdout)
     assert [device["bytes_in_use"] for device in report["devices"]] == [2**20, 0]
-    assert report["workers"] == [{"pid": server.pid, "slice": 0, "state": "ready"}]
+    assert [(w["pid"], w["slice"], w["state"]) for w in report["workers"]] == [
+        (server.pid, 0, "ready")
+    ]
     assert report["compilations"]["misses"] > 0
     table = launch.pathways("status", JAX_BACKEND_TARGET=server.address).succeeds().stdout
     assert table.count("1.0 MiB") == 2

@@ -37,15 +37,15 @@ def prepare(session: Session, data: bytes) -> Callable[[], Plugin]:
     source = FunctionSource(
         name,
         program.serialized_program_text,
+        devices,
         outputs,
         settings.get("x64", bool, False),
         # Only an embedded server is sure to have the client's files and packages.
         list(map(str, settings.get("path", list, []))) if host.is_private else [],
     )
-    functions = session.stream.functions()
 
     def load() -> Plugin:
-        function = functions.load(source)
+        function = session.stream.load_function(source)
 
         def run(handles: list[int], stream: int) -> Outcome:
             arguments = session.arrays.get(handles)

@@ -21,6 +21,7 @@ PROGRAMS: dict[str, Callable[[Session, plugin_text.Fields], Plugin]] = {
     extensions.SNAPSHOT_REQUEST: checkpoints.snapshot,
     extensions.SAVE_REQUEST: checkpoints.save,
     extensions.RESTORE_REQUEST: checkpoints.restore,
+    extensions.MOVE_REQUEST: reshard.move,
     extensions.MEMORY_STATS_REQUEST: questions.memory_stats,
     extensions.LIVENESS_REQUEST: questions.liveness,
     lane_format.READ_REQUEST: lanes.read,

@@ -1,13 +1,34 @@
-"""pathwaysutils' older way to reshard."""
+"""Programs that reshard: our client layer's, and pathwaysutils' older one."""
 
 from pathways_plugin.errors import invalid
 from pathways_plugin.runtime.arrays import Array
 from pathways_plugin.server.plugins import Outcome, Plugin, check_arguments
-from pathways_plugin.server.plugins.fields import read_devices, read_placed
+from pathways_plugin.server.plugins.fields import read_array, read_devices, read_placed
 from pathways_plugin.server.session import Session
+from pathways_plugin.specs import ArraySpec
 from pathways_plugin.wire.plugin_text import Fields
 
 _TILING = "xla_hlo_sharding"
+
+
+def _move(session: Session, name: str, array: Array, old: ArraySpec, new: ArraySpec) -> Array:
+    check_arguments(name, [array], [old])
+    old = old.with_memory_kind(array.spec.memory_kind)
+    tiled = session.stream.regroup(old, [(array, i) for i in range(len(old.devices))])
+    return session.stream.reshard(tiled, new)
+
+
+def move(session: Session, fields: Fields) -> Plugin:
+    old, new = (read_array(session, fields.child(side)) for side in ("source", "target"))
+
+    def run(handles: list[int], stream: int) -> Outcome:
+        arrays = session.arrays.get(handles)
+        if len(arrays) != 1 or (arrays[0].spec.dtype, old.shape) != (new.dtype, new.shape):
+            raise invalid(f"{fields.path} takes one array to make {new} of.")
+        results = [_move(session, fields.path, arrays[0], old.with_dtype(new.dtype), new)]
+        return results, results
+
+    return Plugin(old.devices, run)
 
 
 def reshard(session: Session, fields: Fields) -> Plugin:
@@ -24,10 +45,7 @@ def reshard(session: Session, fields: Fields) -> Plugin:
             read_placed(session, side, array.spec.shape, array.spec.dtype, _TILING)
             for side in (source, target)
         )
-        check_arguments(source.path, [array], [old])
-        old = old.with_memory_kind(array.spec.memory_kind)
-        tiled = session.stream.regroup(old, [(array, i) for i in range(len(old.devices))])
-        return session.stream.reshard(tiled, new)
+        return _move(session, source.path, array, old, new)
 
     def run(handles: list[int], stream: int) -> Outcome:
         if len(handles) != len(sources):

@@ -1,0 +1,85 @@
+"""The part of `pathways serve` that makes it the head of a cluster."""
+
+import argparse
+import contextlib
+import functools
+import os
+import shutil
+import tempfile
+
+from absl import logging
+
+from pathways_plugin import config
+from pathways_plugin.address import TcpAddress, UnixAddress
+from pathways_plugin.cli.security import Security
+from pathways_plugin.client import helpers
+from pathways_plugin.cluster.cluster import Cluster
+from pathways_plugin.cluster.roster import Settings
+from pathways_plugin.errors import SetupError
+from pathways_plugin.server import service, startup
+from pathways_plugin.server.session import Host
+from pathways_plugin.server.transport.listener import Listener
+from pathways_plugin.storage import Roots
+from pathways_plugin.worker.restarts import Restarter
+
+_POLL_SECONDS = 0.1
+
+
+def start(
+    flags: argparse.Namespace,
+    listener: Listener,
+    security: Security,
+    options: startup.Options,
+    on_exit: contextlib.ExitStack,
+) -> Host:
+    """Returns once every worker is ready."""
+    count, at = flags.workers or flags.local_workers, listener.address
+    settings = Settings(
+        workers=count,
+        slices=flags.slices,
+        timeout=flags.worker_timeout,
+        host=at.host if isinstance(at, TcpAddress) and flags.workers else "127.0.0.1",
+        roots=Roots(options.storage_roots),
+        platform=options.platform,
+        cpu_devices=options.cpu_devices,
+        preload=options.preload,
+    )
+    cluster = Cluster(settings)
+    host, local = startup.serve(listener, cluster, options), []
+    if flags.workers:
+        logging.info(
+            "Waiting for %d workers: pathways worker --head %s", count, security.target(at)
+        )
+    else:
+        local = _start_local_workers(flags, host, on_exit)
+
+    def kill_if_local(pid: int) -> None:
+        for worker in local:
+            worker.kill_if_it_is(pid)
+
+    cluster.roster.on_silence = kill_if_local
+    while not cluster.ready.wait(_POLL_SECONDS):
+        if any(worker.exits for worker in local):
+            raise SetupError("A local worker could not start. Its own message is above.")
+    host.report_health()
+    return host
+
+
+def _start_local_workers(
+    flags: argparse.Namespace, host: Host, on_exit: contextlib.ExitStack
+) -> list[Restarter]:
+    """They reach the head on a private socket, which spares them TLS and keeps them on loopback."""
+    folder = tempfile.mkdtemp(prefix="pathways-head-", dir=helpers.temporary_folders()[0])
+    on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
+    private = Listener(UnixAddress(os.path.join(folder, "socket")), flags.link_timeout)
+    private.listen()
+    private.start(functools.partial(service.route, host))
+    arguments = ["--head", str(private.address), "--log-format", flags.log_format]
+    arguments += ["--cache-dir", str(flags.cache_dir)] * bool(flags.cache_dir)
+    # The head is there, so one that finds it gone should not wait.
+    environment = {**os.environ, config.TOKEN: host.token, config.CONNECTION_TIMEOUT: "15"}
+    workers = []
+    for rank in range(flags.local_workers):
+        workers.append(Restarter([*arguments, "--rank", str(rank)], environment))
+        on_exit.callback(workers[-1].stop)
+    return workers

@@ -1,0 +1,1 @@
+"""The head's side of a cluster: many workers behind the interface of one machine."""

@@ -1,0 +1,138 @@
+"""Who is in the cluster, and which slices are up: events in, instructions out. It does no I/O.
+
+XLA cannot mend a job, so any change makes a new one. The workers of the slices that are up finish
+their work and park their arrays, each starts a fresh device process, and those join the next job.
+
+Invariants:
+  * Work is sent only while the cluster is open, and then the job is exactly the slices that are up.
+  * A slice is up only while it has all its workers. One that goes down keeps nothing.
+  * The first job has every slice.
+"""
+
+import dataclasses
+import enum
+
+
+class State(enum.Enum):
+    ABSENT = enum.auto()
+    STARTING = enum.auto()  # Its next device process is not ready, or its last is still parking.
+    STANDBY = enum.auto()
+    FORMING = enum.auto()
+    SERVING = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Lose:
+    slice: int
+    rank: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Park:
+    """Hold new work back. These workers finish what they have, park, and then stand by."""
+
+    ranks: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reset:
+    """This worker kills its device process, and stands by again."""
+
+    rank: int
+    keeps_arrays: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    ranks: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Open:
+    ranks: tuple[int, ...]
+    returned: tuple[int, ...]  # Slices that were not up.
+
+
+Instruction = Lose | Park | Reset | Form | Open
+
+
+class Membership:
+    def __init__(self, workers: int, slices: int) -> None:
+        self.states = [State.ABSENT] * workers
+        self.up: set[int] = set()
+        self.is_open = False
+        self._slices, self._slice_size = slices, workers // slices
+        self._forming: tuple[int, ...] = ()
+        self._has_opened = False
+
+    def slice_of(self, rank: int) -> int:
+        return rank // self._slice_size
+
+    def ranks_of(self, *slices: int) -> tuple[int, ...]:
+        size = self._slice_size
+        return tuple(rank for s in sorted(slices) for rank in range(s * size, (s + 1) * size))
+
+    def join(self, rank: int) -> list[Instruction]:
+        self.states[rank] = State.STARTING
+        return []
+
+    def stand_by(self, rank: int) -> list[Instruction]:
+        if self.states[rank] is State.STARTING:
+            self.states[rank] = State.STANDBY
+        return self._advance()
+
+    def formed(self, rank: int) -> list[Instruction]:
+        if self.states[rank] is not State.FORMING:
+            return []
+        self.states[rank] = State.SERVING
+        if any(self.states[other] is not State.SERVING for other in self._forming):
+            return []
+        ranks, self._forming = self._forming, ()
+        returned = {self.slice_of(rank) for rank in ranks} - self.up
+        self.up |= returned
+        self.is_open = self._has_opened = True
+        return [Open(ranks, tuple(sorted(returned))), *self._advance()]
+
+    def jam(self) -> list[Instruction]:
+        """A worker is stuck in a collective, or its connections to others are broken."""
+        return self._park()
+
+    def leave(self, rank: int) -> list[Instruction]:
+        self.states[rank] = State.ABSENT
+        instructions: list[Instruction] = []
+        restarting = set(self._forming if rank in self._forming else ())
+        if (lost := self.slice_of(rank)) in self.up:
+            self.up.remove(lost)
+            instructions += [Lose(lost, rank), *self._park()]
+            restarting |= {*self.ranks_of(lost), *self._forming}
+        if restarting:
+            self._forming = ()
+        for other in sorted(restarting - {rank}):
+            self.states[other] = State.STARTING
+            instructions.append(Reset(other, keeps_arrays=self.slice_of(other) in self.up))
+        return instructions + self._advance()
+
+    def _park(self) -> list[Instruction]:
+        if not self.is_open:
+            return []
+        self.is_open, ranks = False, self.ranks_of(*self.up)
+        for rank in ranks:
+            self.states[rank] = State.STARTING
+        return [Park(ranks)]
+
+    def _advance(self) -> list[Instruction]:
+        ready = {
+            s
+            for s in range(self._slices)
+            if all(self.states[rank] is State.STANDBY for rank in self.ranks_of(s))
+        }
+        if self._forming or not ready:
+            return []
+        if self.is_open:
+            return self._park()
+        if not ready >= (self.up if self._has_opened else set(range(self._slices))):
+            return []
+        self._forming = self.ranks_of(*ready)
+        for rank in self._forming:
+            self.states[rank] = State.FORMING
+        return [Form(self._forming)]

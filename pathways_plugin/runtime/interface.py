@@ -1,0 +1,113 @@
+"""What a server needs of its devices, whether they are this process's or a cluster's."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from pathways_plugin import traces
+from pathways_plugin.errors import StatusError
+from pathways_plugin.runtime.functions import FunctionSource
+from pathways_plugin.runtime.stand_ins import ClientFunctions
+from pathways_plugin.runtime.tasks import Task
+from pathways_plugin.runtime.tracer import TraceOptions
+from pathways_plugin.runtime.turns import Turns
+from pathways_plugin.specs import (
+    ArraySpec,
+    Attributes,
+    DType,
+    HostArray,
+    Platform,
+    Shape,
+    Signature,
+)
+from pathways_plugin.storage import Roots
+
+Value = Any  # A driver's own handle on an array, which may not be computed yet.
+OnEnd = Callable[[StatusError | None], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    module: bytes  # MLIR bytecode: a StableHLO portable artifact, or this jaxlib's own.
+    options: bytes  # An xla.CompileOptionsProto.
+    devices: tuple[int, ...]
+
+
+class Executable(Protocol):
+    signature: Signature
+
+    def launch(self, arguments: list[Value], with_completion: bool, nested: bool) -> list[Value]:
+        """The outputs and, if asked for, a value that is ready when the program ends."""
+
+    def cost_analysis(self) -> Attributes: ...
+
+    def text(self) -> str: ...
+
+
+class Driver(Protocol):
+    """One session's hands on the devices. A method with `end` gives true if it will call that
+    later, and false if it has done its work already."""
+
+    upload_cost: int  # What a byte on its way to the devices adds to the session's backlog.
+
+    def before_launch(self) -> None: ...
+
+    def put(self, spec: ArraySpec, parts: Sequence[HostArray]) -> Value: ...
+
+    def regroup(self, spec: ArraySpec, picks: Sequence[tuple[Value, ArraySpec, int]]) -> Value: ...
+
+    def copy(self, value: Value, source: ArraySpec, spec: ArraySpec, may_share: bool) -> Value: ...
+
+    def reshard(self, value: Value, source: ArraySpec, spec: ArraySpec) -> Value: ...
+
+    def when_ready(self, values: Sequence[Value], end: OnEnd) -> bool: ...
+
+    def fetch(
+        self, value: Value, spec: ArraySpec, receive: Callable[[HostArray], None], end: OnEnd
+    ) -> bool: ...
+
+    def perform(
+        self,
+        task: Task,
+        values: list[Value],
+        outputs: Sequence[ArraySpec],
+        receive: Callable[[Sequence[Value]], None],
+        end: OnEnd,
+    ) -> bool: ...
+
+    def load_function(self, source: FunctionSource) -> Task: ...
+
+    def close(self) -> None: ...
+
+
+class Tracing(Protocol):
+    def start(self, owner: object, options: TraceOptions) -> None: ...
+
+    def stop(self, owner: object) -> list[traces.Trace]: ...
+
+
+class Devices(Protocol):
+    platform: Platform
+    roots: Roots
+    turns: Turns
+    default_options: bytes
+
+    @property
+    def tracer(self) -> Tracing: ...
+
+    def new_driver(self) -> Driver: ...
+
+    def compile(self, source: Source, client: ClientFunctions) -> Executable: ...
+
+    def deserialize(
+        self, data: bytes, options: bytes | None, ids: tuple[int, ...]
+    ) -> Executable: ...
+
+    def default_layout(self, device: int, dtype: DType, shape: Shape) -> str: ...
+
+    def memory_stats(self, device: int) -> dict[str, int] | None: ...
+
+    def compilations(self) -> dict[str, int]: ...
+
+    def workers(self) -> list[dict[str, Any]]:
+        """For the status report."""

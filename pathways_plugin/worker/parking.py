@@ -1,0 +1,104 @@
+"""Carries a worker's arrays and programs from one device process to the next, in shared memory."""
+
+import functools
+import os
+import time
+from typing import Any
+
+from pathways_plugin.errors import Code, StatusError, as_status
+from pathways_plugin.runtime.arrays import Array
+from pathways_plugin.runtime.jobs import Job
+from pathways_plugin.runtime.stream import COMPLETION
+from pathways_plugin.runtime.tasks import Done
+from pathways_plugin.wire import cluster
+from pathways_plugin.worker.executor import Executor
+
+# How long work that is under way may take. Behind a jammed program, some never ends.
+_PATIENCE_SECONDS, _JAMMED_PATIENCE_SECONDS = 120.0, 1.0
+_POLL_SECONDS = 0.01
+_READ_BYTES = 2**20
+
+
+class Parking:
+    """Make it on the executor's thread, and call `finish` on another."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._outcomes: dict[int, StatusError | None] = {}
+        self._sessions = {s: work for s, work in executor.sessions.items() if not work.is_closed}
+        for session, work in self._sessions.items():
+            for id in work.arrays:
+                executor.work(session).wait([id], functools.partial(self._outcomes.__setitem__, id))
+
+    def finish(self, descriptor: int) -> None:
+        executor, cut_short = self._executor, self._wait_for_work()
+        if cut_short:
+            executor.tell_head(("gave_up", cut_short))
+        os.ftruncate(descriptor, 0)
+        with open(descriptor, "wb", closefd=False) as file:
+            file.seek(0)
+            for id, program in executor.programs.copy().items():
+                file.writelines(cluster.frame(("program", id, program.source, program.facts)))
+            for session, work in self._sessions.items():
+                for id, (source, _) in work.functions.items():
+                    file.writelines(cluster.frame(("function", session, id, source)))
+                for id, array in work.arrays.items():
+                    contents = self._outcomes.get(id, cut_short) or self._contents(array)
+                    file.writelines(cluster.frame(("array", session, id, array.spec, contents)))
+
+    def _wait_for_work(self) -> StatusError | None:
+        executor, started = self._executor, time.monotonic()
+        while (
+            executor.busy
+            or not executor.gangs.is_idle()
+            or not all(w.stream.jobs.is_idle() for w in self._sessions.values())
+        ):
+            jam = next(iter(executor.gangs.jammed.copy().values()), None)
+            if time.monotonic() - started > (
+                _JAMMED_PATIENCE_SECONDS if jam else _PATIENCE_SECONDS
+            ):
+                return jam or StatusError(
+                    Code.DATA_LOSS,
+                    f"This was still running on worker {executor.gangs.peers.rank} after "
+                    f"{_PATIENCE_SECONDS:g} s, while the cluster had to form again.",
+                )
+            time.sleep(_POLL_SECONDS)
+        return None
+
+    def _contents(self, array: Array) -> Any:
+        if isinstance(array.value, Done):
+            return array.value
+        shards = self._executor.machine.shards
+        try:
+            return (
+                Done()
+                if array.spec is COMPLETION
+                else [shards.fetch(shard) for shard in shards.split(array.value)]
+            )
+        except Exception as error:  # It was donated.
+            return as_status(error)
+
+
+def restore(executor: Executor, descriptor: int) -> None:
+    """Leaves it parked, in case this job never opens."""
+
+    def take(record: Any) -> None:
+        match record:
+            case "program", id, source, facts:
+                executor.load(id, source, facts)
+            case "function", session, id, source:
+                executor.work(session).load_function(id, source)
+            case "array", session, id, _, StatusError() as error:
+                executor.work(session).fail([id], error)
+            case "array", session, id, spec, list(parts):
+                (work := executor.work(session)).put(id, spec, parts)
+                work.stream.jobs.run()
+            case "array", session, id, spec, value:
+                array = (work := executor.work(session)).arrays[id] = Array(spec, Job())
+                array.value = value
+                work.stream.jobs.finish(array.job)
+
+    frames, offset = cluster.FrameReader(take), 0
+    while data := os.pread(descriptor, _READ_BYTES, offset):
+        frames.feed(data)
+        offset += len(data)

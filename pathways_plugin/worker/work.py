@@ -1,0 +1,168 @@
+"""One session's arrays on a worker, and the head's messages about them. No method waits."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pathways_plugin.errors import StatusError
+from pathways_plugin.runtime.arrays import Array
+from pathways_plugin.runtime.functions import FunctionSource
+from pathways_plugin.runtime.interface import OnEnd
+from pathways_plugin.runtime.jobs import Job
+from pathways_plugin.runtime.machine import Machine
+from pathways_plugin.runtime.stream import COMPLETION, Stream
+from pathways_plugin.runtime.tasks import Task, Workplace
+from pathways_plugin.specs import ArraySpec, HostArray, Move, aligned_bytes
+from pathways_plugin.worker.gangs import Gang, Gangs
+from pathways_plugin.worker.programs import InGang, Lazy, Loaded
+
+
+class Work:
+    def __init__(self, machine: Machine, gangs: Gangs, run_soon: Callable[[Stream], None]) -> None:
+        self.stream = Stream(
+            machine.new_driver(), queued_steps=1
+        )  # The head does the holding back.
+        self.arrays: dict[int, Array] = {}
+        self.functions: dict[int, tuple[FunctionSource, Lazy[Task]]] = {}
+        self.is_closed = False
+        self._shards, self._gangs = machine.shards, gangs
+        self._run_soon = functools.partial(run_soon, self.stream)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.stream.close()
+
+    def free(self, id: int) -> None:
+        self.arrays.pop(id, None)
+        self.functions.pop(id, None)
+
+    def fail(self, ids: Sequence[int], error: StatusError) -> None:
+        self.stream.jobs.finish(job := Job(), error)
+        self.arrays.update({id: Array(COMPLETION, job) for id in ids})
+
+    def put(self, id: int, spec: ArraySpec, parts: Sequence[HostArray]) -> None:
+        self.arrays[id] = self.stream.put(spec, [], lambda: parts)
+
+    def regroup(self, id: int, spec: ArraySpec, picks: Sequence[tuple[int, int]]) -> None:
+        if self._are_sound(id, [source for source, _ in picks]):
+            self.arrays[id] = self.stream.regroup(spec, [(self.arrays[s], i) for s, i in picks])
+
+    def copy(self, id: int, source: int, spec: ArraySpec, may_share: bool) -> None:
+        if self._are_sound(id, [source]):
+            self.arrays[id] = self.stream.copy(self.arrays[source], spec, may_share)
+
+    def reshard(self, id: int, source: int, old: ArraySpec, spec: ArraySpec) -> None:
+        if self._are_sound(id, [source]):
+            picks = [(self.arrays[source], i) for i in range(len(old.devices))]
+            self.arrays[id] = self.stream.reshard(self.stream.regroup(old, picks), spec)
+
+    def execute(
+        self, program: Loaded, arguments: list[int], ids: list[int], key: int, nested: bool
+    ) -> None:
+        inputs = [self.arrays[id] for id in arguments]
+        if program.needs_gang:
+            gang, ended = Gang(self._gangs, key, program.ranks, program.signature.devices), Job(1)
+            results = self.stream.execute(InGang(program, gang), inputs, True)
+            ended.on_end = gang.decline
+            self.stream.jobs.submit(ended, [results[-1].job])
+        else:
+            completes = len(ids) > len(program.signature.outputs)
+            results = self.stream.execute(program, inputs, completes, not nested)
+        self.arrays.update(zip(ids, results, strict=False))
+
+    def move(self, id: int, source: int, move: Move) -> None:
+        for shard, pieces in move.sends.items():
+            self._send(id, self.arrays[source], shard, pieces)
+        if move.target:
+            self.arrays[id] = self._receive(id, move, move.target)
+
+    def wait(self, ids: list[int], end: OnEnd) -> None:
+        self.stream.when_ready([self.arrays[id] for id in ids], end)
+
+    def load_function(self, id: int, source: FunctionSource) -> None:
+        if id not in self.functions:
+            self.functions[id] = source, Lazy(functools.partial(self.stream.load_function, source))
+
+    def perform(
+        self,
+        task: Task | int,
+        arguments: list[int | None],
+        ids: list[int | None],
+        outputs: Sequence[ArraySpec],
+        end: OnEnd,
+    ) -> None:
+        """None stands for an array that has no shard here."""
+        lazy = self.functions[task][1] if isinstance(task, int) else Lazy(lambda: task)
+
+        def own_part(place: Workplace, values: list[Any]) -> list[Any]:
+            given = iter(values)
+            results = lazy.get()(place, [next(given) if id else None for id in arguments])
+            return [result for id, result in zip(ids, results, strict=True) if id]
+
+        specs = [self._shards.own_part(spec) for id, spec in zip(ids, outputs, strict=True) if id]
+        *results, done = self.stream.perform(
+            own_part, [self.arrays[id] for id in arguments if id], specs
+        )
+        self.arrays.update(zip(filter(None, ids), results, strict=True))
+        self.stream.when_ready([done], end)
+
+    def _are_sound(self, id: int, sources: list[int]) -> bool:
+        """If not, the result fails. An array that has failed may not even have its spec."""
+        for source in sources:
+            if error := self.arrays[source].job.error:
+                self.fail([id], error)
+                return False
+        return True
+
+    def _send(self, id: int, source: Array, shard: int, pieces: list[tuple[int, Any, int]]) -> None:
+        peers = self._gangs.peers
+
+        def send(data: HostArray) -> None:
+            for number, index, rank in pieces:
+                piece = data[index]  # It may be the device's own memory.
+                peers.send(rank, (id, number), piece.copy() if rank == peers.rank else piece)
+
+        def end(error: StatusError | None) -> None:
+            for number, _, rank in pieces if error else ():
+                peers.send(rank, (id, number), error)
+
+        if source.job.error:
+            end(source.job.error)
+        else:
+            self.stream.fetch(
+                self.stream.regroup(source.spec.shard(shard), [(source, shard)]), send, end
+            )
+
+    def _receive(self, id: int, move: Move, spec: ArraySpec) -> Array:
+        jobs, pieces = [Job() for _ in move.receives], dict[int, HostArray]()
+
+        def receive(job: Job, number: int, mail: HostArray | StatusError) -> None:
+            if not isinstance(mail, StatusError):
+                pieces[number] = mail
+            self.stream.jobs.finish(job, mail if isinstance(mail, StatusError) else None)
+            self._run_soon()
+
+        def parts() -> list[HostArray]:
+            whole = {
+                part: pieces[number] for number, _, part, index in move.receives if index is ...
+            }
+            for part in set(move.parts) - whole.keys():
+                whole[part] = _empty(spec)
+            for number, _, part, index in move.receives:
+                if index is not ...:
+                    whole[part][index] = pieces[number]
+            return [whole[part] for part in move.parts]
+
+        for job, (number, sender, _, _) in zip(jobs, move.receives, strict=True):
+            self._gangs.mailbox.expect(
+                (id, number), sender, functools.partial(receive, job, number)
+            )
+        return self.stream.put(spec, jobs, parts)
+
+
+def _empty(spec: ArraySpec) -> HostArray:
+    if spec.dtype.hasobject:
+        return np.empty(spec.shard_shape, spec.dtype)
+    return np.ndarray(spec.shard_shape, spec.dtype, aligned_bytes(spec.shard_bytes))

@@ -1,0 +1,239 @@
+"""Injects seeded faults into a cluster of three slices, and checks every result along the way.
+
+    sudo python tests/chaos.py [--faults 100] [--seed 0]
+
+Everything runs in network namespaces of its own. A fault is SIGKILL, SIGSTOP or a partition, during
+a compile, collectives, transfers or a checkpoint save; alone, two at once, or one during recovery.
+"""
+
+import argparse
+import collections
+import contextlib
+import faulthandler
+import itertools
+import os
+import pathlib
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import threading
+import time
+
+import jax
+import numpy as np
+from network import Lan
+from processes import Launcher, environment, wait_until
+
+SLICES, DEVICES_EACH, SIZE, PRIME = 3, 2, 12 * 2**12, 1009
+WORKER_TIMEOUT = 3
+HANG_SECONDS = 180
+KINDS = ("kill", "freeze", "partition")
+ACTIVITIES = ("collectives", "compile", "transfers", "save")
+PATTERNS = ("alone", "two at once", "alone", "during recovery", "alone")
+
+step = jax.jit(lambda x: (x * 3 + x.sum()) % PRIME)
+
+
+def expect_step(x):
+    return (x * 3 + x.sum()) % PRIME
+
+
+class Cluster:
+    def __init__(self, launch):
+        self._launch, self._lan = launch, Lan(launch, SLICES, hub_is_here=True)
+        flags = [
+            "--workers",
+            SLICES,
+            "--slices",
+            SLICES,
+            "--cpu-devices",
+            DEVICES_EACH,
+            "--insecure",
+        ]
+        self.head = launch.head(
+            *flags, "--worker-timeout", WORKER_TIMEOUT, listen=f"{Lan.HUB}:29000"
+        )
+        self._workers, self.broken = [self._start(rank) for rank in range(SLICES)], {}
+
+    def _start(self, rank):
+        return self._launch.worker(self.head, "--rank", rank, under=self._lan.hosts[rank])
+
+    def inject(self, rank, kind):
+        worker = self._workers[rank]
+        self.broken[rank] = kind, [worker.pid, *(child.pid for child in worker.children())]
+        if kind == "partition":
+            self._lan.set_connected(rank, False)
+        elif kind == "kill":
+            os.kill(worker.pid, signal.SIGKILL)
+        else:
+            self._signal(rank, signal.SIGSTOP)
+
+    def heal(self):
+        """A worker that comes back has to find that it was given up, and exit."""
+        for rank, (kind, _) in self.broken.items():
+            if kind == "freeze":
+                self._signal(rank, signal.SIGCONT)
+            self._lan.set_connected(rank, True)
+            old, self._workers[rank] = self._workers[rank], self._start(rank)
+            old.fails()
+        self.broken.clear()
+
+    def _signal(self, rank, number):
+        for pid in self.broken[rank][1]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+
+def rows(slices):
+    devices = [device for device in jax.devices() if device.slice_index in slices]
+    return jax.NamedSharding(jax.sharding.Mesh(devices, "x"), jax.P("x"))
+
+
+def check(array, expected):
+    np.testing.assert_array_equal(np.asarray(array), expected)
+
+
+def is_lost(attempt):
+    try:
+        attempt()
+    except Exception as error:
+        if "DATA_LOSS" not in str(error):
+            raise
+        return True
+    return False
+
+
+class Activities:
+    """Each goes on until it fails, and checks all that it gets until then."""
+
+    def __init__(self, folder):
+        import orbax.checkpoint as ocp
+
+        self._ocp, self._folder, self._numbers = ocp, folder, itertools.count(1)
+        self.saved = None
+
+    def collectives(self, x, expected):
+        while True:
+            for _ in range(10):
+                x, expected = step(x), expect_step(expected)
+            check(x, expected)
+
+    def compile(self, x, expected):
+        for number in self._numbers:
+            check(jax.jit(lambda x, n=number: jax.numpy.sort(x + n))(x), np.sort(expected + number))
+
+    def transfers(self, x, expected):
+        while True:
+            for slices in ([0], [1], [2], [2, 0], [1], [0, 1, 2]):
+                x = jax.device_put(x, rows(slices))
+            check(x, expected)
+
+    def save(self, x, expected):
+        for number in self._numbers:
+            self._ocp.PyTreeCheckpointer().save(path := self._folder / str(number), {"x": x})
+            self.saved = path, expected
+
+    def check_last_save(self):
+        if self.saved:
+            path, expected = self.saved
+            check(self._ocp.PyTreeCheckpointer().restore(path)["x"], expected)
+
+
+def one_round(cluster, activities, randomness, plan, expected):
+    """Gives the new state, and the seconds to the error and to the next step on the survivors."""
+    activity, kind, pattern = plan
+    everyone = range(SLICES)
+    first, second, survivor = randomness.sample(everyone, SLICES)
+    x = jax.device_put(expected, rows(everyone))
+    snapshots = [jax.device_put(x, rows([s]).with_memory_kind("pinned_host")) for s in everyone]
+    jax.block_until_ready(snapshots)
+    injected, second_kind, lag = [], randomness.choice(KINDS), randomness.uniform(0, 2.5)
+
+    def inject():
+        injected.append(time.monotonic())
+        cluster.inject(first, kind)
+        if pattern == "during recovery":
+            wait_until(lambda: cluster.head.states()[first] == "absent")
+            time.sleep(lag)
+        if pattern != "alone":
+            cluster.inject(second, second_kind)
+
+    timer = threading.Timer(randomness.uniform(0.2, 1), inject)
+    timer.start()
+    assert is_lost(lambda: getattr(activities, activity)(x, expected))
+    to_error = time.monotonic() - injected[0]
+
+    def go_on():
+        survivors = rows([s for s in everyone if s not in cluster.broken])
+        check(step(jax.device_put(snapshots[survivor], survivors)), expect_step(expected))
+
+    while is_lost(go_on):
+        assert pattern != "alone", "work on the survivors failed"
+    to_step = time.monotonic() - injected[0]
+    timer.join()
+    wait_until(lambda: all(cluster.head.states()[rank] == "absent" for rank in cluster.broken))
+    go_on()
+
+    lost = set(cluster.broken)
+    cluster.heal()
+    wait_until(lambda: cluster.head.states() == ["ready"] * SLICES, HANG_SECONDS)
+    for index, snapshot in enumerate(snapshots):
+        assert is_lost(lambda s=snapshot: check(s, expected)) == (index in lost)
+    activities.check_last_save()
+    check(step(jax.device_put(snapshots[survivor], rows(everyone))), expect_step(expected))
+    return expect_step(expected), to_error, to_step
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    flags = parser.parse_args()
+    if not flags.inside:
+        settings = environment(ENABLE_PATHWAYS_PERSISTENCE=1, TF_CPP_MIN_LOG_LEVEL=3)
+        os.execvpe("unshare", ["unshare", "--net", sys.executable, *sys.argv, "--inside"], settings)
+    randomness, times = random.Random(flags.seed), collections.defaultdict(list)
+    with (
+        tempfile.TemporaryDirectory() as name,
+        contextlib.closing(Launcher(folder := pathlib.Path(name))) as launch,
+    ):
+        os.environ["XDG_STATE_HOME"] = name
+        cluster = Cluster(launch)
+        jax.config.update("jax_platforms", "proxy")
+        jax.config.update("jax_backend_target", cluster.head.target)
+        activities, faults = Activities(folder), 0
+        state = np.arange(SIZE, dtype=np.int32) % PRIME
+        for plan in zip(*map(itertools.cycle, (ACTIVITIES, KINDS, PATTERNS)), strict=False):
+            faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+            try:
+                state, *seconds = one_round(
+                    cluster, activities, randomness, plan, state.astype(np.int32)
+                )
+            except BaseException:
+                print(plan, cluster.head.stderr[-3000:], file=sys.stderr)
+                raise
+            faults += 1 + (plan[2] != "alone")
+            print(
+                "{:3} {:11} {:9} {:15} error {:.2f} s, next step {:.2f} s".format(
+                    faults, *plan, *seconds
+                )
+            )
+            if plan[2] == "alone":
+                times[plan[1]].append(seconds)
+            if faults >= flags.faults:
+                break
+        for kind, seconds in times.items():
+            medians = map(statistics.median, zip(*seconds, strict=True))
+            print(
+                "{}, median of {}: error {:.2f} s, next step {:.2f} s".format(
+                    kind, len(seconds), *medians
+                )
+            )
+        print(f"{faults} faults, all recovered")
+
+
+if __name__ == "__main__":
+    main()

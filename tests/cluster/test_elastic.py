@@ -1,0 +1,120 @@
+import os
+import signal
+
+import network
+import pytest
+from processes import REPOSITORY, wait_until
+
+pytestmark = pytest.mark.timeout(300)
+
+ELASTIC = REPOSITORY / "examples/elastic.py"
+
+
+def test_a_slice_goes_and_comes_back(launch):
+    head = launch.head("--workers", 2, "--slices", 2, "--cpu-devices", 2)
+    workers = [launch.worker(head, "--rank", rank) for rank in range(2)]
+    client = launch.program(
+        """
+        from pathwaysutils.elastic import elastic
+        from pathwaysutils.experimental.split_by_mesh_axis import split_by_mesh_axis
+        def error_of(x):
+            try: jax.block_until_ready(x)
+            except jax.errors.JaxRuntimeError as error: return str(error).splitlines()[0]
+        d, total = jax.devices(), jax.jit(lambda x: x.sum())
+        spanning, kept = sharded(np.arange(8)), sharded(np.arange(4), d[2:])
+        snapshot = jax.device_put(kept, kept.sharding.with_memory_kind("pinned_host"))
+        key = jax.device_put(jax.random.key(3), d[3])
+        print(total(spanning), sorted(elastic.get_active_slice_indices())); input()
+
+        print(error_of(total(spanning)))
+        print(sorted(elastic.get_active_slice_indices()), total(kept), np.asarray(snapshot))
+        print(np.asarray(split_by_mesh_axis(spanning, "x", 2)[1]), jax.random.key_data(key))
+        print(sorted(elastic.wait_for_slices(2, poll_interval=0.2)))
+        print(total(sharded(np.arange(8))), total(sharded(kept, d[:2])), error_of(spanning)[:9])
+        """,
+        target=head.target,
+    )
+    assert client.read_line() == "28 [0, 1]"
+    os.kill(workers[0].pid, signal.SIGTERM)
+    wait_until(lambda: head.states()[0] == "absent")
+    client.resume()
+    error = client.read_line()
+    assert error.startswith("DATA_LOSS: Slice 0 went down, with its arrays. Worker 0 (")
+    assert f"pid {workers[0].pid}) is lost: it was told to stop." in error
+    assert client.read_line() == "[1] 6 [0 1 2 3]"
+    assert client.read_line() == "[4 5 6 7] [0 3]"
+    launch.worker(head, "--rank", 0)
+    assert client.succeeds().stdout == "[0, 1]\n28 6 DATA_LOSS\n"
+    assert [(w["state"], w["losses"]) for w in head.status()["workers"]] == [
+        ("ready", 1),
+        ("ready", 0),
+    ]
+    assert "Slice 0 is down." in head.stderr
+
+
+@pytest.mark.slow
+def test_a_frozen_worker_is_replaced_and_a_busy_one_is_not(launch):
+    flags = ["--local-workers", 4, "--slices", 2, "--worker-timeout", 3, "--allow-python"]
+    head = launch.server(*flags)
+    client = launch.program(
+        """
+        import ctypes
+        from jax.experimental import colocated_python
+        from pathwaysutils.elastic.manager import Manager
+        @colocated_python.colocated_python
+        def hold_the_gil(x):
+            ctypes.PyDLL(None).sleep(5)
+            return x
+        print(hold_the_gil(sharded(np.arange(4))).sum())
+        attempts = []
+        @Manager().elastic_retry(poll_interval=0.2)
+        def work():
+            attempts.append(sharded(np.arange(4)))
+            print("attempt", len(attempts))
+            while len(attempts) == 1: int(attempts[0].sum())
+            return attempts[-1].sum()
+        print(work())
+        """,
+        target=head.target,
+    )
+    assert [client.read_line(), client.read_line()] == ["6", "attempt 1"]
+    os.kill(head.status()["workers"][3]["pid"], signal.SIGSTOP)
+    assert client.succeeds().stdout == "attempt 2\n6\n"
+    assert [worker["losses"] for worker in head.status()["workers"]] == [0, 0, 0, 1]
+
+
+@pytest.mark.slow
+def test_the_example_shrinks_grows_and_ends_with_undisturbed_losses(launch):
+    def losses(lines):
+        return {
+            int(line.split()[1]): float(line.split()[3])
+            for line in lines
+            if line.startswith("step")
+        }
+
+    head = launch.head("--workers", 3, "--slices", 3)
+    workers = [launch.worker(head, "--rank", rank) for rank in range(3)]
+    calm = launch.script(ELASTIC, "--steps", 200, "--pause", 0, target=head.target).succeeds()
+    run, lines = launch.script(ELASTIC, "--steps", 200, target=head.target), []
+
+    def read_until(text):
+        while not lines or text not in lines[-1]:
+            lines.append(run.read_line())
+
+    read_until("step 12 ")
+    os.kill(workers[0].pid, signal.SIGKILL)
+    read_until("from step 10 on slices [1, 2]")
+    read_until("step 20 ")
+    launch.worker(head, "--rank", 0)
+    read_until("on slices [0, 1, 2]")
+    lines += run.succeeds().stdout.splitlines()
+    assert losses(lines) == pytest.approx(losses(calm.stdout.splitlines()), rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not network.is_available(), reason="needs root and iproute2")
+def test_a_short_run_of_the_chaos_script(launch):
+    chaos = launch.script(REPOSITORY / "tests/chaos.py", "--faults", 6, JAX_PLATFORMS="")
+    while "faults, all recovered" not in chaos.read_line():
+        pass
+    chaos.succeeds()

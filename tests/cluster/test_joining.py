@@ -1,0 +1,79 @@
+import json
+import os
+
+import kubernetes_validate
+import psutil
+import pytest
+from processes import Server, free_port, is_gone, wait_until
+
+from pathways_plugin.cli.main import _parser
+
+
+def test_any_start_order_and_each_refusal(launch, tmp_path):
+    at = f"127.0.0.1:{free_port()}"
+    token = {"PATHWAYS_TOKEN": "a-token-of-our-own-choosing"}
+    early = launch.pathways("worker", "--head", at, SLURM_PROCID=1, **token)
+    wait_until(lambda: "nothing is listening" in early.stderr)
+    head = launch.command(
+        *early.popen.args[:4], "serve", "--listen", at, "--workers", 2, kind=Server, **token
+    )
+    wait_until(lambda: "has joined. Waiting for [0]." in head.stderr)
+    head.find(at)
+    assert head.states() == ["absent", "waiting"]
+    client = launch.program("print(sharded(np.arange(4)).sum())", target=at)
+    wait_until(lambda: "1 of its 2 workers have joined" in client.stderr)
+
+    def refusal(*arguments, **variables):
+        return launch.worker(head, *arguments, **variables).fails().stderr
+
+    assert "The token is wrong" in refusal(PATHWAYS_TOKEN="wrong")
+    assert "has 3 x cpu (cpu), but the cluster's have 1 x cpu (cpu)" in refusal("--cpu-devices", 3)
+    assert "rank is 2, but the head has ranks 0 to 1" in refusal("--rank", 2)
+    assert "Cannot start the 'abacus' devices" in refusal("--platform", "abacus")
+    (tmp_path / "jaxlib-0.0.1.dist-info").mkdir()
+    (tmp_path / "jaxlib-0.0.1.dist-info/METADATA").write_text("Name: jaxlib\nVersion: 0.0.1\n")
+    ours, _, theirs = refusal(PYTHONPATH=tmp_path).partition("but the head has")
+    assert ("jaxlib 0.0.1" in ours, "jaxlib 0.1" in theirs) == (True, True)
+
+    late = launch.worker(head)
+    assert client.succeeds().stdout == "6\n"
+    assert [worker["pid"] for worker in head.status()["workers"]] == [late.pid, early.pid]
+    everyone = [psutil.Process(head.pid), *early.children(), *late.children()]
+    ports = [c for p in everyone for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert {c.laddr.ip.removeprefix("::ffff:") for c in ports} == {"127.0.0.1"}
+    os.kill(head.pid, 9)
+    for worker in (early, late):
+        assert "is gone" in worker.fails().stderr
+    wait_until(lambda: all(map(is_gone, everyone)))
+
+
+def test_a_local_worker_that_cannot_start_ends_the_head(launch):
+    head = launch.pathways(
+        "serve", "--listen", "unix:s", "--local-workers", 1, "--preload", "absent"
+    )
+    assert "Cannot preload the module 'absent'" in head.fails().stderr
+
+
+def test_the_jobs_of_the_manifest_are_valid(launch):
+    flags = "--image registry.example/pw:1 --workers 4 --slices 2 --resource nvidia.com/gpu=8"
+    manifest = json.loads(launch.pathways("kubernetes", *flags.split()).succeeds().stdout)
+    for job in manifest["spec"]["replicatedJobs"]:
+        whole = {
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "metadata": {"name": "x"},
+            **job["template"],
+        }
+        kubernetes_validate.validate(whole, kubernetes_validate.latest_version(), strict=True)
+        (container,) = whole["spec"]["template"]["spec"]["containers"]
+        assert _parser().parse_args(container["command"][1:]).command in ("serve", "worker")
+        assert "secretKeyRef" in container["env"][0]["valueFrom"]
+    assert container["resources"] == {"limits": {"nvidia.com/gpu": "8"}}
+
+
+@pytest.mark.parametrize(
+    "flags", ["--slices 3", "--name Big", "--name " + "x" * 60, "--resource gpu"]
+)
+def test_a_bad_manifest_is_not_printed(launch, flags):
+    command = launch.pathways("kubernetes", "--image", "x", "--workers", 4, *flags.split()).fails()
+    assert (command.stdout, "Traceback" in command.stderr) == ("", False)
