@@ -52,9 +52,6 @@ class Cluster:
     def compile(self, source: Source, client: ClientFunctions) -> Executable:
         return RemoteProgram(self, source, client)
 
-    def deserialize(self, data: bytes, options: bytes | None, ids: tuple[int, ...]) -> Executable:
-        raise StatusError(Code.UNIMPLEMENTED, "A cluster cannot load a serialised executable.")
-
     def default_layout(self, device: int, dtype: DType, shape: Shape) -> str:
         return self._layouts(device >= len(self.platform.devices), dtype, shape)
 

@@ -100,7 +100,19 @@ def _shards(result: Any, spec: Any) -> list[Any]:
         raise invalid(f"It returned a {type(result).__name__}, where it has to return jax.Arrays.")
     if (result.shape, result.dtype) != (spec.shape, spec.dtype):
         raise invalid(f"It returned {result.dtype}{result.shape}, not {spec.dtype}{spec.shape}.")
-    if not result.sharding.is_equivalent_to(spec.sharding, result.ndim):
+    if spec.sharding.is_fully_addressable and not result.sharding.is_equivalent_to(
+        spec.sharding, result.ndim
+    ):
         result = jax.device_put(result, spec.sharding)
-    by_device = {shard.device: shard.data for shard in result.addressable_shards}
-    return [by_device[device] for device in spec.sharding._addressable_device_assignment]
+    held = {shard.device: shard for shard in result.addressable_shards}
+    wanted = spec.sharding.addressable_devices_indices_map(spec.shape)
+
+    def shard_for(device: Any) -> Any:
+        if device in held and held[device].index == wanted[device]:
+            return held[device].data
+        if not (result.is_fully_addressable or result.is_fully_replicated):
+            raise invalid(f"It returned an array in {result.sharding}, not {spec.sharding}.")
+        place = jax.sharding.SingleDeviceSharding(device, memory_kind=spec.sharding.memory_kind)
+        return jax.device_put(np.asarray(result)[wanted[device]], place)
+
+    return list(map(shard_for, spec.sharding._addressable_device_assignment))

@@ -31,6 +31,7 @@ class Source:
     module: bytes  # MLIR bytecode: a StableHLO portable artifact, or this jaxlib's own.
     options: bytes  # An xla.CompileOptionsProto.
     devices: tuple[int, ...]
+    is_compiled: bool = False  # Then `module` is a serialised executable, and may have no options.
 
 
 class Executable(Protocol):
@@ -98,10 +99,6 @@ class Devices(Protocol):
     def new_driver(self) -> Driver: ...
 
     def compile(self, source: Source, client: ClientFunctions) -> Executable: ...
-
-    def deserialize(
-        self, data: bytes, options: bytes | None, ids: tuple[int, ...]
-    ) -> Executable: ...
 
     def default_layout(self, device: int, dtype: DType, shape: Shape) -> str: ...
 

@@ -85,6 +85,10 @@ class Machine:
 
     def _compile(self, source: Source, client: ClientFunctions) -> Program:
         kernels.load_those_named_in(source.module)
+        targets = [self._devices[i] for i in source.devices]
+        if source.is_compiled:
+            loaded = executables.deserialize(source.module, source.options or None, targets, [])
+            return self._program(loaded, source.devices, None)
         module = calls = stand_ins = None
         if client_calls.may_be_in(source.module):
             module = executables.parse(source.module)
@@ -92,7 +96,6 @@ class Machine:
             if calls.callback_results:
                 stand_ins = StandIns(client, calls.callback_results)
         callbacks = stand_ins.callables() if stand_ins else []
-        targets = [self._devices[i] for i in source.devices]
 
         def compile_program() -> Program:
             parsed = module or executables.parse(source.module)
@@ -109,11 +112,6 @@ class Machine:
         if calls and calls.hooks:  # The result depends on code in the client.
             return self.cache.bypass(compile_program)
         return self.cache.get(Recipe(self._key(source), compile_program, load, not callbacks))
-
-    def deserialize(self, data: bytes, options: bytes | None, ids: tuple[int, ...]) -> Program:
-        kernels.load_those_named_in(data)
-        executable = executables.deserialize(data, options, [self._devices[i] for i in ids], [])
-        return self._program(executable, ids, None)
 
     def functions(self) -> Functions:
         return Functions(self._devices)

@@ -105,7 +105,7 @@ def _admit_plugin(session: Session, plugin: Plugin) -> bytes:
 
 def deserialize(session: Session, op_id: int, request: Any) -> None:
     upload = session.host_buffers.claim(request.serialized_executable_handle)
-    machine, options = session.host.machine, None
+    machine, options = session.host.machine, b""
     devices = session.host.specs.checked_devices(request.device_ids)
     if request.HasField("compile_options"):
         parsed = programs.read_options(request.compile_options)
@@ -113,7 +113,8 @@ def deserialize(session: Session, op_id: int, request: Any) -> None:
         options = programs.for_this_server(parsed, machine.default_options)
 
     def load() -> bytes:
-        program = machine.deserialize(bytes(upload.data), options, devices)
+        source = Source(bytes(upload.data), options, devices, is_compiled=True)
+        program = machine.compile(source, session.callbacks.functions(0))
         response = {"compile_response": _admit(session, program)}
         return body(deserialize_loaded_executable_response=response)
 

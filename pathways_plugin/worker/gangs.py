@@ -68,7 +68,7 @@ class Gang:
             if error := self._vote_to_start(error):
                 raise error
             try:
-                outputs = self._run(run)
+                outputs = self._run(run, may_fail_late)
             except StatusError as failure:
                 error = failure
             # After a failed callback the others have computed with filler, and must not keep that.
@@ -106,7 +106,7 @@ class Gang:
             error, distance = error or theirs, distance * 2
         return error and as_status(error)
 
-    def _run(self, run: Callable[[], list[Any]]) -> list[Any]:
+    def _run(self, run: Callable[[], list[Any]], may_fail_late: bool) -> list[Any]:
         mailbox, abort = self._mailbox, (self._key, "abort")
         running = self._gangs.threads.submit(run)
         running.add_done_callback(lambda _: self._notify())
@@ -121,28 +121,36 @@ class Gang:
             )
         if not running.done():
             error = mailbox.loss(self._ranks) or theirs
-            self._gangs.jammed.update(dict.fromkeys(self._devices, error))
-            self._gangs.on_jam()
+            self._jam(error)
             raise as_status(error)
         if failure := running.exception():
-            raise self._explain(as_status(failure))
+            raise self._on_failure(as_status(failure), may_fail_late)
         return running.result()
 
-    def _explain(self, error: StatusError) -> StatusError:
-        if _BROKEN_CONNECTION.search(error.message):
-            with self._mailbox.changed:
-                self._mailbox.changed.wait_for(
-                    lambda: self._mailbox.loss(self._ranks), _NEWS_SECONDS
+    def _on_failure(self, error: StatusError, may_fail_late: bool) -> StatusError:
+        """The head hears of a jam before the client hears of the error, and sends more work."""
+        mailbox, peers = self._mailbox, self._gangs.peers
+        others = set(self._ranks) - {peers.rank}
+        for rank in others:
+            peers.send(rank, (self._key, "abort"), error)
+            peers.send(rank, (self._key, "failed", peers.rank), error)
+
+        def all_failed_alike() -> bool:
+            return not is_broken and all((self._key, "failed", r) in mailbox.mail for r in others)
+
+        is_broken = _BROKEN_CONNECTION.search(error.message) is not None
+        if is_broken or not may_fail_late:
+            with mailbox.changed:
+                mailbox.changed.wait_for(
+                    lambda: mailbox.loss(self._ranks) or all_failed_alike(), _NEWS_SECONDS
                 )
-            self._gangs.jammed.update(
-                dict.fromkeys(self._devices, self._mailbox.loss(self._ranks) or error)
-            )
-            self._gangs.on_jam()
-        if loss := self._mailbox.loss(self._ranks):
-            return loss
-        for rank in set(self._ranks) - {self._gangs.peers.rank}:
-            self._gangs.peers.send(rank, (self._key, "abort"), error)
-        return error
+            if not all_failed_alike():
+                self._jam(mailbox.loss(self._ranks) or error)
+        return mailbox.loss(self._ranks) or error
+
+    def _jam(self, error: StatusError) -> None:
+        self._gangs.jammed.update(dict.fromkeys(self._devices, error))
+        self._gangs.on_jam()
 
     def _leave(self) -> None:
         with self._mailbox.changed:

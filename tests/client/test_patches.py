@@ -53,7 +53,7 @@ print(json.dumps(works))
 WITHOUT_PATCHES = """
 import contextlib
 from pathways_plugin.client import connect, extras
-extras.switch_on = lambda *arguments: None
+extras.switch_on = lambda *arguments, **options: None
 connect._quietly = contextlib.nullcontext
 """
 

@@ -18,7 +18,7 @@ def test_any_start_order_and_each_refusal(launch, tmp_path):
         *early.popen.args[:4], "serve", "--listen", at, "--workers", 2, kind=Server, **token
     )
     wait_until(lambda: "has joined. Waiting for [0]." in head.stderr)
-    head.find(at)
+    head.find(f"grpc://{at}")
     assert head.states() == ["absent", "waiting"]
     client = launch.program("print(sharded(np.arange(4)).sum())", target=at)
     wait_until(lambda: "1 of its 2 workers have joined" in client.stderr)

@@ -56,7 +56,9 @@ def test_objects_keep_their_state_and_calls_their_order(remote, server):
 
     first, second = Counter(0), Counter(100)
     results = [counter.add(jnp.int32(i)) for i in range(6) for counter in (first, second)]
-    assert [result.tolist() for result in results[-2:]] == [[57, server.pid], [6457, server.pid]]
+    (counts, pids) = zip(*(result.tolist() for result in results[-2:]), strict=True)
+    assert counts == (57, 6457)
+    assert set(pids) <= {server.pid, *(child.pid for child in server.children())}
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,13 @@ from pathways_plugin.wire import handshake
 MATRIX = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
 
 
-def test_devices_are_what_the_ecosystem_expects(remote, local):
+def test_devices_are_what_the_ecosystem_expects(remote, local, server):
+    host_of = {device["id"]: device["worker"] for device in server.status()["devices"]}
     assert [device.id for device in remote] == [0, 1, 2, 3]
     assert list(map(str, remote)) == list(map(str, local))
     for device in remote:
-        assert ",logical_task=0" in repr(device)
-        assert (device.slice_index, device.virtual_task_index) == (0, 0)
+        assert f",logical_task={host_of[device.id]}" in repr(device)
+        assert (device.slice_index, device.virtual_task_index) == (0, host_of[device.id])
         assert device.colocation_id == device.id
         assert [m.kind for m in device.addressable_memories()] == [
             m.kind for m in local[0].addressable_memories()
@@ -77,7 +78,7 @@ def test_shard_map_pmap_and_shardings_that_the_compiler_chose(remote, local):
         total = jax.shard_map(
             lambda x: jax.lax.psum(x, "x"), mesh=rows.mesh, in_specs=rows.spec, out_specs=jax.P()
         )
-        x = jax.device_put(MATRIX, rows)
+        x = jax.device_put(np.round(MATRIX * 64), rows)  # A cluster adds them in another order.
         mapped = jax.pmap(lambda x: x - jax.lax.pmax(x, "i"), "i", devices=devices)(MATRIX)
         return total(x), jax.jit(lambda x: (x.T * 2, x[:0], x.sum()))(x), mapped
 
