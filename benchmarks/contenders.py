@@ -46,7 +46,7 @@ class Driver:
     def __init__(self, name, *settings):
         self.name = name
         self._process = subprocess.Popen(
-            [sys.executable, HERE / "driver.py", name],
+            [sys.executable, HERE / "driver.py", *name.split()],
             env=environment(*settings),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -63,7 +63,7 @@ class Driver:
 
     def result(self):
         seconds = float(self._process.stdout.readline())
-        if self.name != "ray":  # Ray takes a stopped process for a dead one.
+        if not self.name.startswith(("ray", "multi")):  # Their peers would take them for dead.
             self._process.send_signal(signal.SIGSTOP)
         return seconds
 

@@ -59,12 +59,21 @@ def start_ray():
     return ray, ray.remote(driver.Holder).remote()
 
 
-def main(contender):
+def main(contender, *settings):
+    if contender == "multi":  # One of two processes in multi-controller JAX, on loopback.
+        import jax
+
+        from pathways_plugin.compat import distributed
+
+        jax.config.update("jax_num_cpu_devices", 1)
+        distributed.join(settings[0], int(settings[1]), 2, "127.0.0.1")
     if contender == "socket":  # As if the server were on another machine.
         from pathways_plugin import peer_memory
 
         peer_memory.beacon = str
     loaded = remote = None
+    results = open(os.dup(1), "w")  # noqa: SIM115
+    os.dup2(2, 1)  # Gloo prints there.
     for line in sys.stdin:
         name, arguments, count = json.loads(line)
         kind = getattr(workloads, name)
@@ -73,8 +82,8 @@ def main(contender):
             remote = (InRay if contender == "ray" else Here)(kind, arguments)
             kind.measure(remote, min(count, 3))  # Compiles.
             kind.measure(remote, count)
-        print(kind.measure(remote, count), flush=True)
+        print(kind.measure(remote, count), file=results, flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -4,6 +4,7 @@
 and `remote.fetch`, which does, and gives the seconds for one operation.
 """
 
+import functools
 import time
 
 import jax
@@ -74,6 +75,32 @@ class Leaves(Chain):
         rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
         self.state = jax.device_put([np.zeros(16, np.float32)] * leaves, rows)
         self.function = jax.jit(lambda state: [x + 1 for x in state], donate_argnums=0)
+
+
+class AwaitedLeaves(Leaves):
+    def step(self):
+        super().step()
+        self.finish()
+
+
+class DataParallel(Chain):
+    """A training step whose batch is split over all devices, and whose gradients are summed."""
+
+    def __init__(self, rows, width=128, layers=4):
+        def train(weights, batch):
+            def loss(weights):
+                return functools.reduce(lambda x, w: jnp.tanh(x @ w), weights, batch).var()
+
+            return jax.tree.map(lambda w, g: w - 1e-3 * g, weights, jax.grad(loss)(weights))
+
+        mesh = jax.sharding.Mesh(jax.devices(), "x")
+        everywhere, split = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("x")))
+        batch = jax.jit(
+            lambda: jax.random.normal(jax.random.key(0), (rows, width)), out_shardings=split
+        )()
+        self.state = jax.jit(lambda: [jnp.eye(width)] * layers, out_shardings=everywhere)()
+        compiled = jax.jit(train, out_shardings=everywhere)
+        self.function = lambda weights: compiled(weights, batch)
 
 
 class Fetch(Chain):

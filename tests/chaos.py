@@ -11,6 +11,7 @@ import collections
 import contextlib
 import faulthandler
 import itertools
+import logging
 import os
 import pathlib
 import random
@@ -20,6 +21,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 
 import jax
 import numpy as np
@@ -195,6 +197,8 @@ def main():
     if not flags.inside:
         settings = environment(ENABLE_PATHWAYS_PERSISTENCE=1, TF_CPP_MIN_LOG_LEVEL=3)
         os.execvpe("unshare", ["unshare", "--net", sys.executable, *sys.argv, "--inside"], settings)
+    logging.disable()  # Orbax reports each failed save at length.
+    warnings.simplefilter("ignore", UserWarning)
     randomness, times = random.Random(flags.seed), collections.defaultdict(list)
     with (
         tempfile.TemporaryDirectory() as name,
