@@ -76,23 +76,20 @@ def head_cost():
     print("Chained steps on every device of simulated workers: the head's CPU time, and the wall's")
     for count in WORKER_COUNTS:
         at = free_address()
-        with head(at, "--workers", count, "--worker-timeout", 3600) as process:
-            with (
-                running(HERE / "simulated_workers.py", at, count),
-                contextlib.closing(Driver("head", "proxy", at)) as driver,
+        with (
+            head(at, "--workers", count, "--worker-timeout", 3600) as process,
+            running(HERE / "simulated_workers.py", at, count),
+            contextlib.closing(Driver("head", "proxy", at)) as driver,
+        ):
+            for name, workload, steps in (
+                ("queued", "Leaves", 2000),
+                ("awaited", "AwaitedLeaves", 100),
             ):
-                for name, workload, steps in (
-                    ("queued", "Leaves", 2000),
-                    ("awaited", "AwaitedLeaves", 100),
-                ):
-                    driver.measure(workload, [1], steps)
-                    before = sum(psutil.Process(process.pid).cpu_times()[:2])
-                    walls = [driver.measure(workload, [1], steps) for _ in range(5)]
-                    cpu = (sum(psutil.Process(process.pid).cpu_times()[:2]) - before) / (5 * steps)
-                    print(
-                        f"  {count:3} workers, {name:8}{cpu * 1e6:8,.0f} us{statistics.median(walls) * 1e6:9,.0f} us",
-                        flush=True,
-                    )
+                driver.measure(workload, [1], steps)
+                before = sum(psutil.Process(process.pid).cpu_times()[:2])
+                wall = statistics.median(driver.measure(workload, [1], steps) for _ in range(5))
+                cpu = (sum(psutil.Process(process.pid).cpu_times()[:2]) - before) / (5 * steps)
+                print(f"  {count:3} workers, {name:8}{cpu * 1e6:8,.0f} us{wall * 1e6:9,.0f} us")
 
 
 if __name__ == "__main__":
