@@ -12,7 +12,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from pathwaysutils.elastic import manager as elastic
 
@@ -41,10 +41,12 @@ class Snapshots:
         self._manager, self._step, self._copies = manager, 0, None
 
     def take(self, step, params):
-        homes = [self._manager.slice_to_devices[s][0] for s in self._manager.active_slice_indices]
-        places = [SingleDeviceSharding(home, memory_kind="pinned_host") for home in homes]
-        # Only a whole snapshot replaces the last.
-        copies = jax.block_until_ready([jax.device_put(params, place) for place in places])
+        copies = []
+        for index in self._manager.active_slice_indices:
+            home = NamedSharding(Mesh(self._manager.slice_to_devices[index], "data"), P())
+            copy = jax.device_put(params, home)
+            copies.append(jax.device_put(copy, home.with_memory_kind("pinned_host")))
+        jax.block_until_ready(copies)  # Only a whole snapshot replaces the last.
         self._step, self._copies = step, copies
 
     def restore(self, sharding):
@@ -57,6 +59,9 @@ class Snapshots:
                 jax.block_until_ready(copy)
             except jax.errors.JaxRuntimeError:
                 continue
+            copy = jax.tree.map(
+                lambda x: jax.device_put(x, x.sharding.with_memory_kind("device")), copy
+            )
             return self._step, jax.device_put(copy, sharding)
         raise SystemExit("Every slice was lost at once. Only a checkpoint survives that.")
 

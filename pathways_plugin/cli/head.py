@@ -45,7 +45,7 @@ def start(
         preload=options.preload,
     )
     cluster = Cluster(settings)
-    host, local = startup.serve(listener, cluster, options), []
+    host, local = startup.serve(listener, cluster, options, bool(flags.workers)), []
     if flags.workers:
         logging.info(
             "Waiting for %d workers: pathways worker --head %s", count, security.target(at)
@@ -73,7 +73,7 @@ def _start_local_workers(
     on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
     private = Listener(UnixAddress(os.path.join(folder, "socket")), flags.link_timeout)
     private.listen()
-    private.start(functools.partial(service.route, host))
+    private.start(functools.partial(service.route, host, takes_workers=True))
     arguments = ["--head", str(private.address), "--log-format", flags.log_format]
     arguments += ["--cache-dir", str(flags.cache_dir)] * bool(flags.cache_dir)
     # The head is there, so one that finds it gone should not wait.

@@ -108,10 +108,10 @@ class Cluster:
                 self.helpers.submit(self._call_client, rank, number, program, method, arguments)
             case ("jammed",):
                 self.roster.jam(job)
-            case "undelivered", receiver, key, error:
-                self.sequencer.interrupt(("mail", key, error), (receiver,))
+            case "cut_off", other, error:
+                self.roster.jam(job, ("lost", (rank, other), error))
             case "gave_up", error:
-                self.sequencer.interrupt(("lost", (rank,), error))
+                self.roster.jam(job, ("lost", (rank,), error))
 
     def _call_client(
         self, rank: int, number: int, program: int, method: str, arguments: Any

@@ -1,15 +1,17 @@
 """One session's work on a cluster. Only reads, tasks and large uploads get an answer."""
 
 import concurrent.futures
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pathways_plugin.cluster import moves, programs, values
+from pathways_plugin.cluster import moves, values
 from pathways_plugin.cluster.layout import Ranks
 from pathways_plugin.cluster.pacing import Pacer
-from pathways_plugin.cluster.programs import RemoteFunction
+from pathways_plugin.cluster.programs import RemoteFunction, RemoteProgram
 from pathways_plugin.cluster.sequencer import Answers, Order, Sends
 from pathways_plugin.cluster.values import Remote
+from pathways_plugin.errors import Code, StatusError, invalid
 from pathways_plugin.runtime.driver import hand_over
 from pathways_plugin.runtime.functions import FunctionSource
 from pathways_plugin.runtime.interface import OnEnd
@@ -30,7 +32,52 @@ class ClusterDriver:
         self._session, self._pacer = next(cluster.sequencer.ids), Pacer()
 
     def before_launch(self) -> None:
-        programs.launch_as(self._session, self._pacer)
+        pass
+
+    def launch(
+        self, program: RemoteProgram, arguments: list[Remote], with_completion: bool, nested: bool
+    ) -> list[Remote]:
+        sequencer, ranks, facts = self._sequencer, program.ranks, program.facts
+        if nested and facts.has_collectives and len(ranks) > 1:
+            raise StatusError(
+                Code.FAILED_PRECONDITION,
+                "A callback started a program on several workers, which would have to wait for the "
+                "program that called it. Compute with numpy there, or pass the value in.",
+            )
+        devices, count = facts.signature.devices, len(facts.signature.outputs)
+        is_mark = not nested and self._pacer.before_launch(devices)
+        with contextlib.ExitStack() as until_it_ends:
+            if facts.has_callbacks and not nested:
+                until_it_ends.enter_context(sequencer.putting_off_parking())
+            stamp = sequencer.clock
+            if error := sequencer.loss(ranks, min([a.stamp for a in arguments], default=stamp)):
+                raise error
+            program.load(stamp)
+            completes = with_completion or is_mark or facts.has_callbacks
+            results = [
+                Remote(sequencer, self._session, ranks, stamp) for _ in range(count + completes)
+            ]
+            ids = [result.id for result in results]
+            key = ids[0] if ids else next(sequencer.ids)
+            message = (
+                "execute",
+                self._session,
+                program.id,
+                [a.id for a in arguments],
+                ids,
+                key,
+                nested,
+            )
+            sequencer.send(Order([(ranks, message)], ranks, stamp, (ranks, self._session, ids)))
+            if is_mark or facts.has_callbacks:
+                ended = values.when_ready(results[-1:])
+                if is_mark:
+                    self._pacer.mark(devices, ended)
+                if facts.has_callbacks:
+                    until_it_ends.callback(lambda: program)  # The workers call it by its id.
+                    close = until_it_ends.pop_all().close
+                    ended.add_done_callback(lambda _: close())
+        return results if with_completion else results[:count]
 
     def put(self, spec: ArraySpec, parts: Sequence[HostArray]) -> Remote:
         result = self._make(
@@ -112,7 +159,11 @@ class ClusterDriver:
         function = [task] if isinstance(task, RemoteFunction) else []
         involved = {rank for held in (*arguments, *results, *function) for rank in held.ranks}
         ranks = tuple(sorted(involved)) or self._cluster.ranks_that_are_up()
-        if function and not sequencer.loss(ranks, stamp):
+        if function:
+            if ranks != function[0].ranks:
+                raise invalid("A colocated function's arrays have to be on its own workers.")
+            if error := sequencer.loss(ranks, stamp):
+                raise error
             function[0].load(stamp)
 
         def sends(call: int) -> Sends:
@@ -149,7 +200,9 @@ class ClusterDriver:
         result = Remote(self._sequencer, self._session, ranks, stamp)
         self._check([*inputs, (result, ranks)])
         needs = tuple({*ranks, *(rank for _, needed in inputs for rank in needed)})
-        self._sequencer.send(Order(sends(result.id), needs, stamp, self._session, [result.id]))
+        self._sequencer.send(
+            Order(sends(result.id), needs, stamp, (ranks, self._session, [result.id]))
+        )
         return result
 
     def _check(self, inputs: list[tuple[Remote, Ranks]]) -> None:

@@ -143,10 +143,13 @@ class Roster:
             rank, job, f"Worker {rank} of slice {self._state.slice_of(rank)}"
         )
 
-    def jam(self, job: int) -> None:
+    def jam(self, job: int, news: cluster.Message = ()) -> None:
+        """`news` tells the job's workers whom not to wait for."""
         with self._lock:
             if job == self._job:
                 self._carry_out(self._state.jam())
+                if news:
+                    self._sequencer.interrupt(news)
 
     def report(self) -> list[dict[str, Any]]:
         def row(rank: int) -> dict[str, Any]:

@@ -9,11 +9,12 @@ Invariants:
 """
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import itertools
 import queue
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from pathways_plugin.cluster.layout import Ranks
@@ -39,9 +40,8 @@ class Order(NamedTuple):
     sends: Sends
     needs: Ranks = ()
     stamp: int = 0
-    # If it cannot be sent, these values of that session fail on the workers that are left.
-    session: int = 0
-    results: Sequence[int] = ()
+    # If it cannot be sent, these fail on the workers that are left: their ranks, session and ids.
+    results: tuple[Ranks, int, Sequence[int]] = (), 0, ()
     call: int = 0
 
 
@@ -63,6 +63,9 @@ class Sequencer:
         self._losses: dict[int, tuple[int, StatusError]] = {}  # Each worker's last, and when.
         self._down: frozenset[int] = frozenset()
         self._calls: dict[int, _Call] = {}
+        self._regrouping = threading.Condition()
+        self._calling_back = 0
+        self._park: Callable[[], None] | None = None  # While it is put off.
         # Only the thread touches these.
         self._links: dict[int, Link] = {}
         self._job = 0
@@ -119,12 +122,40 @@ class Sequencer:
         """Reaches workers even while they are parking."""
         self.send(lambda: self._add(ranks or tuple(self._links), message))
 
+    @contextlib.contextmanager
+    def putting_off_parking(self) -> Iterator[None]:
+        """For a program with callbacks, which may need work of their own to get through."""
+        with self._regrouping:
+            self._regrouping.wait_for(lambda: self._park is None)
+            self._calling_back += 1
+        try:
+            yield
+        finally:
+            with self._regrouping:
+                self._calling_back -= 1
+                if not self._calling_back:
+                    self._park_now(self._park)
+
     def park(self, ranks: Ranks) -> None:
         def hold() -> None:
             self._add(ranks, ("park",))
             self._held = []
 
-        self.send(hold)
+        with self._regrouping:
+            self._park = hold
+            if not self._calling_back:
+                self._park_now(hold)
+                return
+        timer = threading.Timer(cluster.PARKING_SECONDS, self._park_now, [hold])
+        timer.daemon = True
+        timer.start()
+
+    def _park_now(self, hold: Callable[[], None] | None) -> None:
+        with self._regrouping:
+            if hold and self._park is hold:
+                self.send(hold)
+                self._park = None
+                self._regrouping.notify_all()
 
     def open(self, job: int, links: Mapping[int, Link]) -> None:
         def release() -> None:
@@ -134,6 +165,7 @@ class Sequencer:
             for order in held or ():
                 self._dispatch(order)
 
+        self._park_now(self._park)  # If every worker that had to park was lost first.
         with self._lock:
             self.send(release)
             self._down = self._down.difference(links)
@@ -160,7 +192,8 @@ class Sequencer:
 
     def _dispatch(self, order: Order) -> None:
         if error := self.loss(order.needs, order.stamp):
-            self._add(order.needs, ("fail", order.session, order.results, error))
+            ranks, session, ids = order.results
+            self._add(ranks, ("fail", session, ids, error))
             self.answer(-1, order.call, None, error)
             return
         if call := self._calls.get(order.call):

@@ -4,7 +4,7 @@ import concurrent.futures
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pathways_plugin.compat import devices, profiler
 from pathways_plugin.errors import as_status
@@ -41,6 +41,11 @@ class LocalDriver:
     def before_launch(self) -> None:
         """Several threads take turns to launch, and XLA has to see them as one."""
         devices.set_launch_order_id(self._launch_order_id)
+
+    def launch(
+        self, program: Any, arguments: list[Value], with_completion: bool, nested: bool
+    ) -> list[Value]:
+        return program.launch(arguments, with_completion, nested)  # type: ignore[no-any-return]
 
     def put(self, spec: ArraySpec, parts: Sequence[HostArray]) -> Value:
         with profiler.Span("pathways.transfer_in", shard_bytes=spec.shard_bytes):
@@ -110,7 +115,7 @@ def hand_over(pool: concurrent.futures.Executor, work: Callable[[], object], end
         try:
             work()
         except Exception as error:
-            failure = as_status(error)
+            failure, error.__traceback__ = as_status(error), None
         end(failure)
 
     pool.submit(elsewhere)

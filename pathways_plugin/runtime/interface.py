@@ -37,9 +37,6 @@ class Source:
 class Executable(Protocol):
     signature: Signature
 
-    def launch(self, arguments: list[Value], with_completion: bool, nested: bool) -> list[Value]:
-        """The outputs and, if asked for, a value that is ready when the program ends."""
-
     def cost_analysis(self) -> Attributes: ...
 
     def text(self) -> str: ...
@@ -51,7 +48,13 @@ class Driver(Protocol):
 
     upload_cost: int  # What a byte on its way to the devices adds to the session's backlog.
 
-    def before_launch(self) -> None: ...
+    def before_launch(self) -> None:
+        """On the thread that is about to launch a program in order."""
+
+    def launch(
+        self, program: Any, arguments: list[Value], with_completion: bool, nested: bool
+    ) -> list[Value]:
+        """The outputs and, if asked for, a value that is ready when the program ends."""
 
     def put(self, spec: ArraySpec, parts: Sequence[HostArray]) -> Value: ...
 

@@ -118,6 +118,7 @@ class JobQueue:
                     return
             except Exception as failure:
                 error = as_status(failure)
+                failure.__traceback__ = None  # A frame that names it would keep its arrays alive.
         self.finish(job, error)
 
     def when_there_is_room(self, callback: Callable[[], None]) -> None:

@@ -76,6 +76,10 @@ class Machine:
         locks = self._launch_locks
         return [locks[i] for i in (locks if self._one_at_a_time else sorted(self.shards.own(ids)))]
 
+    def devices_held_up_by(self, ids: Iterable[int]) -> set[int]:
+        """By a program on those devices that never ends."""
+        return set(self._launch_locks if self._one_at_a_time else ids)
+
     def compile(self, source: Source, client: ClientFunctions) -> Program:
         """Blocks for as long as the compiler takes."""
         with profiler.Span("pathways.compile") as span:

@@ -115,11 +115,11 @@ class Stream:
             if in_order and self._seat and self._seat.has_company:
                 values = self._seat.launch(
                     frozenset(signature.devices),
-                    lambda: program.launch(inputs, True, False),
+                    lambda: self._driver.launch(program, inputs, True, False),
                     self.jobs.has_ordered_work,
                 )
             else:
-                values = program.launch(inputs, with_completion, not in_order)
+                values = self._driver.launch(program, inputs, with_completion, not in_order)
             self.steps += 1
             for result, value in zip(results, values):  # noqa: B905 (a keyword slows this down)
                 result.value = value

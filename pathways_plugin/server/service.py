@@ -20,12 +20,16 @@ from pathways_plugin.wire import cluster, extensions, handshake, lanes, messages
 Methods = dict[str, Callable[[Host, Call], Handler]]
 
 
-def route(host: Host, call: Call) -> Handler:
+def route(host: Host, call: Call, takes_workers: bool = False) -> Handler:
     if call.method not in _OPEN and call.method not in _CHECK_FOR_THEMSELVES:
         admission.check_header(host.token, call.header(extensions.TOKEN_HEADER, required=False))
         call.connection.admit()
     if call.method not in METHODS:
         raise StatusError(Code.UNIMPLEMENTED, f"This server has no method {call.method!r}.")
+    if call.method in (cluster.JOIN_METHOD, cluster.WORK_METHOD) and not takes_workers:
+        raise StatusError(
+            Code.FAILED_PRECONDITION, "This server takes no workers. Start it with `--workers N`."
+        )
     return METHODS[call.method](host, call)
 
 

@@ -41,9 +41,11 @@ def start(listener: Listener, options: Options) -> Host:
     return serve(listener, Machine(backend, cache, roots), options)
 
 
-def serve(listener: Listener, machine: Devices, options: Options) -> Host:
+def serve(
+    listener: Listener, machine: Devices, options: Options, takes_workers: bool = False
+) -> Host:
     host = Host(machine, options.limits, options.allow_python, options.private, options.token)
     gc.freeze()  # Or every full collection would walk all of JAX's modules.
     gc.enable()
-    listener.start(functools.partial(service.route, host))
+    listener.start(functools.partial(service.route, host, takes_workers=takes_workers))
     return host

@@ -21,17 +21,9 @@ if TYPE_CHECKING:
 _MAX_JOIN_BYTES = 2**22
 
 
-def _cluster_of(host: Host) -> "Cluster":
-    if not hasattr(host.machine, "roster"):
-        raise StatusError(
-            Code.FAILED_PRECONDITION, "This server is not a head. Start it with `--workers N`."
-        )
-    return cast("Cluster", host.machine)
-
-
 class JoinCall(Handler):
     def __init__(self, host: Host, call: Call) -> None:
-        self._roster, self._call = _cluster_of(host).roster, call
+        self._roster, self._call = cast("Cluster", host.machine).roster, call
         self._reader = framing.MessageReader(self._take, _MAX_JOIN_BYTES)
 
     def send(self, message: Mapping[str, Any]) -> None:
@@ -59,7 +51,7 @@ class JoinCall(Handler):
 
 class WorkCall(Handler):
     def __init__(self, host: Host, call: Call) -> None:
-        self._cluster, self._call = _cluster_of(host), call
+        self._cluster, self._call = cast("Cluster", host.machine), call
         self._outbox: queue.SimpleQueue[Sequence[Bytes] | None] = queue.SimpleQueue()
         ticket = call.header(cluster.TICKET_HEADER).decode(errors="replace")
         self._rank, self._job = self._cluster.roster.attach(ticket, self)

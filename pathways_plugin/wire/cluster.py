@@ -20,6 +20,7 @@ WORK_METHOD = "/pathways_plugin.Cluster/Work"
 TICKET_HEADER = "pathways-ticket"  # Names one device process, in one job.
 
 BEAT_SECONDS = 0.5
+PARKING_SECONDS = 120.0  # How long work that is under way may hold up a new job.
 HEAD_IS_GONE = 3  # A device process's exit status.
 CHUNK_BYTES = 2**18
 

@@ -15,7 +15,7 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from absl import flags
@@ -124,13 +124,11 @@ def _serve(
             for chunk in cluster.chunks(parts):
                 head.send(framing.as_chunk(chunk))
 
-    def undelivered(rank: int, key: Hashable, error: StatusError) -> None:
-        tell_head(("undelivered", rank, key, error))
+    def cut_off(rank: int, error: StatusError) -> None:
+        tell_head(("cut_off", rank, error))
 
     mailbox, addresses = Mailbox(), {rank: (host, port) for rank, host, port in job["peers"]}
-    others = peers.Peers(
-        job["rank"], listener, addresses, job["secret"].encode(), mailbox, undelivered
-    )
+    others = peers.Peers(job["rank"], listener, addresses, job["secret"].encode(), mailbox, cut_off)
     gangs = Gangs(others, mailbox, lambda: tell_head(("jammed",)))
     executor = Executor(machine, gangs, rank_of, tell_head)
 

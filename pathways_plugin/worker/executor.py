@@ -2,8 +2,8 @@
 
 import concurrent.futures
 import functools
-import itertools
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,10 +37,12 @@ class Executor:
         self.sessions: dict[int, Work] = {}
         self.programs: dict[int, Loaded] = {}
         self.busy: set[int] = set()  # Calls that are being answered outside any session's jobs.
+        self.is_parked = False
         self._rank_of = rank_of
         self._threads = concurrent.futures.ThreadPoolExecutor(_THREADS, "work")
         self._touched: set[Stream] = set()
-        self._numbers = itertools.count()
+        self._closed: set[int] = set()
+        self._compiling: set[int] = set()  # Less those that the head has let go of since.
         self.handlers: dict[str, Callable[..., None]] = {
             **{name: functools.partial(self._in_session, name) for name in _OF_A_SESSION},
             "execute": self._execute,
@@ -55,7 +57,7 @@ class Executor:
             "compile": self._compile,
             "load": self.load,
             "describe": lambda call, _, id, method: self._later(
-                call, getattr(self.programs[id], method)
+                call, lambda: getattr(self.programs[id], method)()
             ),
             "check_function": self._check_function,
             "default_layout": lambda call, *what: self._later(
@@ -86,6 +88,8 @@ class Executor:
     def work(self, session: int) -> Work:
         if session not in self.sessions:
             self.sessions[session] = Work(self.machine, self.gangs, self.run_soon)
+            if session in self._closed:
+                self.sessions[session].close()
         self._touched.add((work := self.sessions[session]).stream)
         return work
 
@@ -104,6 +108,7 @@ class Executor:
         self.work(session).execute(self.programs[program], *launch)
 
     def _free(self, session: int, id: int) -> None:
+        self._compiling.discard(id)
         self.programs.pop(id, None)
         if work := self.sessions.get(session):
             work.free(id)
@@ -114,6 +119,7 @@ class Executor:
             self.work(session).fail(ids, error)
 
     def _close(self, session: int) -> None:
+        self._closed.add(session)
         if work := self.sessions.get(session):
             work.close()
             self._touched.add(work.stream)
@@ -141,13 +147,18 @@ class Executor:
             program = (lazy := self._lazily(id, source)).get()
             facts = ProgramFacts(program.signature, program.has_collectives, program.has_callbacks)
             self.load(id, source, facts, lazy)
+            if id not in self._compiling:
+                self.programs.pop(id, None)
+            self._compiling.discard(id)
             return facts if leader == self.gangs.peers.rank else None, self.machine.compilations()
 
+        self._compiling.add(id)
         self._later(call, compile_now)
 
     def _lazily(self, id: int, source: Source) -> Lazy[Program]:
         def call_head(method: str, arguments: tuple[Any, ...]) -> Any:
-            self.tell_head(("call", number := next(self._numbers), id, method, arguments))
+            number = uuid.uuid4().int  # A late answer to an earlier process must not match.
+            self.tell_head(("call", number, id, method, arguments))
             if isinstance(outcome := self.gangs.mailbox.wait(number), StatusError):
                 raise outcome
             return outcome
@@ -155,7 +166,7 @@ class Executor:
         return Lazy(lambda: self.machine.compile(source, Client(call_head)))
 
     def _check_function(self, call: int, session: int, id: int) -> None:
-        _, function = self.work(session).functions[id]
+        function = self.work(session).function(id)
         self._later(call, lambda: function.get() is None)
 
     def _start_trace(self, call: int, options: TraceOptions) -> None:
@@ -175,7 +186,9 @@ class Executor:
     def _later(self, call: int, answer: Callable[[], Any]) -> None:
         def work() -> None:
             try:
-                self.tell_head(("answer", call, answer(), None))
+                answered = answer()
+                if not self.is_parked:  # Or the head would count on what the next process lacks.
+                    self.tell_head(("answer", call, answered, None))
             except Exception as error:
                 self._end(call)(as_status(error))
             self.busy.discard(call)

@@ -13,8 +13,7 @@ from pathways_plugin.runtime.tasks import Done
 from pathways_plugin.wire import cluster
 from pathways_plugin.worker.executor import Executor
 
-# How long work that is under way may take. Behind a jammed program, some never ends.
-_PATIENCE_SECONDS, _JAMMED_PATIENCE_SECONDS = 120.0, 1.0
+_JAMMED_PATIENCE_SECONDS = 1.0  # Work behind a jammed program may never end.
 _POLL_SECONDS = 0.01
 _READ_BYTES = 2**20
 
@@ -34,6 +33,7 @@ class Parking:
         executor, cut_short = self._executor, self._wait_for_work()
         if cut_short:
             executor.tell_head(("gave_up", cut_short))
+        executor.is_parked = True
         os.ftruncate(descriptor, 0)
         with open(descriptor, "wb", closefd=False) as file:
             file.seek(0)
@@ -48,22 +48,22 @@ class Parking:
 
     def _wait_for_work(self) -> StatusError | None:
         executor, started = self._executor, time.monotonic()
-        while (
-            executor.busy
-            or not executor.gangs.is_idle()
-            or not all(w.stream.jobs.is_idle() for w in self._sessions.values())
-        ):
-            jam = next(iter(executor.gangs.jammed.copy().values()), None)
-            if time.monotonic() - started > (
-                _JAMMED_PATIENCE_SECONDS if jam else _PATIENCE_SECONDS
-            ):
-                return jam or StatusError(
+        while True:
+            waited, jammed = time.monotonic() - started, executor.gangs.jammed.copy()
+            busy = [work for work in self._sessions.values() if not work.stream.jobs.is_idle()]
+            if not (busy or executor.busy or not executor.gangs.is_idle()):
+                return None
+            blocked = executor.machine.devices_held_up_by(jammed)
+            hopeless = jammed and not executor.busy and all(w.devices & blocked for w in busy)
+            if hopeless and waited > _JAMMED_PATIENCE_SECONDS:
+                return next(iter(jammed.values()))
+            if waited > cluster.PARKING_SECONDS:
+                return StatusError(
                     Code.DATA_LOSS,
                     f"This was still running on worker {executor.gangs.peers.rank} after "
-                    f"{_PATIENCE_SECONDS:g} s, while the cluster had to form again.",
+                    f"{cluster.PARKING_SECONDS:g} s, while the cluster had to form again.",
                 )
             time.sleep(_POLL_SECONDS)
-        return None
 
     def _contents(self, array: Array) -> Any:
         if isinstance(array.value, Done):

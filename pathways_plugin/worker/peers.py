@@ -8,12 +8,15 @@ import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from pathways_plugin import config, keepalive
 from pathways_plugin.errors import Code, StatusError
 from pathways_plugin.wire import cluster
 from pathways_plugin.worker.mailbox import Mailbox
 
 _CONNECT_SECONDS = 30.0
+_NEWS_SECONDS = 2.0
 _READ_BYTES = 2**20
+_RANK_BYTES = 4
 
 
 def listen(address: str) -> socket.socket:
@@ -29,7 +32,7 @@ class Peers:
         addresses: Mapping[int, tuple[str, int]],
         secret: bytes,
         mailbox: Mailbox,
-        on_failure: Callable[[int, Hashable, StatusError], None],
+        on_failure: Callable[[int, StatusError], None],
     ) -> None:
         self.rank, self._addresses, self._secret = rank, addresses, secret
         self._mailbox, self._on_failure = mailbox, on_failure
@@ -59,30 +62,32 @@ class Peers:
                 writer.join(0.05)
 
     def _write(self, rank: int) -> None:
-        outbox, letter = self._outboxes[rank], None
+        outbox = self._outboxes[rank]
         try:
             with socket.create_connection(self._addresses[rank], _CONNECT_SECONDS) as sock:
                 sock.settimeout(None)
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                sock.sendall(self._secret)
-                while letter := outbox.get():
-                    for chunk in cluster.chunks(cluster.frame(letter)):
-                        sock.sendall(chunk)
-                    letter = chunk = None  # type: ignore[assignment]
+                keepalive.enable(sock, config.DEFAULT_LINK_TIMEOUT)
+                sock.sendall(self._secret + self.rank.to_bytes(_RANK_BYTES))
+                while _send(sock, outbox.get()):
+                    pass
                 with contextlib.suppress(OSError):
                     sock.shutdown(socket.SHUT_WR)
                     sock.recv(1)
-                return
         except OSError as failure:
-            host, port = self._addresses[rank]
-            error = StatusError(
-                Code.UNAVAILABLE,
-                f"Worker {self.rank} cannot reach worker {rank} at {host}:{port}: {failure}. Check "
-                "the firewall, and that worker's --address.",
-            )
-        while letter := letter or outbox.get():
-            self._on_failure(rank, letter[0], error)
-            letter = None
+            self._report(rank, failure)
+
+    def _report(self, rank: int, failure: OSError) -> None:
+        """Mail may have gone missing. Mostly the worker has died, which the head will say."""
+        with self._mailbox.changed:
+            if self._mailbox.changed.wait_for(lambda: self._mailbox.loss([rank]), _NEWS_SECONDS):
+                return
+        host, port = self._addresses[rank]
+        message = (
+            f"Worker {self.rank} cannot reach worker {rank} at {host}:{port}: {failure}. Check the "
+            "network between them, and that worker's --address."
+        )
+        self._on_failure(rank, StatusError(Code.UNAVAILABLE, message))
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
@@ -94,14 +99,25 @@ class Peers:
     def _read(self, sock: socket.socket) -> None:
         with sock, contextlib.suppress(OSError):
             sock.settimeout(_CONNECT_SECONDS)
-            given = b""
-            while len(given) < len(self._secret) and (
-                more := sock.recv(len(self._secret) - len(given))
-            ):
-                given += more
-            if hmac.compare_digest(given, self._secret):
-                sock.settimeout(None)
-                frames = cluster.FrameReader(lambda letter: self._mailbox.post(*letter))
-                buffer = memoryview(bytearray(_READ_BYTES))
-                while size := sock.recv_into(buffer):
-                    frames.feed(buffer[:size])
+            greeting, size = b"", len(self._secret) + _RANK_BYTES
+            while len(greeting) < size and (more := sock.recv(size - len(greeting))):
+                greeting += more
+            if hmac.compare_digest(greeting[:-_RANK_BYTES], self._secret):
+                self._take_mail(sock, int.from_bytes(greeting[-_RANK_BYTES:]))
+
+    def _take_mail(self, sock: socket.socket, rank: int) -> None:
+        frames = cluster.FrameReader(lambda letter: self._mailbox.post(*letter))
+        buffer = memoryview(bytearray(_READ_BYTES))
+        try:
+            sock.settimeout(None)
+            keepalive.enable(sock, config.DEFAULT_LINK_TIMEOUT)
+            while size := sock.recv_into(buffer):
+                frames.feed(buffer[:size])
+        except OSError as failure:
+            self._report(rank, failure)
+
+
+def _send(sock: socket.socket, letter: object) -> bool:
+    for chunk in cluster.chunks(cluster.frame(letter)) if letter else ():
+        sock.sendall(chunk)
+    return letter is not None

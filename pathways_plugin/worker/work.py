@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pathways_plugin.errors import StatusError
+from pathways_plugin.errors import Code, StatusError, as_status
 from pathways_plugin.runtime.arrays import Array
 from pathways_plugin.runtime.functions import FunctionSource
 from pathways_plugin.runtime.interface import OnEnd
@@ -18,13 +18,24 @@ from pathways_plugin.specs import ArraySpec, HostArray, Move, aligned_bytes
 from pathways_plugin.worker.gangs import Gang, Gangs
 from pathways_plugin.worker.programs import InGang, Lazy, Loaded
 
+_CLOSED = StatusError(Code.CANCELLED, "The session has ended.")
+
+
+class _Arrays(dict[int, Array]):
+    def __missing__(self, id: int) -> Array:
+        """A closed session's arrays are not parked, and work that was under way may name them."""
+        job = Job()
+        job.error, job.dependents = _CLOSED, None
+        return Array(COMPLETION, job)
+
 
 class Work:
     def __init__(self, machine: Machine, gangs: Gangs, run_soon: Callable[[Stream], None]) -> None:
         self.stream = Stream(
             machine.new_driver(), queued_steps=1
         )  # The head does the holding back.
-        self.arrays: dict[int, Array] = {}
+        self.arrays = _Arrays()
+        self.devices: set[int] = set()  # Where it has run programs.
         self.functions: dict[int, tuple[FunctionSource, Lazy[Task]]] = {}
         self.is_closed = False
         self._shards, self._gangs = machine.shards, gangs
@@ -61,6 +72,7 @@ class Work:
     def execute(
         self, program: Loaded, arguments: list[int], ids: list[int], key: int, nested: bool
     ) -> None:
+        self.devices.update(program.signature.devices)
         inputs = [self.arrays[id] for id in arguments]
         if program.needs_gang:
             gang, ended = Gang(self._gangs, key, program.ranks, program.signature.devices), Job(1)
@@ -85,6 +97,12 @@ class Work:
         if id not in self.functions:
             self.functions[id] = source, Lazy(functools.partial(self.stream.load_function, source))
 
+    def function(self, id: int) -> Lazy[Task]:
+        def refuse() -> Task:
+            raise as_status(_CLOSED)
+
+        return self.functions[id][1] if id in self.functions else Lazy(refuse)
+
     def perform(
         self,
         task: Task | int,
@@ -94,7 +112,7 @@ class Work:
         end: OnEnd,
     ) -> None:
         """None stands for an array that has no shard here."""
-        lazy = self.functions[task][1] if isinstance(task, int) else Lazy(lambda: task)
+        lazy = self.function(task) if isinstance(task, int) else Lazy(lambda: task)
 
         def own_part(place: Workplace, values: list[Any]) -> list[Any]:
             given = iter(values)

@@ -111,7 +111,7 @@ def test_a_server_that_announces_no_extensions_is_sent_none(launch):
 def test_jaxlibs_own_transfers_still_take_calls_of_their_own(launch):
     count_calls = """
         from pathways_plugin.server import service
-        def route(host, call, original=service.route):
+        def route(host, call, original=service.route, **options):
             print(call.method, file=__import__("sys").stderr)
             return original(host, call)
         service.route = route

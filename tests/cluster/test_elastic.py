@@ -27,6 +27,8 @@ def test_a_slice_goes_and_comes_back(launch):
         print(total(spanning), sorted(elastic.get_active_slice_indices())); input()
 
         print(error_of(total(spanning)))
+        try: jax.jit(jnp.sin).lower(sharded(np.ones(2), d[2::-2])).compile().as_text()
+        except jax.errors.JaxRuntimeError as error: assert "DATA_LOSS" in str(error)
         print(sorted(elastic.get_active_slice_indices()), total(kept), np.asarray(snapshot))
         print(np.asarray(split_by_mesh_axis(spanning, "x", 2)[1]), jax.random.key_data(key))
         print(sorted(elastic.wait_for_slices(2, poll_interval=0.2)))
@@ -50,6 +52,46 @@ def test_a_slice_goes_and_comes_back(launch):
         ("ready", 0),
     ]
     assert "Slice 0 is down." in head.stderr
+
+
+@pytest.mark.slow
+def test_regrouping_spares_callbacks_that_use_the_devices_and_outlives_dead_clients(launch):
+    head = launch.server("--local-workers", 2, "--slices", 2)
+    ahead = launch.program(
+        """
+        x = jnp.ones((300, 300)); print()
+        while True: x = jax.lax.fori_loop(0, 50, lambda i, x: jnp.tanh(x @ x), x)
+        """,
+        target=head.target,
+    )
+    calling = launch.program(
+        """
+        def nested(x):
+            print(); input()
+            return np.asarray(jnp.arange(3).sum() + int(x))
+        print(jax.pure_callback(nested, jax.typeof(np.int32(0)), jnp.int32(1)))
+        """,
+        target=head.target,
+    )
+    for client in (ahead, calling):
+        client.read_line()
+    os.kill(head.status()["workers"][1]["pid"], signal.SIGKILL)
+    wait_until(lambda: head.states()[0] == "regrouping")
+    os.kill(ahead.pid, signal.SIGKILL)
+    assert calling.succeeds().stdout == "4\n"
+    wait_until(lambda: head.states() == ["ready"] * 2, 60)
+    assert [worker["losses"] for worker in head.status()["workers"]] == [0, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not network.is_available(), reason="needs root and iproute2")
+def test_workers_that_cannot_reach_each_other_say_so(launch):
+    lan = network.Lan(launch, 2)
+    head = launch.head("--workers", 2, "--insecure", listen=f"{lan.HUB}:29000", under=lan.hub)
+    for host in lan.hosts:
+        launch.worker(head, "--address", "127.0.0.1", under=host)
+    client = launch.program("print(sharded(np.arange(2)).sum())", target=head.target, under=lan.hub)
+    assert "cannot reach worker" in client.fails().stderr
 
 
 @pytest.mark.slow

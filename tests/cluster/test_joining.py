@@ -77,3 +77,7 @@ def test_the_jobs_of_the_manifest_are_valid(launch):
 def test_a_bad_manifest_is_not_printed(launch, flags):
     command = launch.pathways("kubernetes", "--image", "x", "--workers", 4, *flags.split()).fails()
     assert (command.stdout, "Traceback" in command.stderr) == ("", False)
+
+
+def test_only_a_head_that_waits_for_workers_takes_any(launch, cluster):
+    assert "takes no workers" in launch.worker(cluster).fails().stderr

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from absl import logging
 
+from pathways_plugin import keepalive
 from pathways_plugin.address import Address, TcpAddress, UnixAddress
 from pathways_plugin.errors import SetupError
 from pathways_plugin.server.transport.connection import Connection, Router
@@ -22,7 +23,6 @@ _ACCEPT_RETRY_SECONDS = 0.1
 _UNIX_BUFFER_BYTES = 2**21  # The default would make a download take turns with its reader.
 # Connections that have shown no credential. Past this many, the oldest is dropped.
 _MAX_STRANGERS = 256
-_PROBES = 18
 
 
 class Listener:
@@ -65,7 +65,7 @@ class Listener:
                 else:
                     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     if not TcpAddress(*peer[:2]).is_local:
-                        _keep_alive(sock, self._link_timeout)
+                        keepalive.enable(sock, self._link_timeout)
                 self._drop_strangers()
                 stream = TlsSocket(sock, self._tls) if self._tls else sock
                 connection = Connection(stream, route, self._watchdog)
@@ -92,20 +92,6 @@ def _explained(address: Address) -> Iterator[None]:
         raise SetupError(
             f"Cannot listen on {address}: {error.strerror or error}. {advice}"
         ) from None
-
-
-def _keep_alive(sock: socket.socket, seconds: float) -> None:
-    """The peer's kernel answers these, so a client that is merely paused keeps its session."""
-    interval = max(int(seconds / _PROBES), 1)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in (
-        ("TCP_KEEPIDLE", interval),
-        ("TCP_KEEPINTVL", interval),
-        ("TCP_KEEPCNT", _PROBES),
-        ("TCP_USER_TIMEOUT", int(seconds * 1000)),  # For when data is waiting to be acknowledged.
-    ):
-        if hasattr(socket, name):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def _bind(address: Address) -> tuple[socket.socket, Address]:
