@@ -78,6 +78,7 @@ def test_regrouping_spares_callbacks_that_use_the_devices_and_outlives_dead_clie
     os.kill(head.status()["workers"][1]["pid"], signal.SIGKILL)
     wait_until(lambda: head.states()[0] == "regrouping")
     os.kill(ahead.pid, signal.SIGKILL)
+    calling.resume()
     assert calling.succeeds().stdout == "4\n"
     wait_until(lambda: head.states() == ["ready"] * 2, 60)
     assert [worker["losses"] for worker in head.status()["workers"]] == [0, 1]
