@@ -73,7 +73,7 @@ class Busy(Step):
 class Leaves(Chain):
     def __init__(self, leaves):
         rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
-        self.state = jax.device_put([np.zeros(16, np.float32)] * leaves, rows)
+        self.state = jax.device_put([np.zeros(4 * jax.device_count(), np.float32)] * leaves, rows)
         self.function = jax.jit(lambda state: [x + 1 for x in state], donate_argnums=0)
 
 
