@@ -45,7 +45,7 @@ class ClusterDriver:
                 "program that called it. Compute with numpy there, or pass the value in.",
             )
         devices, count = facts.signature.devices, len(facts.signature.outputs)
-        is_mark = not nested and self._pacer.before_launch(devices)
+        is_mark = not nested and self._pacer.before_launch(devices, len(ranks))
         with contextlib.ExitStack() as until_it_ends:
             if facts.has_callbacks and not nested:
                 until_it_ends.enter_context(sequencer.putting_off_parking())

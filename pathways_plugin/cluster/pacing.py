@@ -11,6 +11,7 @@ from pathways_plugin.cluster.sequencer import Answers
 # of devices, which is also the depth of a pipeline of long steps.
 _MARKS_AHEAD = 8
 _MARK_SECONDS = 0.025
+_SECONDS_PER_ANSWER = 0.003  # Marks are rarer on many workers, or the head would only read answers.
 _MAX_STRIDE = 128
 
 
@@ -26,7 +27,7 @@ class Pacer:
     def __init__(self) -> None:
         self._paces: dict[tuple[int, ...], _Pace] = collections.defaultdict(_Pace)
 
-    def before_launch(self, devices: tuple[int, ...]) -> bool:
+    def before_launch(self, devices: tuple[int, ...], workers: int) -> bool:
         """Whether this launch should be a mark. It waits if too many are under way."""
         pace = self._paces[devices]
         pace.launches += 1
@@ -34,9 +35,10 @@ class Pacer:
             return False
         if len(pace.marks) >= _MARKS_AHEAD:
             concurrent.futures.wait([pace.marks.popleft()])
-            if (seconds := time.monotonic() - pace.last_mark) > 2 * _MARK_SECONDS:
-                pace.stride = max(int(pace.stride * _MARK_SECONDS / seconds), 1)
-            elif seconds < _MARK_SECONDS / 2:
+            wanted = max(_MARK_SECONDS, _SECONDS_PER_ANSWER * workers)
+            if (seconds := time.monotonic() - pace.last_mark) > 2 * wanted:
+                pace.stride = max(int(pace.stride * wanted / seconds), 1)
+            elif seconds < wanted / 2:
                 pace.stride = min(pace.stride + 1 + pace.stride // 4, _MAX_STRIDE)
         pace.launches, pace.last_mark = 0, time.monotonic()
         return True
