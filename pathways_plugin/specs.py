@@ -118,6 +118,7 @@ class Move:
     sends: dict[int, list[tuple[int, Any, int]]] = dataclasses.field(default_factory=dict)
     # Each piece's number, who sends it, the part that it belongs to, and its index in that.
     receives: list[tuple[int, int, int, Any]] = dataclasses.field(default_factory=list)
+    keeps_layout: bool = False
     target: ArraySpec | None = None  # What this worker ends up with.
     parts: list[int] = dataclasses.field(default_factory=list)  # Which each of its devices gets.
 

@@ -14,7 +14,7 @@ _REMEMBERED_PLANS = 1024
 @functools.lru_cache(_REMEMBERED_PLANS)
 def plan(layout: Layout, source: ArraySpec, target: ArraySpec, by_tile: bool) -> dict[int, Move]:
     """Each worker's part. Without `by_tile`, shard i goes whole to device i."""
-    moves = collections.defaultdict[int, Move](Move)
+    moves = collections.defaultdict[int, Move](lambda: Move(keeps_layout=not by_tile))
     wanted: Any = shards.tiles(target) if by_tile else range(len(target.devices))
     holders: dict[Any, list[int]] = {}
     for place, tile in enumerate(shards.tiles(source) if by_tile else wanted):

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax._src import core, op_shardings
 from jax._src.array import ArrayImpl
+from jax._src.layout import Format, Layout
 from jax._src.lib import _jax, xla_client
 from jax._src.sharding_impls import GSPMDSharding
 
@@ -80,11 +81,31 @@ class Shards:
         )[0]
 
     def reshard(self, value: Value, source: ArraySpec, target: ArraySpec) -> Value:
+        if self.custom_layout(value):  # JAX might keep it, and the client expects the default.
+            value = self.put(source, list(map(self.fetch, self.split(value))))
         sharding = self._true_sharding(source)
         whole = jax.make_array_from_single_device_arrays(source.shape, sharding, self.split(value))
         moved = jax.device_put(whole, self._true_sharding(target), may_alias=False)
         by_device = {shard.device: shard for shard in self.split(moved)}
         return self.join(target, [by_device[self._devices[i]] for i in target.devices])
+
+    def custom_layout(self, value: Value) -> Any:
+        """None for the default. XLA does not check an argument's, so a copy must keep it."""
+        shard = self.split(value)[0]
+        if shard.dtype.kind in "OT" or not shard.size or not shard.ndim:
+            return None
+        (device,) = shard.devices()
+        default = device.client.get_default_layout(shard.dtype, shard.shape, device)
+        return (
+            None if shard._pjrt_layout == default else Layout.from_pjrt_layout(shard._pjrt_layout)
+        )
+
+    def with_layout(self, value: Value, spec: ArraySpec, layout: Any) -> Value:
+        if layout is None:
+            return value
+        return self.join(
+            spec, [jax.device_put(s, Format(layout, s.sharding)) for s in self.split(value)]
+        )
 
     def fetch(self, value: Value) -> HostArray:
         """The first shard. It waits for the value, and on CPU gives a view of it."""

@@ -65,7 +65,7 @@ class Stream:
         def make() -> Value:
             return self._driver.regroup(spec, [(array.value, array.spec, i) for array, i in picks])
 
-        result = self._derive(spec, [source for source, _ in picks], make)
+        result = self.derive(spec, [source for source, _ in picks], make)
         result.buffers = tuple([source.buffers[index] for source, index in picks])
         return result
 
@@ -73,7 +73,7 @@ class Stream:
         """Shard i goes to device i. With `may_share`, one that is there already is not copied."""
         if not may_share or spec != source.spec:
             self._make_room_for([spec])
-        result = self._derive(
+        result = self.derive(
             spec, [source], lambda: self._driver.copy(source.value, source.spec, spec, may_share)
         )
         if may_share and spec.memory_kind == source.spec.memory_kind:
@@ -83,7 +83,7 @@ class Stream:
 
     def reshard(self, source: Array, spec: ArraySpec) -> Array:
         self._make_room_for([spec])
-        return self._derive(
+        return self.derive(
             spec, [source], lambda: self._driver.reshard(source.value, source.spec, spec)
         )
 
@@ -205,7 +205,7 @@ class Stream:
         if self._admit:
             self._admit(total(new) - total(freed))
 
-    def _derive(self, spec: ArraySpec, sources: list[Array], make: Callable[[], object]) -> Array:
+    def derive(self, spec: ArraySpec, sources: list[Array], make: Callable[[], object]) -> Array:
         result = Array(spec, Job(_JOB_COST))
 
         def action() -> None:

@@ -69,12 +69,11 @@ class Parking:
         if isinstance(array.value, Done):
             return array.value
         shards = self._executor.machine.shards
+        if array.spec is COMPLETION:
+            return Done()
         try:
-            return (
-                Done()
-                if array.spec is COMPLETION
-                else [shards.fetch(shard) for shard in shards.split(array.value)]
-            )
+            parts = [shards.fetch(shard) for shard in shards.split(array.value)]
+            return parts, shards.custom_layout(array.value)
         except Exception as error:  # It was donated.
             return as_status(error)
 
@@ -90,8 +89,8 @@ def restore(executor: Executor, descriptor: int) -> None:
                 executor.work(session).load_function(id, source)
             case "array", session, id, _, StatusError() as error:
                 executor.work(session).fail([id], error)
-            case "array", session, id, spec, list(parts):
-                (work := executor.work(session)).put(id, spec, parts)
+            case "array", session, id, spec, (list(parts), layout):
+                (work := executor.work(session)).put(id, spec, parts, layout)
                 work.stream.jobs.run()
             case "array", session, id, spec, value:
                 array = (work := executor.work(session)).arrays[id] = Array(spec, Job())

@@ -53,8 +53,9 @@ class Work:
         self.stream.jobs.finish(job := Job(), error)
         self.arrays.update({id: Array(COMPLETION, job) for id in ids})
 
-    def put(self, id: int, spec: ArraySpec, parts: Sequence[HostArray]) -> None:
-        self.arrays[id] = self.stream.put(spec, [], lambda: parts)
+    def put(self, id: int, spec: ArraySpec, parts: Sequence[HostArray], layout: Any = None) -> None:
+        array = self.stream.put(spec, [], lambda: parts)
+        self.arrays[id] = self._laid_out(array, lambda: layout) if layout else array
 
     def regroup(self, id: int, spec: ArraySpec, picks: Sequence[tuple[int, int]]) -> None:
         if self._are_sound(id, [source for source, _ in picks]):
@@ -86,7 +87,7 @@ class Work:
 
     def move(self, id: int, source: int, move: Move) -> None:
         for shard, pieces in move.sends.items():
-            self._send(id, self.arrays[source], shard, pieces)
+            self._send(id, self.arrays[source], shard, pieces, move.keeps_layout)
         if move.target:
             self.arrays[id] = self._receive(id, move, move.target)
 
@@ -134,13 +135,23 @@ class Work:
                 return False
         return True
 
-    def _send(self, id: int, source: Array, shard: int, pieces: list[tuple[int, Any, int]]) -> None:
+    def _send(
+        self,
+        id: int,
+        source: Array,
+        shard: int,
+        pieces: list[tuple[int, Any, int]],
+        keeps_layout: bool,
+    ) -> None:
         peers = self._gangs.peers
 
         def send(data: HostArray) -> None:
+            layout = self._shards.custom_layout(held.value) if keeps_layout else None
             for number, index, rank in pieces:
                 piece = data[index]  # It may be the device's own memory.
-                peers.send(rank, (id, number), piece.copy() if rank == peers.rank else piece)
+                peers.send(
+                    rank, (id, number), (piece.copy() if rank == peers.rank else piece, layout)
+                )
 
         def end(error: StatusError | None) -> None:
             for number, _, rank in pieces if error else ():
@@ -149,16 +160,16 @@ class Work:
         if source.job.error:
             end(source.job.error)
         else:
-            self.stream.fetch(
-                self.stream.regroup(source.spec.shard(shard), [(source, shard)]), send, end
-            )
+            held = self.stream.regroup(source.spec.shard(shard), [(source, shard)])
+            self.stream.fetch(held, send, end)
 
     def _receive(self, id: int, move: Move, spec: ArraySpec) -> Array:
         jobs, pieces = [Job() for _ in move.receives], dict[int, HostArray]()
+        layouts: dict[int, Any] = {}
 
-        def receive(job: Job, number: int, mail: HostArray | StatusError) -> None:
+        def receive(job: Job, number: int, mail: tuple[HostArray, Any] | StatusError) -> None:
             if not isinstance(mail, StatusError):
-                pieces[number] = mail
+                pieces[number], layouts[number] = mail
             self.stream.jobs.finish(job, mail if isinstance(mail, StatusError) else None)
             self._run_soon()
 
@@ -177,7 +188,14 @@ class Work:
             self._gangs.mailbox.expect(
                 (id, number), sender, functools.partial(receive, job, number)
             )
-        return self.stream.put(spec, jobs, parts)
+        return self._laid_out(
+            self.stream.put(spec, jobs, parts), lambda: next(iter(layouts.values()), None)
+        )
+
+    def _laid_out(self, array: Array, layout: Callable[[], Any]) -> Array:
+        return self.stream.derive(
+            array.spec, [array], lambda: self._shards.with_layout(array.value, array.spec, layout())
+        )
 
 
 def _empty(spec: ArraySpec) -> HostArray:

@@ -24,6 +24,8 @@ def test_a_slice_goes_and_comes_back(launch):
         spanning, kept = sharded(np.arange(8)), sharded(np.arange(4), d[2:])
         snapshot = jax.device_put(kept, kept.sharding.with_memory_kind("pinned_host"))
         key = jax.device_put(jax.random.key(3), d[3])
+        from jax.experimental.layout import Format, Layout
+        by_column = jax.device_put(np.eye(4), Format(Layout((1, 0)), kept.sharding))
         print(total(spanning), sorted(elastic.get_active_slice_indices())); input()
 
         print(error_of(total(spanning)))
@@ -31,6 +33,7 @@ def test_a_slice_goes_and_comes_back(launch):
         except jax.errors.JaxRuntimeError as error: assert "DATA_LOSS" in str(error)
         print(sorted(elastic.get_active_slice_indices()), total(kept), np.asarray(snapshot))
         print(np.asarray(split_by_mesh_axis(spanning, "x", 2)[1]), jax.random.key_data(key))
+        assert (by_column * 2).tolist() == (np.eye(4) * 2).tolist()
         print(sorted(elastic.wait_for_slices(2, poll_interval=0.2)))
         print(total(sharded(np.arange(8))), total(sharded(kept, d[:2])), error_of(spanning)[:9])
         """,

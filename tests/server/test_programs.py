@@ -102,7 +102,18 @@ def test_layouts(remote, local):
         by_column = Format(Layout(major_to_minor=(1, 0)), split(devices[:2], "x"))
         x = jax.device_put(MATRIX, by_column)
         y = jax.jit(lambda x: x * 2, out_shardings=by_column)(x)
-        return x, y, y + 1, [a.format.layout.major_to_minor for a in (x, y, jnp.asarray(MATRIX))]
+        moved = [
+            jax.device_put(x, split(d, *spec)) * 2
+            for d in (devices[2:], devices[1:3])
+            for spec in (["x"], [None, "x"])
+        ]
+        return (
+            x,
+            y,
+            y + 1,
+            moved,
+            [a.format.layout.major_to_minor for a in (x, y, jnp.asarray(MATRIX))],
+        )
 
     assert_same(program, remote, local)
 
