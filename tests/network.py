@@ -39,7 +39,8 @@ class Lan:
         _ip(
             self.hub,
             "link set lo up",
-            "link add lan type bridge",
+            # Or the hub's hardware address would change as hosts leave, and cut the others off.
+            "link add lan address 02:00:00:00:00:01 type bridge",
             f"addr add {self.HUB}/24 dev lan",
             "link set lan up",
         )
