@@ -1,4 +1,5 @@
 import contextlib
+import signal
 
 import hypothesis
 import jax
@@ -6,6 +7,9 @@ import pytest
 from processes import Launcher
 
 DEVICES = 4
+
+# A shell ignores Ctrl-C for a background job, and the programs that we interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "seeded",
