@@ -55,13 +55,13 @@ def step():
         for driver in (*drivers["cluster"], *drivers["multi"]):
             stack.callback(driver.close)
 
-        def measure(name, count=15):
+        def measure(name, count=25):
             for driver in drivers[name]:
                 driver.begin("DataParallel", [rows], count)
             return max([driver.result() for driver in drivers[name]])
 
         rows = 1024
-        for _ in range(3):
+        for _ in range(4):
             rows = 2 * round(
                 rows / 2 * STEP_SECONDS / statistics.median(measure("multi") for _ in range(5))
             )

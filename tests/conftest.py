@@ -8,7 +8,7 @@ from processes import Launcher
 
 DEVICES = 4
 
-# A shell ignores Ctrl-C for a background job, and the programs that we interrupt would inherit that.
+# A shell ignores Ctrl-C for a background job, and the programs that we start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(

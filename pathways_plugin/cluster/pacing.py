@@ -10,7 +10,7 @@ from pathways_plugin.cluster.sequencer import Answers
 # Now and then a launch is a mark, whose end the workers report. So many may be under way on one set
 # of devices, which is also the depth of a pipeline of long steps.
 _MARKS_AHEAD = 8
-_MARK_SECONDS = 0.025
+_MARK_SECONDS = 0.1
 _SECONDS_PER_ANSWER = 0.003  # Marks are rarer on many workers, or the head would only read answers.
 _MAX_STRIDE = 128
 
