@@ -50,6 +50,8 @@ class _Monitor:
                     *(self._server, self._patience, config.LINK_TIMEOUT),
                 )
             except StatusError as error:
+                if error.code == Code.ABORTED and error.message != extensions.ENDED_BY_CLIENT:
+                    logger.error("%s", error.message)  # jaxlib 0.10 may not pass it on.
                 if error.code != Code.UNAVAILABLE:  # The server is there, and tells jaxlib itself.
                     return
             self._sockets.cut()

@@ -25,6 +25,7 @@ from pathways_plugin.server.lane import Lane
 from pathways_plugin.server.limits import HOST_MEMORY_BYTES, Limits
 from pathways_plugin.server.plugins import Plugin, Snapshot
 from pathways_plugin.server.replies import Replies, Send
+from pathways_plugin.wire import extensions
 from pathways_plugin.wire.arrays import SpecReader
 
 # Handles from here on are ours to give out. The first names a future that is always ready,
@@ -131,7 +132,7 @@ class Session:
         self._handles = itertools.count(_FIRST_HANDLE)
         self._helpers = concurrent.futures.ThreadPoolExecutor(_COMPILING_THREADS, "compile")
         self.closed = False
-        self.ending = "The session has ended."
+        self.ending = extensions.ENDED_BY_CLIENT
         self.hang_up: Callable[[], None] = self.close  # Its transport's way, for any thread.
         self.on_close: set[Callable[[], None]] = set()
         host.sessions[self.id] = self
@@ -163,6 +164,8 @@ class Session:
 
     def end(self, reason: str) -> None:
         self.ending = reason
+        for callback in self.on_close.copy():  # First, as the watching call shows the reason.
+            callback()
         self.hang_up()
 
     def bytes_held(self) -> int:

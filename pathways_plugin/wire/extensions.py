@@ -12,6 +12,7 @@ HELLO_METHOD = "/pathways_plugin.Server/Hello"
 # Answers each message with JSON: for each kind of slow work under way, its seconds, the bytes done
 # and the bytes in all. It ends with ABORTED when the session does.
 WATCH_METHOD = "/pathways_plugin.Server/Watch"
+ENDED_BY_CLIENT = "The session has ended."  # Any other message is a reason to show.
 SESSION_HEADER = "pathways-session"
 TOKEN_HEADER, TOKEN_PREFIX = "authorization", "Bearer "
 

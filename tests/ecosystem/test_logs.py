@@ -17,7 +17,7 @@ def test_server_logs_as_json_lines(launch):
     wait_until(lambda: "ended" in server.stderr)
     refused = launch.pathways("serve", "--log-format", "json", "--listen", 'a"\nb').fails()
     lines = [json.loads(line) for line in (server.stderr + refused.stderr).splitlines()]
-    assert [line["severity"] for line in lines] == ["INFO", "INFO", "INFO", "ERROR"]
+    assert [line["severity"] for line in lines] == ["INFO"] * 4 + ["ERROR"]
     assert lines[1]["message"].startswith("Session 1 began")
     assert all(datetime.datetime.fromisoformat(line["time"]).tzinfo for line in lines)
 

@@ -148,7 +148,9 @@ def test_any_sequence_of_operations(remote, local, data):
             target = place(devices)
             if target.device_set == source.devices():  # JAX cannot change order and kind at once.
                 target = target.with_memory_kind(source.sharding.memory_kind)
-            if name in ("move", "give"):  # The result may share some of its shards.
+            # The result may share some of its shards, and plain JAX 0.10 segfaults on a dead one.
+            is_respread = target.num_devices != source.sharding.num_devices
+            if name in ("move", "give") or (name == "copy" and is_respread):
                 live = [x for x in live if x is not source]
             result = OPERATIONS[name](source, target)
             (live if isinstance(result, jax.Array) else seen).append(result)

@@ -40,7 +40,7 @@ def test_a_signal_stops_it_cleanly_in_the_middle_of_work(launch, stop):
     assert all(line.startswith("I") for line in server.stderr.splitlines()), server.stderr
     assert "Session 1 began" in server.stderr
     assert not os.path.exists(path)
-    assert "UNAVAILABLE: The server was shut down." in client.fails().stderr
+    assert "The server was shut down." in client.fails().stderr
 
 
 def test_a_stale_socket_is_replaced_but_a_live_one_or_a_file_is_not(launch, tmp_path):
