@@ -18,7 +18,7 @@ def test_server_logs_as_json_lines(launch):
     refused = launch.pathways("serve", "--log-format", "json", "--listen", 'a"\nb').fails()
     lines = [json.loads(line) for line in (server.stderr + refused.stderr).splitlines()]
     assert [line["severity"] for line in lines] == ["INFO"] * 4 + ["ERROR"]
-    assert lines[1]["message"].startswith("Session 1 began")
+    assert lines[2]["message"].startswith("Session 1 began")
     assert all(datetime.datetime.fromisoformat(line["time"]).tzinfo for line in lines)
 
 
