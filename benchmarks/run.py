@@ -146,8 +146,8 @@ class Benchmark:
                     milliseconds
                 )
             portions = []
-            for _ in range(ROUNDS):
-                alone = [driver.measure("Busy", step, 2) for driver, step in clients.items()]
+            for _ in range(15):
+                alone = [driver.measure("Busy", step, 1) for driver, step in clients.items()]
                 for driver, step in clients.items():
                     driver.begin("Busy", step, 6)
                 together = [driver.result() for driver in clients]

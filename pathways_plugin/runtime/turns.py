@@ -19,12 +19,14 @@ from typing import Any
 from pathways_plugin.errors import Code, StatusError
 
 # A change of holder leaves the devices idle for a moment, so a turn lasts at least this long.
-QUANTUM_SECONDS = 0.05
+QUANTUM_SECONDS = 0.1
 # A holder that reads each result before it sends the next step keeps its turn across this gap.
 _GRACE_SECONDS = 0.002
 # A CPU can run others' programs beside a long one, and an accelerator cannot.
 CPU_PATIENCE_SECONDS = 1.0
 _IN_FLIGHT = 2  # One that runs, and one behind it.
+# After a turn of this many programs, the last is short enough for the next turn to begin behind it.
+_MANY_LAUNCHES = 12
 
 Devices = frozenset[int]
 
@@ -43,7 +45,7 @@ class Seat:
 
     def __init__(self, turns: Turns, weight: float) -> None:
         self._turns, self._weight = turns, weight
-        self._debt, self._ticket = 0.0, 0
+        self._debt, self._ticket, self._launches = 0.0, 0, 0
         self._holds: Devices = frozenset()
         self._wants: Devices = frozenset()
         self._in_flight: dict[Devices, collections.deque[Any]] = {}
@@ -70,6 +72,7 @@ class Seat:
             if oldest is not None:
                 _wait_for(oldest)
             self._take(devices)
+            self._launches += 1
             values = start()
             with changed:
                 self._in_flight.setdefault(devices, earlier).append(values[-1])
@@ -97,8 +100,10 @@ class Seat:
                         return
                 else:
                     return
-            # Letting the next turn begin behind these gains nothing, and blurs the shares.
-            unfinished = self._take_in_flight() if self._holds else []
+            must_finish = self._holds and self._launches < _MANY_LAUNCHES
+            unfinished = self._take_in_flight() if must_finish else []
+            if self._holds and not must_finish:  # That last program is paid for in advance.
+                self._debt += (now - self._began) / self._launches / self._weight
         for completion in unfinished:
             _wait_for(completion)
         with changed:
@@ -157,7 +162,7 @@ class Seat:
         rivals = self._rivals(devices)
         for rival in rivals:
             rival._debt = max(rival._debt - self._debt, 0)
-        self._holds, self._debt = devices, 0.0
+        self._holds, self._debt, self._launches = devices, 0.0, 0
         self._began = self._active = time.monotonic()
         self._contended_since = self._began if rivals else None
         self._turns.changed.notify_all()  # Another is first in line now.
