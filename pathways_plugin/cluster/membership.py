@@ -24,7 +24,6 @@ class State(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class Lose:
     slice: int
-    rank: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +49,6 @@ class Form:
 @dataclasses.dataclass(frozen=True)
 class Open:
     ranks: tuple[int, ...]
-    returned: tuple[int, ...]  # Slices that were not up.
 
 
 Instruction = Lose | Park | Reset | Form | Open
@@ -88,10 +86,9 @@ class Membership:
         if any(self.states[other] is not State.SERVING for other in self._forming):
             return []
         ranks, self._forming = self._forming, ()
-        returned = {self.slice_of(rank) for rank in ranks} - self.up
-        self.up |= returned
+        self.up |= {self.slice_of(rank) for rank in ranks}
         self.is_open = self._has_opened = True
-        return [Open(ranks, tuple(sorted(returned))), *self._advance()]
+        return [Open(ranks), *self._advance()]
 
     def jam(self) -> list[Instruction]:
         """A worker is stuck in a collective, or its connections to others are broken."""
@@ -103,7 +100,7 @@ class Membership:
         restarting = set(self._forming if rank in self._forming else ())
         if (lost := self.slice_of(rank)) in self.up:
             self.up.remove(lost)
-            instructions += [Lose(lost, rank), *self._park()]
+            instructions += [Lose(lost), *self._park()]
             restarting |= {*self.ranks_of(lost), *self._forming}
         if restarting:
             self._forming = ()

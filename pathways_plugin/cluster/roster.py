@@ -220,7 +220,7 @@ class Roster:
     def _carry_out(self, instructions: list[membership.Instruction], cause: str = "") -> None:
         for instruction in instructions:
             match instruction:
-                case membership.Lose(lost, _):
+                case membership.Lose(lost):
                     logging.warning("Slice %d is down.", lost)
                     error = StatusError(
                         Code.DATA_LOSS, f"Slice {lost} went down, with its arrays. {cause}."
@@ -234,7 +234,7 @@ class Roster:
                     self._command(rank, do="reset", keeps_arrays=keeps_arrays)
                 case membership.Form(ranks):
                     self._form(ranks)
-                case membership.Open(ranks, _):
+                case membership.Open(ranks):
                     links = {r: link for r in ranks if (link := self._members[r].link)}
                     self._sequencer.open(self._job, links)
                     logging.info("Slices %s are up.", sorted(self._state.up))
