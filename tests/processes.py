@@ -77,6 +77,14 @@ def is_gone(process):
         return True
 
 
+def ask(process, question, *arguments):
+    """psutil's list, or an empty one: any process may end between being found and being asked."""
+    try:
+        return getattr(process, question)(*arguments)
+    except psutil.NoSuchProcess:
+        return []
+
+
 @contextlib.contextmanager
 def refused(code, text):
     with pytest.raises(grpc.RpcError) as caught:
@@ -135,7 +143,8 @@ class Process:
             self.popen.kill()
             self.popen.wait()
             for survivor in psutil.wait_procs(children, timeout=2)[1]:
-                survivor.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    survivor.kill()
         self.popen.stdin.close()
         self.popen.stdout.close()
         self._stderr.close()

@@ -6,13 +6,13 @@ import tempfile
 import textwrap
 
 import pytest
-from processes import is_gone, wait_until
+from processes import ask, is_gone, wait_until
 
 WAIT = "jax.devices(); print('ready'); input()"
 
 
 def server_of(program):
-    (server,) = [child for child in program.children() if "embedded" in " ".join(child.cmdline())]
+    (server,) = [p for p in program.children() if "embedded" in " ".join(ask(p, "cmdline"))]
     return server, pathlib.Path(server.cmdline()[-4])
 
 

@@ -4,7 +4,7 @@ import os
 import kubernetes_validate
 import psutil
 import pytest
-from processes import Server, free_port, is_gone, wait_until
+from processes import Server, ask, free_port, is_gone, wait_until
 
 from pathways_plugin.cli.main import _parser
 
@@ -39,7 +39,8 @@ def test_any_start_order_and_each_refusal(launch, tmp_path):
     assert client.succeeds().stdout == "6\n"
     assert [worker["pid"] for worker in head.status()["workers"]] == [late.pid, early.pid]
     everyone = [psutil.Process(head.pid), *early.children(), *late.children()]
-    ports = [c for p in everyone for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    sockets = [one for process in everyone for one in ask(process, "net_connections")]
+    ports = [one for one in sockets if one.status == psutil.CONN_LISTEN]
     assert {c.laddr.ip.removeprefix("::ffff:") for c in ports} == {"127.0.0.1"}
     os.kill(head.pid, 9)
     for worker in (early, late):

@@ -192,22 +192,23 @@ def test_the_training_example_has_plain_jaxs_losses(launch, where):
     else:
         pytest.importorskip("ray")
         ours = launch.program(
-            ON_RAY, under=network.Lan(launch, 0).hub, JAX_PLATFORMS="", **RAY_ON_LOOPBACK
+            ON_RAY, under=network.Lan(launch, 0).hub, JAX_PLATFORMS="", **RAY_SETTINGS
         )
     assert losses(ours) == pytest.approx(plain, rel=1e-3)
 
 
-RAY_ON_LOOPBACK = {
+RAY_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
     "RAY_USAGE_STATS_ENABLED": 0,
     "RAY_AUTH_MODE": "disabled",
+    "PYTHONPATH": REPOSITORY / "tests",
 }
 ON_RAY = f"""
 import psutil, ray, runpy, pathways_plugin.ray
+from processes import ask, is_gone, wait_until
 ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False, object_store_memory=10**8)
 def ours(word):
-    alive = [p for p in psutil.Process().children(True) if p.status() != "zombie"]
-    return [p for p in alive if word in p.cmdline()]
+    return [p for p in psutil.Process().children(True) if word in ask(p, "cmdline")]
 with pathways_plugin.ray.start(2, serve_flags=["--cpu-devices", "2"]) as cluster:
     cluster.use()
     runpy.run_path({str(TRAIN)!r}, run_name="__main__")
@@ -219,5 +220,5 @@ with pathways_plugin.ray.start(2, serve_flags=["--cpu-devices", "2"]) as cluster
         except jax.errors.JaxRuntimeError: pass
         time.sleep(0.2)
     everyone = ours("--rank") + ours("serve") + ours("pathways_plugin.worker.device_process")
-while any(p.is_running() and p.status() != "zombie" for p in everyone): time.sleep(0.1)
+wait_until(lambda: all(map(is_gone, everyone)))
 """

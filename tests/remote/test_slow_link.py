@@ -7,7 +7,7 @@ import time
 
 import pytest
 from network import BOX
-from processes import REPOSITORY, is_gone, wait_until
+from processes import REPOSITORY, ask, is_gone, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -21,7 +21,7 @@ def start_box(request, launch, network, tmp_path):
     def start(link_timeout=90):
         if request.param == "ssh":
             box = request.getfixturevalue("start_sshd")(BOX, network.box)
-            box.is_idle = lambda: not any("serve" in p.cmdline() for p in box.children())
+            box.is_idle = lambda: not any("serve" in ask(p, "cmdline") for p in box.children())
         else:
             flags = ["--tls-self-signed", "--link-timeout", link_timeout]
             box = launch.server(*flags, listen=f"{BOX}:0", under=network.box)
@@ -45,7 +45,7 @@ def test_the_training_example_leaves_nothing_behind_however_it_ends(launch, star
         client = launch.script(TRAIN, "--epochs", 1000 if ending else 3, **box.client)
         start = [client.read_line(), client.read_line()]
         helpers = [*client.children(), *box.children()]
-        commands = " ".join(word for helper in helpers for word in helper.cmdline())
+        commands = " ".join(word for helper in helpers for word in ask(helper, "cmdline"))
         folders = set(re.findall(r"/[\w/.-]*/pathways-[\w-]+", commands))
         assert any(map(os.path.exists, folders))
         assert not box.is_idle()

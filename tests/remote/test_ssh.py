@@ -4,7 +4,7 @@ import stat
 
 import psutil
 import pytest
-from processes import is_gone, wait_until
+from processes import ask, is_gone, wait_until
 
 
 def test_a_program_runs_there_outlives_ctrl_c_and_opens_no_port(launch, start_sshd):
@@ -21,7 +21,7 @@ def test_a_program_runs_there_outlives_ctrl_c_and_opens_no_port(launch, start_ss
     )
     assert [client.read_line(), client.read_line()] == ["2 5", "ready"]
     everyone = [*client.children(), *sshd.children()]
-    sockets = [one for process in everyone for one in process.net_connections("all")]
+    sockets = [one for process in everyone for one in ask(process, "net_connections", "all")]
     assert psutil.CONN_LISTEN not in [one.status for one in sockets]
     folders = {os.path.dirname(one.laddr) for one in sockets if "/pathways-" in str(one.laddr)}
     assert [stat.S_IMODE(os.stat(folder).st_mode) for folder in folders] == [0o700] * 2
