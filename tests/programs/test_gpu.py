@@ -4,7 +4,7 @@ import importlib.metadata
 import shutil
 
 import pytest
-from processes import REPOSITORY
+from processes import REPOSITORY, wait_until
 
 HAS_CUDA = shutil.which("nvidia-smi") and any(
     "cuda" in plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")
@@ -118,3 +118,51 @@ def test_the_training_example(launch):
     ours = launch.script(example, target=server.target)  # This client sees no GPU.
     assert ours.succeeds().stdout == plain.succeeds().stdout
     assert "NVIDIA" in ours.stdout
+
+
+def test_a_worker_keeps_its_arrays_and_programs_through_anothers_loss(launch):
+    """Both use the one GPU, so no program spans them: NCCL would refuse."""
+    head = launch.head("--workers", 2, "--slices", 2, "--platform", "cuda")
+    workers = [launch.worker(head, "--rank", rank, **ON_GPU) for rank in range(2)]
+    client = launch.program(
+        """
+        first, second = jax.devices()
+        double = jax.jit(lambda x: x * 2)
+        lost = double(jax.device_put(np.arange(3), first))
+        kept = double(jax.device_put(lost, second))
+        pinned = jax.device_put(kept, kept.sharding.with_memory_kind("pinned_host"))
+        print(first.platform, jax.block_until_ready([kept, pinned])[0]); input()
+        try: print(double(lost))
+        except jax.errors.JaxRuntimeError as error: print(str(error)[:9])
+        print(double(kept), pinned); input()
+        print(double(jax.device_put(kept, first)))
+        """,
+        target=head.target,
+    )
+    assert client.read_line() == "gpu [0 4 8]"
+    workers[0].popen.kill()
+    wait_until(lambda: head.states()[0] == "absent")
+    client.resume()
+    assert [client.read_line(), client.read_line()] == ["DATA_LOSS", "[ 0  8 16] [0 4 8]"]
+    launch.worker(head, "--rank", 0, **ON_GPU)
+    wait_until(lambda: head.states() == ["ready"] * 2, 60)
+    client.resume()
+    assert client.succeeds().stdout == "[ 0  8 16]\n"
+
+
+def test_clients_that_take_turns_get_plain_jaxs_results(launch):
+    code = """
+        step = jax.jit(lambda x: jnp.tanh(x @ x), donate_argnums=0)
+        x = step(jax.random.normal(jax.random.key(0), (1024, 1024)))
+        print(); input()
+        for _ in range(2000): x = step(x)
+        print(x.sum(), x[0, :4])
+    """
+    server = launch.server("--platform", "cuda", **ON_GPU)
+    clients = [launch.program(code, target=server.target, PATHWAYS_SHARE=n) for n in (1, 4)]
+    clients.append(launch.program(code, JAX_PLATFORMS="cuda", **ON_GPU))
+    for client in clients:
+        client.read_line()
+    for client in clients:
+        client.resume()
+    assert len({client.succeeds().stdout for client in clients}) == 1
