@@ -50,7 +50,7 @@ def start_ray():
         # Ray asks for a cloud metadata server even so. This sends the question nowhere.
         http_proxy="http://127.0.0.1:9",
         no_proxy="127.0.0.1,localhost",
-        PYTHONPATH=os.path.dirname(__file__),
+        PYTHONPATH=os.pathsep.join(sys.path),
     )
     import driver
     import ray
