@@ -77,6 +77,11 @@ def is_gone(process):
         return True
 
 
+def peak_memory(pid):
+    status = pathlib.Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+
 def ask(process, question, *arguments):
     """psutil's list, or an empty one: any process may end between being found and being asked."""
     try:

@@ -24,8 +24,8 @@ T = TypeVar("T")
 class Lanes:
     """As many as there are threads that use one at once."""
 
-    def __init__(self, server: Endpoint, session_id: int) -> None:
-        self._server = server
+    def __init__(self, server: Endpoint, session_id: int, server_relays: bool) -> None:
+        self._server, self._server_relays = server, server_relays
         self._session_id = session_id
         self._process = os.getpid()
         self._idle: list[Lane] = []
@@ -49,8 +49,11 @@ class Lanes:
             else:  # After Ctrl-C, an answer would be taken for the next one's.
                 lane.close()
 
+    def relays_upload(self, size: int) -> bool:
+        return self._server_relays and size >= lanes.MIN_RELAYED_BYTES
+
     def carries_upload(self, size: int) -> bool:
-        if size <= lanes.MAX_INLINE_BYTES:
+        if size <= lanes.MAX_INLINE_BYTES or self.relays_upload(size):
             return True
         if size < lanes.MIN_DIRECT_BYTES or not self._server.is_on_this_machine:
             return False
@@ -76,8 +79,11 @@ class Lane:
         fields = {"devices": {"device_ids": devices}, "may_lend": bool(self._server_process)}
         return {lanes.READ_REQUEST: {"lane": self.number, **fields}}
 
-    def upload_program(self, array: dict[str, Any], parts: Sequence[int]) -> dict[str, Any]:
-        return {lanes.UPLOAD_REQUEST: {"lane": self.number, "parts": parts, **array}}
+    def upload_program(
+        self, array: dict[str, Any], parts: Sequence[int], relayed: bool
+    ) -> dict[str, Any]:
+        fields = {"lane": self.number, "parts": parts, "relayed": relayed}
+        return {lanes.UPLOAD_REQUEST: {**fields, **array}}
 
     def read(self, into: HostArray, run_program: Callable[[], object]) -> None:
         self.is_in_step = False
@@ -104,6 +110,30 @@ class Lane:
             self._stream.send(b"".join([lanes.PULL, *spans]))
             self._header()
         result = run_program()
+        self.is_in_step = True
+        return result
+
+    def relay(self, parts: Sequence[HostArray], run_program: Callable[[], T]) -> T:
+        """Like `upload`, but the program comes first, to tell the head where the pieces go."""
+        self.is_in_step = False
+        result = run_program()
+        try:
+            self._header()
+        except StatusError:
+            if self.is_in_step:  # The array was refused, and says so when it is read.
+                return result
+            raise
+        unanswered = 0
+        for part in parts:
+            dense = _bytes_of(np.ascontiguousarray(part))
+            for start in range(0, len(dense), lanes.PIECE_BYTES):
+                if unanswered == lanes.MAX_UNANSWERED_PIECES:
+                    self._header()
+                else:
+                    unanswered += 1
+                self._stream.send(lanes.PIECE + dense[start : start + lanes.PIECE_BYTES])
+        for _ in range(unanswered):
+            self._header()
         self.is_in_step = True
         return result
 

@@ -15,7 +15,9 @@ class Server:
         self.endpoint = endpoint
         self.session_id: int = getattr(client, extensions.SESSION_ATTRIBUTE)
         self.has_our_jaxlib = getattr(client, extensions.JAXLIB_ATTRIBUTE) == jax.lib.__version__
-        self.lanes = Lanes(endpoint, self.session_id)
+        self.lanes = Lanes(
+            endpoint, self.session_id, bool(getattr(client, extensions.RELAY_ATTRIBUTE))
+        )
         self._callbacks: Any = None
         self._lock = threading.Lock()
 

@@ -10,6 +10,7 @@ from pathways_plugin.cluster.layout import Ranks
 from pathways_plugin.cluster.pacing import Pacer
 from pathways_plugin.cluster.programs import RemoteFunction, RemoteProgram
 from pathways_plugin.cluster.sequencer import Answers, Order, Sends
+from pathways_plugin.cluster.staging import StagedBytes, Staging
 from pathways_plugin.cluster.values import Remote
 from pathways_plugin.errors import Code, StatusError, invalid
 from pathways_plugin.runtime.driver import hand_over
@@ -30,6 +31,7 @@ class ClusterDriver:
     def __init__(self, cluster: "Cluster") -> None:
         self._cluster, self._sequencer, self._layout = cluster, cluster.sequencer, cluster.layout
         self._session, self._pacer = next(cluster.sequencer.ids), Pacer()
+        self.staging = Staging(cluster, self._session)
 
     def before_launch(self) -> None:
         pass
@@ -79,12 +81,13 @@ class ClusterDriver:
                     ended.add_done_callback(lambda _: close())
         return results if with_completion else results[:count]
 
-    def put(self, spec: ArraySpec, parts: Sequence[HostArray]) -> Remote:
+    def put(self, spec: ArraySpec, parts: Sequence[HostArray | StagedBytes]) -> Remote:
+        sent = [part.id if isinstance(part, StagedBytes) else part for part in parts]
         result = self._make(
             spec,
-            [],
+            [(part, part.ranks) for part in parts if isinstance(part, StagedBytes)],
             lambda id: [
-                ((rank,), ("put", self._session, id, own, [parts[i] for i in places]))
+                ((rank,), ("put", self._session, id, own, [sent[i] for i in places]))
                 for rank, own, places in self._layout.parts(spec)
             ],
         )

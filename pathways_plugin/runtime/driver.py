@@ -26,7 +26,7 @@ _launch_order_ids = itertools.count(1)
 
 
 class LocalDriver:
-    upload_cost = 0
+    upload_cost, staging = 0, None
 
     def __init__(self, machine: "Machine") -> None:
         self._machine, self._shards = machine, machine.shards

@@ -1,7 +1,7 @@
 """What a server needs of its devices, whether they are this process's or a cluster's."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from pathways_plugin import traces
@@ -42,11 +42,44 @@ class Executable(Protocol):
     def text(self) -> str: ...
 
 
+class Staged(Protocol):
+    """The dense bytes of a shard, in the host memory of other machines."""
+
+    def __len__(self) -> int: ...
+
+    def write(self, offset: int, data: memoryview, then: Callable[[], None]) -> None:
+        """Calls back on a thread that may wait, once the data has left. It raises nothing."""
+
+    def pieces(self) -> Iterator[memoryview]:
+        """Waits for each, and raises if they are lost."""
+
+
+class Staging(Protocol):
+    """Lets a head pass on shards that it has no memory for."""
+
+    def suits(self, spec: ArraySpec) -> bool:
+        """Whether downloads of such an array should be staged."""
+
+    def make_room(self, devices: tuple[int, ...], size: int) -> Staged:
+        """Once it is written, `Driver.put` takes it as the part for those devices."""
+
+    def take_shard(
+        self, value: Value, spec: ArraySpec, receive: Callable[[Staged], None], end: OnEnd
+    ) -> bool: ...
+
+
+Part = HostArray | Staged
+
+
 class Driver(Protocol):
     """One session's hands on the devices. A method with `end` gives true if it will call that
     later, and false if it has done its work already."""
 
     upload_cost: int  # What a byte on its way to the devices adds to the session's backlog.
+
+    @property
+    def staging(self) -> Staging | None:
+        """None if the devices are this process's."""
 
     def before_launch(self) -> None:
         """On the thread that is about to launch a program in order."""
@@ -56,7 +89,7 @@ class Driver(Protocol):
     ) -> list[Value]:
         """The outputs and, if asked for, a value that is ready when the program ends."""
 
-    def put(self, spec: ArraySpec, parts: Sequence[HostArray]) -> Value: ...
+    def put(self, spec: ArraySpec, parts: Sequence[Any]) -> Value: ...
 
     def regroup(self, spec: ArraySpec, picks: Sequence[tuple[Value, ArraySpec, int]]) -> Value: ...
 

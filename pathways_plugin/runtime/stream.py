@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathways_plugin.compat import devices
 from pathways_plugin.errors import StatusError
 from pathways_plugin.runtime.arrays import Array, Buffer
-from pathways_plugin.runtime.interface import Driver, Executable, OnEnd, Value
+from pathways_plugin.runtime.interface import Driver, Executable, OnEnd, Part, Staged, Value
 from pathways_plugin.runtime.jobs import Job, JobQueue
 from pathways_plugin.runtime.tasks import Done, Task
 from pathways_plugin.runtime.turns import Seat
@@ -37,11 +37,11 @@ class Stream:
         self.steps = 0
         self._sequences: dict[int, Job] = {}  # The last task of each.
         self._bytes_for_next_program = 0
-        self.load_function = driver.load_function
+        self.load_function, self.staging = driver.load_function, driver.staging
         self.release_host_memory = devices.release_host_memory  # After dropping arrays.
 
     def put(
-        self, spec: ArraySpec, uploads: Sequence[Job], parts: Callable[[], Sequence[HostArray]]
+        self, spec: ArraySpec, uploads: Sequence[Job], parts: Callable[[], Sequence[Part]]
     ) -> Array:
         """`parts` gives the data of each shard, once the jobs in `uploads` have finished."""
         self._make_room_for([spec])
@@ -146,6 +146,16 @@ class Stream:
         self._read(
             [array], lambda end: self._driver.fetch(array.value, array.spec, receive, end), on_end
         )
+
+    def stage(self, array: Array, receive: Callable[[Staged], None], on_end: OnEnd) -> bool:
+        """Like `fetch`, for a shard that is better left where it is. False if it is not."""
+        staging = self.staging
+        if not (staging and staging.suits(array.spec)):
+            return False
+        self._read(
+            [array], lambda end: staging.take_shard(array.value, array.spec, receive, end), on_end
+        )
+        return True
 
     def perform(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 
 from pathways_plugin.errors import Code, StatusError, invalid
 from pathways_plugin.runtime.arrays import Array
+from pathways_plugin.runtime.interface import Staged
 from pathways_plugin.server.host_buffers import Upload
 from pathways_plugin.server.replies import body
 from pathways_plugin.server.session import READY_FUTURE, Session
@@ -229,17 +230,18 @@ def copy_to_host(session: Session, op_id: int, request: Any) -> None:
         session.stream.when_ready([array], reply)
         return
 
-    def store(value: HostArray) -> None:
+    def store(data: host_data.Bytes | Staged) -> None:
         if not session.closed:
-            downloads[handle] = host_data.to_buffer(value, strides)
+            downloads[handle] = data
 
     def on_end(error: StatusError | None) -> None:
         if error:
             session.host_buffers.release(handle)
         reply(error)
 
-    session.host_buffers.reserve(handle, array.spec.shard_bytes)
-    session.stream.fetch(array, store, on_end)
+    if strides or not session.stream.stage(array, store, reply):
+        session.host_buffers.reserve(handle, array.spec.shard_bytes)
+        session.stream.fetch(array, lambda v: store(host_data.to_buffer(v, strides)), on_end)
 
 
 def check_ready(session: Session, op_id: int, request: Any) -> None:

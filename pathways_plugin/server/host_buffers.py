@@ -5,6 +5,7 @@ import time
 
 from pathways_plugin import sizes
 from pathways_plugin.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.runtime.interface import Staged
 from pathways_plugin.runtime.jobs import Job, JobQueue
 from pathways_plugin.server.activity import Meter
 from pathways_plugin.server.limits import Limits
@@ -42,7 +43,7 @@ class HostBuffers:
         self._last_progress = 0.0
         self._closed = threading.Event()
         self._watcher: threading.Thread | None = None
-        self.downloads: dict[int, Bytes] = {}
+        self.downloads: dict[int, Bytes | Staged] = {}
 
     def claim(self, handle: int) -> Upload:
         """The upload that a request names. It leaves the table once both have come."""
@@ -62,6 +63,8 @@ class HostBuffers:
         return upload
 
     def begin(self, handle: int, size: int) -> Upload:
+        if size < 0:
+            raise invalid(f"An upload cannot have {size} bytes.")
         with self._lock:
             upload = self._uploads.setdefault(handle, Upload())
             if upload.size is not None:

@@ -23,6 +23,7 @@ def _init(session: Session, op_id: int, request: Any) -> None:
         extensions.VERSION_ATTRIBUTE: extensions.VERSION,
         extensions.SESSION_ATTRIBUTE: session.id,
         extensions.JAXLIB_ATTRIBUTE: devices.JAXLIB_VERSION,
+        extensions.RELAY_ATTRIBUTE: int(session.stream.staging is not None),
     }
     response = handshake.init_response(session.host.machine.platform, session.id, extras)
     session.replies.succeed(op_id, body(init_response=response))

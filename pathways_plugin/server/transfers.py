@@ -3,17 +3,20 @@
 import functools
 import itertools
 import os
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 from pathways_plugin import config
 from pathways_plugin.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.runtime.interface import Staged
 from pathways_plugin.server.activity import Meter
 from pathways_plugin.server.lane import Lane
 from pathways_plugin.server.session import Host
 from pathways_plugin.server.session_call import UPLOAD_WINDOW_BYTES, SessionCall
 from pathways_plugin.server.transport.call import Call, Handler
 from pathways_plugin.wire import framing, lanes, messages
+from pathways_plugin.wire.host_data import Bytes
 
 _DOWNLOAD_CHUNK_BYTES = 2**18
 
@@ -26,8 +29,6 @@ class Store(Handler):
         self._call, self._handle, self._size = call, header.handle, header.buffer_size
         self._session = host.session(header.session_id)
         call.connection.admit()
-        if self._size < 0:
-            raise invalid(f"An upload cannot have {self._size} bytes.")
         buffers = self._session.host_buffers
         self._upload = buffers.begin(self._handle, self._size)
         self._reader = framing.ChunkReader(functools.partial(buffers.write, self._upload))
@@ -68,7 +69,9 @@ class LaneCall(SessionCall):
         (number,) = session.new_handles(1)
         beacon = call.header(lanes.BEACON_HEADER).decode(errors="replace")
         self._lane = Lane(number, self._send, session.host_buffers, session.stream.jobs, beacon)
-        self._reader = framing.MessageReader(self._take, 1 + lanes.MAX_INLINE_BYTES)
+        largest = lanes.PIECE_BYTES if session.stream.staging else lanes.MAX_INLINE_BYTES
+        self._reader = framing.MessageReader(self._take, 1 + largest)
+        call.connection.widen(call, largest * lanes.MAX_UNANSWERED_PIECES)
         session.lanes[number] = self._lane
         self._join()
         self._lane.greet()
@@ -76,26 +79,36 @@ class LaneCall(SessionCall):
     def _take(self, message: bytes) -> None:
         self._call.connection.after_batch(self._lane.receive(message))
 
-    def _send(self, header: bytes, data: bytes | memoryview = b"") -> None:
-        if len(data) <= _DOWNLOAD_CHUNK_BYTES:
+    def _send(self, header: bytes, data: Bytes | Staged = b"") -> None:
+        if isinstance(data, Bytes) and len(data) <= _DOWNLOAD_CHUNK_BYTES:
             whole = b"".join([framing.chunk_prefix(len(header) + len(data)), header, data])
             self._call.send_framed([(whole, b"")])
         else:
             first = framing.chunk_prefix(len(header)), header
             chunks = _chunks(data, self._session.downloading)
-            self._call.send_framed(itertools.chain([first], chunks))
+            _send_or_fail(self._call, itertools.chain([first], chunks))
 
     def on_close(self) -> None:
         super().on_close()
         self._lane.close()
+        self._call.connection.after_batch(self._session.run)
 
 
-def _chunks(data: bytes | memoryview, meter: Meter) -> Iterator[tuple[bytes, memoryview]]:
+def _chunks(data: Bytes | Staged, meter: Meter) -> Iterator[tuple[bytes, memoryview]]:
     with meter.running(len(data)):
-        for start in range(0, len(data), _DOWNLOAD_CHUNK_BYTES):
-            chunk = memoryview(data)[start : start + _DOWNLOAD_CHUNK_BYTES]
-            yield framing.chunk_prefix(len(chunk)), chunk
-            meter.done += len(chunk)
+        for piece in [memoryview(data)] if isinstance(data, Bytes) else data.pieces():
+            for start in range(0, len(piece), _DOWNLOAD_CHUNK_BYTES):
+                chunk = piece[start : start + _DOWNLOAD_CHUNK_BYTES]
+                yield framing.chunk_prefix(len(chunk)), chunk
+                meter.done += len(chunk)
+
+
+def _send_or_fail(call: Call, chunks: Iterator[tuple[bytes, Bytes]]) -> None:
+    """A worker can be lost when half of its shard has been sent."""
+    try:
+        call.send_framed(chunks)
+    except StatusError as error:
+        call.finish(error)
 
 
 def lookup(host: Host, call: Call, request: Any) -> None:
@@ -105,7 +118,13 @@ def lookup(host: Host, call: Call, request: Any) -> None:
     if data is None:
         raise invalid(f"This session has no download with the handle {request.handle}.")
 
-    if len(data) > _DOWNLOAD_CHUNK_BYTES:
+    def pass_on() -> None:
+        _send_or_fail(call, _chunks(data, session.downloading))
+        call.finish()
+
+    if not isinstance(data, Bytes):
+        threading.Thread(target=pass_on, name="download", daemon=True).start()
+    elif len(data) > _DOWNLOAD_CHUNK_BYTES:
         call.reply_in_parts(_chunks(data, session.downloading))
     else:
         call.reply(messages.HostBufferChunk(data=bytes(data)).SerializeToString())
@@ -119,9 +138,7 @@ def delete(host: Host, call: Call, request: Any) -> None:
 def read_from_disk(host: Host, call: Call, request: Any) -> None:
     """An error in the reply would end the client's session, so only the array fails."""
     session, handle = host.session(request.metadata.session_id), request.metadata.handle
-    if (size := request.metadata.buffer_size) < 0:
-        raise invalid(f"An upload cannot have {size} bytes.")
-    upload = session.host_buffers.begin(handle, size)
+    upload = session.host_buffers.begin(handle, request.metadata.buffer_size)
 
     def read() -> None:
         error = None

@@ -27,6 +27,7 @@ VERSION_ATTRIBUTE = "pathways_plugin_extensions"
 VERSION = 1
 SESSION_ATTRIBUTE = "pathways_plugin_session"
 JAXLIB_ATTRIBUTE = "pathways_plugin_jaxlib"
+RELAY_ATTRIBUTE = "pathways_plugin_relays"  # A head wants large uploads in pieces.
 
 # A compile option with MLIR bytecode in base64, to compile in place of the request's program.
 PROGRAM_OPTION = "pathways_plugin_program"

@@ -19,6 +19,9 @@ INLINE = b"I"
 PULL = b"P"
 # The client has copied what was lent to it. The answer confirms that it was still there.
 RETURN = b"R"
+# The next bytes of a relayed upload, from one of its parts. The upload's program is answered first,
+# and then each piece once it has reached the workers.
+PIECE = b"C"
 
 HEADER = struct.Struct("<BQ")
 SPAN = struct.Struct("<QQ")  # An address and a size.
@@ -29,3 +32,6 @@ GREETING = struct.Struct("<Q?")
 
 MAX_INLINE_BYTES = 2**15  # Nothing holds these back but the limit on queued requests.
 MIN_DIRECT_BYTES = 2**19  # Below this, the extra answer costs more than the copies.
+MIN_RELAYED_BYTES = 2**24  # Below this, a head has room, and two round trips would show.
+PIECE_BYTES = 2**20
+MAX_UNANSWERED_PIECES = 16  # Enough for 800 MB/s over a 20 ms round trip.

@@ -16,13 +16,13 @@ from pathways_plugin.runtime.program import Program
 from pathways_plugin.runtime.stream import Stream
 from pathways_plugin.runtime.tracer import TraceOptions
 from pathways_plugin.specs import HostArray, ProgramFacts
-from pathways_plugin.wire.cluster import Message
+from pathways_plugin.wire.cluster import Bytes, Message
 from pathways_plugin.worker.gangs import Gangs
 from pathways_plugin.worker.programs import Client, Lazy, Loaded
 from pathways_plugin.worker.work import Work
 
 _THREADS = 1024  # They start as they are needed.
-_OF_A_SESSION = ("put", "regroup", "copy", "reshard", "move", "load_function")
+_OF_A_SESSION = ("put", "regroup", "copy", "reshard", "move", "load_function", "stage")
 
 
 class Executor:
@@ -51,6 +51,9 @@ class Executor:
             "close": self._close,
             "wait": lambda call, session, ids: self.work(session).wait(ids, self._end(call)),
             "fetch": self._fetch,
+            "stage_shard": self._stage_shard,
+            "read_staged": self._read_staged,
+            "write_staged": self._write_staged,
             "perform": lambda call, session, *task: self.work(session).perform(
                 *task, end=self._end(call)
             ),  # type: ignore[misc]
@@ -141,6 +144,20 @@ class Executor:
 
         work = self.work(session)
         work.stream.fetch(work.arrays[id], send, end)
+
+    def _stage_shard(self, call: int, session: int, id: int, staged: int) -> None:
+        work = self.work(session)
+        work.stream.fetch(
+            work.arrays[id], functools.partial(work.staged.keep, staged), self._end(call)
+        )
+
+    def _read_staged(self, call: int, session: int, id: int, start: int, stop: int) -> None:
+        staged = self.work(session).staged
+        self._later(call, lambda: staged.get(id)[start:stop])
+
+    def _write_staged(self, call: int, session: int, id: int, offset: int, data: Bytes) -> None:
+        self.work(session).staged.write(id, offset, data)
+        self._later(call, lambda: None)
 
     def _compile(self, call: int, _: int, id: int, source: Source, leader: int) -> None:
         def compile_now() -> tuple[ProgramFacts | None, dict[str, int]]:

@@ -42,6 +42,8 @@ class Parking:
             for session, work in self._sessions.items():
                 for id, (source, _) in work.functions.items():
                     file.writelines(cluster.frame(("function", session, id, source)))
+                for id, data in work.staged.held.copy().items():
+                    file.writelines(cluster.frame(("staged", session, id, data)))
                 for id, array in work.arrays.items():
                     contents = self._outcomes.get(id, cut_short) or self._contents(array)
                     file.writelines(cluster.frame(("array", session, id, array.spec, contents)))
@@ -87,6 +89,8 @@ def restore(executor: Executor, descriptor: int) -> None:
                 executor.load(id, source, facts)
             case "function", session, id, source:
                 executor.work(session).load_function(id, source)
+            case "staged", session, id, data:
+                executor.work(session).staged.held[id] = data
             case "array", session, id, _, StatusError() as error:
                 executor.work(session).fail([id], error)
             case "array", session, id, spec, (list(parts), layout):

@@ -17,6 +17,7 @@ from pathways_plugin.runtime.tasks import Task, Workplace
 from pathways_plugin.specs import ArraySpec, HostArray, Move, aligned_bytes
 from pathways_plugin.worker.gangs import Gang, Gangs
 from pathways_plugin.worker.programs import InGang, Lazy, Loaded
+from pathways_plugin.worker.staged import StagedBytes
 
 _CLOSED = StatusError(Code.CANCELLED, "The session has ended.")
 
@@ -31,10 +32,9 @@ class _Arrays(dict[int, Array]):
 
 class Work:
     def __init__(self, machine: Machine, gangs: Gangs, run_soon: Callable[[Stream], None]) -> None:
-        self.stream = Stream(
-            machine.new_driver(), queued_steps=1
-        )  # The head does the holding back.
-        self.arrays = _Arrays()
+        # The head does the holding back.
+        self.stream = Stream(machine.new_driver(), queued_steps=1)
+        self.arrays, self.staged = _Arrays(), StagedBytes()
         self.devices: set[int] = set()  # Where it has run programs.
         self.functions: dict[int, tuple[FunctionSource, Lazy[Task]]] = {}
         self.is_closed = False
@@ -48,13 +48,25 @@ class Work:
     def free(self, id: int) -> None:
         self.arrays.pop(id, None)
         self.functions.pop(id, None)
+        self.staged.held.pop(id, None)
+
+    def stage(self, id: int, size: int) -> None:
+        self.staged.make_room(id, size)
 
     def fail(self, ids: Sequence[int], error: StatusError) -> None:
         self.stream.jobs.finish(job := Job(), error)
         self.arrays.update({id: Array(COMPLETION, job) for id in ids})
 
-    def put(self, id: int, spec: ArraySpec, parts: Sequence[HostArray], layout: Any = None) -> None:
-        array = self.stream.put(spec, [], lambda: parts)
+    def put(
+        self, id: int, spec: ArraySpec, parts: Sequence[HostArray | int], layout: Any = None
+    ) -> None:
+        """A number stands for staged bytes."""
+        try:
+            data = [self.staged.as_shard(p, spec) if isinstance(p, int) else p for p in parts]
+        except StatusError as error:
+            self.fail([id], as_status(error))
+            return
+        array = self.stream.put(spec, [], lambda: data)
         self.arrays[id] = self._laid_out(array, lambda: layout) if layout else array
 
     def regroup(self, id: int, spec: ArraySpec, picks: Sequence[tuple[int, int]]) -> None:

@@ -1,17 +1,12 @@
 """Input past each limit is refused with its flag's name, is not buffered, and ends no session."""
 
-import pathlib
+from processes import peak_memory
 
 ATTEMPT = """
 def attempt(make):
     try: jax.block_until_ready(make()); print("fine")
     except Exception as error: print(str(error).replace("\\n", " "))
 """
-
-
-def peak_memory(server):
-    status = pathlib.Path(f"/proc/{server.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def test_sessions_programs_messages_and_transfers(launch):
@@ -37,11 +32,11 @@ attempt(lambda: [jax.device_get(jax.device_put(large[: 2**20])) for _ in range(5
         "--max-sessions is 1"
         in launch.program("jax.devices()", target=server.target).fails().stderr
     )
-    before = peak_memory(server)
+    before = peak_memory(server.pid)
     client.resume()
     for flag in ("program-size is 1.0 MiB", "message-size is 4.0 KiB", "transfer-size is 8.0 MiB"):
         assert f"--max-{flag}" in client.read_line()
-    assert peak_memory(server) - before < 40 * 2**20  # Of 64 MiB, sent twice.
+    assert peak_memory(server.pid) - before < 40 * 2**20  # Of 64 MiB, sent twice.
     assert "--max-transfer-size" in client.read_line()
     assert client.read_line() == "fine"
     client.succeeds()

@@ -1,7 +1,8 @@
-"""Sends small numpy inputs, and large ones to a server on this machine, down a lane.
+"""Sends small numpy inputs, and large ones to a head or a server on this machine, down a lane.
 
 Upstream limit: the proxy client starts a call and a thread for each upload, and copies a large one
-several times.
+several times. Its data may come long before the request that says where it goes, so a head would
+have to hold it all.
 """
 
 from collections.abc import Callable, Sequence
@@ -47,16 +48,18 @@ class _Kind:
 
     def send(self, lanes: Any, parts: Sequence[Any]) -> Any:
         aval, sharding = self._output
+        relayed = lanes.relays_upload(aval.size * aval.dtype.itemsize)
         with lanes.borrow() as lane:
             if lane.number not in self._programs:
                 array = describe_array(aval.shape, aval.dtype, sharding)
                 self._programs[lane.number] = PluginExecutable(
                     client_of(sharding),
-                    lane.upload_program(array, self._places),
+                    lane.upload_program(array, self._places, relayed),
                     [self._output],
                     self._committed,
                 )
-            return lane.upload(parts, self._programs[lane.number].start)[0]
+            send = lane.relay if relayed else lane.upload
+            return send(parts, self._programs[lane.number].start)[0]
 
 
 def _identity(view: Any) -> object:

@@ -1,11 +1,16 @@
 """The programs that tie a lane's transfers to arrays. See wire/lanes.py."""
 
+from collections.abc import Sequence
+
 from pathways_plugin.errors import StatusError, invalid
+from pathways_plugin.runtime.interface import Staged
+from pathways_plugin.runtime.jobs import Job
 from pathways_plugin.server.lane import Lane
 from pathways_plugin.server.plugins import Outcome, Plugin
 from pathways_plugin.server.plugins.fields import read_array, read_devices
+from pathways_plugin.server.relay import Relay
 from pathways_plugin.server.session import Session
-from pathways_plugin.specs import HostArray
+from pathways_plugin.specs import ArraySpec, HostArray
 from pathways_plugin.wire import host_data
 from pathways_plugin.wire.plugin_text import Fields
 
@@ -30,7 +35,8 @@ def read(session: Session, fields: Fields) -> Plugin:
     def run(handles: list[int], stream: int) -> Outcome:
         try:
             for array in session.arrays.get(handles):
-                session.stream.fetch(array, send, on_end)
+                if not session.stream.stage(array, lane.answer_staged, on_end):
+                    session.stream.fetch(array, send, on_end)
         except StatusError as error:
             lane.answer_error(error)
         return [], []
@@ -45,6 +51,8 @@ def upload(session: Session, fields: Fields) -> Plugin:
     count = len(set(places))
     if len(places) != len(spec.devices) or set(places) != set(range(count)):
         raise invalid(f"{fields.path}.parts does not give each shard of {spec} a part.")
+    if fields.get("relayed", bool, False):
+        return _relayed_upload(session, lane, spec, places)
 
     def run(handles: list[int], stream: int) -> Outcome:
         data = lane.claim_upload()
@@ -55,5 +63,27 @@ def upload(session: Session, fields: Fields) -> Plugin:
             return [distinct[place] for place in places]
 
         return [session.stream.put(spec, [data.job] * count, parts)], []
+
+    return Plugin(spec.devices, run)
+
+
+def _relayed_upload(session: Session, lane: Lane, spec: ArraySpec, places: Sequence[int]) -> Plugin:
+    stream, staging = session.stream, session.stream.staging
+    if not staging or not spec.shard_bytes or spec.dtype.hasobject:
+        raise invalid(f"This server cannot relay an upload of {spec}.")
+    owners = [list[int]() for _ in set(places)]
+    for device, place in zip(spec.devices, places, strict=True):
+        owners[place].append(device)
+
+    def run(handles: list[int], _: int) -> Outcome:
+        job, parts = Job(), list[Staged]()
+        try:
+            array = stream.put(spec, [job] * len(owners), lambda: [parts[p] for p in places])
+        except StatusError as refusal:
+            lane.answer_error(refusal)
+            raise
+        parts += [staging.make_room(tuple(devices), spec.shard_bytes) for devices in owners]
+        lane.begin_relay(Relay(parts, job, stream.jobs, session.host_buffers.uploading))
+        return [array], []
 
     return Plugin(spec.devices, run)

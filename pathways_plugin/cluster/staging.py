@@ -1,0 +1,79 @@
+"""Large transfers, which wait on the workers and pass through the head piece by piece."""
+
+import collections
+import concurrent.futures
+import pickle
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from pathways_plugin.cluster.layout import Ranks
+from pathways_plugin.cluster.sequencer import Answers, Order
+from pathways_plugin.cluster.values import Remote
+from pathways_plugin.errors import StatusError
+from pathways_plugin.runtime.driver import hand_over
+from pathways_plugin.runtime.interface import OnEnd
+from pathways_plugin.specs import ArraySpec
+
+if TYPE_CHECKING:
+    from pathways_plugin.cluster.cluster import Cluster
+
+_PIECE_BYTES = 2**20
+_PIECES_AHEAD = 2  # jaxlib's client keeps 64 downloads going.
+
+
+class StagedBytes(Remote):
+    def __init__(self, cluster: "Cluster", session: int, ranks: Ranks, size: int) -> None:
+        super().__init__(cluster.sequencer, session, ranks, cluster.sequencer.clock)
+        self._size, self._helpers = size, cluster.helpers
+
+    def __len__(self) -> int:
+        return self._size
+
+    def write(self, offset: int, data: memoryview, then: Callable[[], None]) -> None:
+        try:
+            written = self.ask(self.ranks, "write_staged", offset, pickle.PickleBuffer(data))
+        except StatusError:  # The array that is made of this fails in the same way.
+            written = concurrent.futures.Future()
+            written.set_result({})
+        written.add_done_callback(lambda _: self._helpers.submit(then))
+
+    def pieces(self) -> Iterator[memoryview]:
+        (rank,), asked = self.ranks, collections.deque[Answers]()
+        for start in range(0, self._size, _PIECE_BYTES):
+            asked.append(self.ask(self.ranks, "read_staged", start, start + _PIECE_BYTES))
+            if len(asked) > _PIECES_AHEAD:
+                yield asked.popleft().result()[rank].data
+        while asked:
+            yield asked.popleft().result()[rank].data
+
+
+class Staging:
+    """One session's."""
+
+    def __init__(self, cluster: "Cluster", session: int) -> None:
+        self._cluster, self._session = cluster, session
+
+    def suits(self, spec: ArraySpec) -> bool:
+        return spec.shard_bytes > _PIECE_BYTES and not spec.dtype.hasobject
+
+    def make_room(self, devices: tuple[int, ...], size: int) -> StagedBytes:
+        ranks = self._cluster.layout.ranks(devices)
+        staged = StagedBytes(self._cluster, self._session, ranks, size)
+        message = "stage", self._session, staged.id, size
+        staged.sequencer.send(Order([(ranks, message)], ranks, staged.stamp))
+        return staged
+
+    def take_shard(
+        self, value: Remote, spec: ArraySpec, receive: Callable[[StagedBytes], None], end: OnEnd
+    ) -> bool:
+        ranks = self._cluster.layout.ranks(spec.devices[:1])
+        staged = StagedBytes(self._cluster, self._session, ranks, spec.shard_bytes)
+
+        def hand_on(taken: Answers) -> None:
+            taken.result()
+            receive(staged)
+
+        value.ask(ranks, "stage_shard", staged.id).add_done_callback(
+            lambda taken: hand_over(self._cluster.helpers, lambda: hand_on(taken), end)
+        )
+        return True
