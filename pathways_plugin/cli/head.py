@@ -43,6 +43,7 @@ def start(
         platform=options.platform,
         cpu_devices=options.cpu_devices,
         preload=options.preload,
+        local_workers=flags.local_workers or 0,
     )
     cluster = Cluster(settings)
     host, local = startup.serve(listener, cluster, options, bool(flags.workers)), []

@@ -38,9 +38,8 @@ class Cluster:
         self.roster = Roster(settings, self.sequencer, self._on_first_job)
         self.tracer = _Tracer(self)
         self.all_ranks = tuple(range(settings.workers))
-        self.programs: weakref.WeakValueDictionary[int, RemoteProgram] = (
-            weakref.WeakValueDictionary()
-        )
+        # The programs and sessions' drivers whose methods workers can call, by id.
+        self.callees = weakref.WeakValueDictionary[int, RemoteProgram | ClusterDriver]()
         self.helpers = concurrent.futures.ThreadPoolExecutor(_HELPER_THREADS, "answer")
         self.layout: Layout
         self._compilations: dict[int, Mapping[str, int]] = {}
@@ -104,8 +103,8 @@ class Cluster:
         match message:
             case "answer", call, answer, error:
                 self.sequencer.answer(rank, call, answer, error)
-            case "call", number, program, method, arguments:
-                self.helpers.submit(self._call_client, rank, number, program, method, arguments)
+            case "call", number, callee, method, arguments:
+                self.helpers.submit(self._answer_worker, rank, number, callee, method, arguments)
             case ("jammed",):
                 self.roster.jam(job)
             case "cut_off", other, error:
@@ -113,11 +112,11 @@ class Cluster:
             case "gave_up", error:
                 self.roster.jam(job, ("lost", (rank,), error))
 
-    def _call_client(
-        self, rank: int, number: int, program: int, method: str, arguments: Any
+    def _answer_worker(
+        self, rank: int, number: int, callee: int, method: str, arguments: Any
     ) -> None:
         try:
-            if (found := self.programs.get(program)) is None:
+            if (found := self.callees.get(callee)) is None:
                 raise StatusError(Code.CANCELLED, "The program's client is gone.")
             outcome = getattr(found, method)(*arguments)
         except Exception as error:

@@ -32,6 +32,8 @@ class ClusterDriver:
         self._cluster, self._sequencer, self._layout = cluster, cluster.sequencer, cluster.layout
         self._session, self._pacer = next(cluster.sequencer.ids), Pacer()
         self.staging = Staging(cluster, self._session)
+        self._objects: set[tuple[int, int]] = set()
+        cluster.callees[self._session] = self
 
     def before_launch(self) -> None:
         pass
@@ -180,6 +182,16 @@ class ClusterDriver:
 
     def load_function(self, source: FunctionSource) -> Task:
         return RemoteFunction(self._cluster, self._session, source)
+
+    def claim_object(self, rank: int, uid: int) -> None:
+        """A worker asks before it constructs one, which JAX would quietly do a second time."""
+        if (rank, uid) in self._objects:
+            raise StatusError(
+                Code.DATA_LOSS,
+                f"This colocated object's state on worker {rank} went when the cluster regrouped, "
+                "after a slice was lost or came back. Construct a new one.",
+            )
+        self._objects.add((rank, uid))
 
     def close(self) -> None:
         self._sequencer.send(Order([(self._cluster.all_ranks, ("close", self._session))]))

@@ -25,7 +25,7 @@ class RemoteProgram(Remote):
         self._cluster, self._source, self._client = cluster, source, client
         self._hook_answers: dict[tuple[str, bytes], bytes] = {}
         self._hook_lock = threading.Lock()
-        cluster.programs[self.id] = self
+        cluster.callees[self.id] = self
         self.facts = self._compile()
         self.signature = self.facts.signature
         self._hook_answers.clear()

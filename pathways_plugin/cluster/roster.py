@@ -40,6 +40,7 @@ class Settings:
     platform: str | None = None
     cpu_devices: int | None = None
     preload: Sequence[str] = ()
+    local_workers: int = 0
 
 
 class Line(Protocol):
@@ -172,7 +173,7 @@ class Roster:
     def _greet(self, line: Line, theirs: Any) -> None:
         if theirs != (ours := versions.with_python()):
             raise _refusal(f"This worker has {theirs}, but the head has {ours}. Install the same.")
-        names = "platform", "cpu_devices", "preload", "timeout"
+        names = "platform", "cpu_devices", "preload", "timeout", "local_workers"
         line.send({"do": "settings", **{name: getattr(self._settings, name) for name in names}})
 
     def _admit(self, line: Line, message: Mapping[str, Any]) -> None:

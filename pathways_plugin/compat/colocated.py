@@ -15,16 +15,29 @@ from jax.experimental.colocated_python import func_backend, obj_backend, seriali
 from pathways_plugin.errors import invalid
 
 
+class _Objects(obj_backend._ObjectStore):  # type: ignore[misc]
+    def __init__(self, before_making: Callable[[int], object]) -> None:
+        super().__init__()
+        self._before_making = before_making
+
+    def get_or_create(self, uid: int, initializer: Callable[[], Any]) -> Any:
+        def make() -> Any:
+            self._before_making(uid)
+            return initializer()
+
+        return super().get_or_create(uid, make)
+
+
 class Stores:
     """JAX keeps objects and pending results by random numbers, which two clients with one seed
     would share. So each session has its own."""
 
-    def __init__(self) -> None:
-        self.objects, self.results = obj_backend._ObjectStore(), func_backend._ResultStore()
+    def __init__(self, before_making: Callable[[int], object]) -> None:
+        self.objects, self.results = _Objects(before_making), func_backend._ResultStore()
 
 
 # The default serves destructors, which run outside any call.
-_stores = contextvars.ContextVar("stores", default=Stores())  # noqa: B039
+_stores = contextvars.ContextVar("stores", default=Stores(lambda uid: None))  # noqa: B039
 
 
 class _OfThisSession:

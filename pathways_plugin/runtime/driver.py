@@ -28,8 +28,8 @@ _launch_order_ids = itertools.count(1)
 class LocalDriver:
     upload_cost, staging = 0, None
 
-    def __init__(self, machine: "Machine") -> None:
-        self._machine, self._shards = machine, machine.shards
+    def __init__(self, machine: "Machine", make_functions: Callable[[], Functions]) -> None:
+        self._machine, self._shards, self._make_functions = machine, machine.shards, make_functions
         self._waiters = concurrent.futures.ThreadPoolExecutor(_WAITING_THREADS, "wait")
         self._copiers = concurrent.futures.ThreadPoolExecutor(_COPYING_THREADS, "copy")
         self._performers = concurrent.futures.ThreadPoolExecutor(_WAITING_THREADS, "task")
@@ -91,7 +91,7 @@ class LocalDriver:
 
     def load_function(self, source: FunctionSource) -> Task:
         with self._functions_lock:
-            self._functions = self._functions or self._machine.functions()
+            self._functions = self._functions or self._make_functions()
         return self._functions.load(source)
 
     def close(self) -> None:

@@ -3,12 +3,15 @@
 import dataclasses
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from pathways_plugin.errors import Code, StatusError
+from pathways_plugin.errors import Code, StatusError, as_status
 from pathways_plugin.runtime.tasks import Workplace
 from pathways_plugin.specs import ArraySpec
+
+# Gets the number of a colocated object that is about to be constructed, and may raise.
+BeforeMaking = Callable[[int], object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +27,11 @@ class FunctionSource:
 class Functions:
     """Those of one session."""
 
-    def __init__(self, devices: Sequence[Any]) -> None:
+    def __init__(self, devices: Sequence[Any], before_making: BeforeMaking) -> None:
         from pathways_plugin.compat import colocated
 
         colocated.install(tuple(devices))
-        self._function, self._stores = colocated.Function, colocated.Stores()
+        self._function, self._stores = colocated.Function, colocated.Stores(before_making)
 
     def load(self, source: FunctionSource) -> "Function":
         sys.path += [entry for entry in source.import_path if entry not in sys.path]
@@ -50,6 +53,8 @@ class Function:
         try:
             results = self._call([place.shards.split(value) for value in values])
         except BaseException as error:  # Even SystemExit has to be answered.
+            if isinstance(error, StatusError) and error.code == Code.DATA_LOSS:
+                raise as_status(error) from None
             told = error.message if isinstance(error, StatusError) else traceback.format_exc()
             message = f"The colocated function {self._name} failed on the server. {told}"
             raise StatusError(Code.UNKNOWN, message) from None

@@ -11,7 +11,7 @@ from pathways_plugin.compat.shards import Shards
 from pathways_plugin.errors import Code, StatusError, as_status
 from pathways_plugin.runtime.cache import ProgramCache, Recipe
 from pathways_plugin.runtime.driver import LocalDriver
-from pathways_plugin.runtime.functions import Functions
+from pathways_plugin.runtime.functions import BeforeMaking, Functions
 from pathways_plugin.runtime.interface import Source
 from pathways_plugin.runtime.program import Program
 from pathways_plugin.runtime.stand_ins import ClientFunctions, StandIns
@@ -54,8 +54,8 @@ class Machine:
             i: threading.Lock() for i in self.shards.own(range(len(self._devices)))
         }
 
-    def new_driver(self) -> LocalDriver:
-        return LocalDriver(self)
+    def new_driver(self, before_making: BeforeMaking = lambda uid: None) -> LocalDriver:
+        return LocalDriver(self, lambda: Functions(self._devices, before_making))
 
     def compilations(self) -> dict[str, int]:
         return {"hits": self.cache.hits, "misses": self.cache.misses}
@@ -116,9 +116,6 @@ class Machine:
         if calls and calls.hooks:  # The result depends on code in the client.
             return self.cache.bypass(compile_program)
         return self.cache.get(Recipe(self._key(source), compile_program, load, not callbacks))
-
-    def functions(self) -> Functions:
-        return Functions(self._devices)
 
     def default_layout(self, device: int, dtype: DType, shape: Shape) -> str:
         return devices.default_layout(self._devices[device], dtype, shape)

@@ -30,7 +30,7 @@ from pathways_plugin.runtime.machine import Machine
 from pathways_plugin.storage import Roots
 from pathways_plugin.wire import cluster, framing
 from pathways_plugin.wire.cluster import Message
-from pathways_plugin.worker import parking, peers
+from pathways_plugin.worker import gpus, parking, peers
 from pathways_plugin.worker.executor import Executor
 from pathways_plugin.worker.gangs import Gangs
 from pathways_plugin.worker.mailbox import Mailbox
@@ -45,7 +45,7 @@ def main(control: socket.socket, parked: int) -> NoReturn:
     try:
         settings = json.loads(lines.readline())
         if settings["describe"]:
-            tell(say="describe", **_describe(settings))
+            tell(say="describe", **_describe_own_share(settings))
         try:
             listener = peers.listen(settings["address"])
         except OSError as error:
@@ -57,6 +57,15 @@ def main(control: socket.socket, parked: int) -> NoReturn:
     except SetupError as error:
         tell(say="failed", why=str(error))
     os._exit(1)
+
+
+def _describe_own_share(settings: dict[str, Any]) -> dict[str, Any]:
+    found = _describe(settings)
+    rank, workers = settings["rank"], settings["local_workers"]
+    if share := gpus.share(found["platform"], found["count"], rank, workers, os.environ):
+        os.environ.update(share)
+        found = _describe(settings)
+    return {**found, "environment": share}
 
 
 def _describe(settings: dict[str, Any]) -> dict[str, Any]:
@@ -88,10 +97,10 @@ def _describe(settings: dict[str, Any]) -> dict[str, Any]:
 def _open_machine(settings: dict[str, Any], job: dict[str, Any]) -> tuple[Machine, list[int]]:
     """Also gives the rank of each device's worker."""
     ranks, count, name = [peer[0] for peer in job["peers"]], job["count"], job["platform"]
-    # Or a compile on some of the workers would wait for the others to share its autotuning.
-    os.environ["XLA_FLAGS"] = os.environ.get(
-        "XLA_FLAGS", ""
-    ) + " --xla_gpu_shard_autotuning=false" * (name != "cpu")
+    os.environ.update(job["environment"])
+    if name != "cpu":
+        # Or a compile on some of the workers would wait for the others to share its autotuning.
+        os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_gpu_shard_autotuning=false"
     coordinator = address.TcpAddress(settings["head_host"], job["coordinator_port"])
     distributed.join(str(coordinator), ranks.index(job["rank"]), len(ranks), settings["address"])
     platforms = [name] if name == "cpu" else [name, "cpu"]

@@ -90,7 +90,10 @@ class Executor:
 
     def work(self, session: int) -> Work:
         if session not in self.sessions:
-            self.sessions[session] = Work(self.machine, self.gangs, self.run_soon)
+            claim = functools.partial(
+                self._call_head, session, "claim_object", self.gangs.peers.rank
+            )
+            self.sessions[session] = Work(self.machine, self.gangs, self.run_soon, claim)
             if session in self._closed:
                 self.sessions[session].close()
         self._touched.add((work := self.sessions[session]).stream)
@@ -173,14 +176,15 @@ class Executor:
         self._later(call, compile_now)
 
     def _lazily(self, id: int, source: Source) -> Lazy[Program]:
-        def call_head(method: str, arguments: tuple[Any, ...]) -> Any:
-            number = uuid.uuid4().int  # A late answer to an earlier process must not match.
-            self.tell_head(("call", number, id, method, arguments))
-            if isinstance(outcome := self.gangs.mailbox.wait(number), StatusError):
-                raise outcome
-            return outcome
+        client = Client(functools.partial(self._call_head, id))
+        return Lazy(lambda: self.machine.compile(source, client))
 
-        return Lazy(lambda: self.machine.compile(source, Client(call_head)))
+    def _call_head(self, callee: int, method: str, *arguments: Any) -> Any:
+        number = uuid.uuid4().int  # A late answer to an earlier process must not match.
+        self.tell_head(("call", number, callee, method, arguments))
+        if isinstance(outcome := self.gangs.mailbox.wait(number), StatusError):
+            raise outcome
+        return outcome
 
     def _check_function(self, call: int, session: int, id: int) -> None:
         function = self.work(session).function(id)

@@ -13,7 +13,6 @@ from pathways_plugin.specs import Attributes, ProgramFacts
 from pathways_plugin.worker.gangs import Gang, Gangs
 
 T = TypeVar("T")
-CallHead = Callable[[str, tuple[Any, ...]], Any]
 
 
 class Lazy(Generic[T]):
@@ -31,14 +30,14 @@ class Lazy(Generic[T]):
 class Client:
     """A program's functions in its client, which the head passes calls on to."""
 
-    def __init__(self, call_head: CallHead) -> None:
+    def __init__(self, call_head: Callable[..., Any]) -> None:
         self._call_head = call_head
 
     def call(self, index: int, arguments: Values) -> Values:
-        return self._call_head("call", (index, arguments))  # type: ignore[no-any-return]
+        return self._call_head("call", index, arguments)  # type: ignore[no-any-return]
 
     def call_compiler_hook(self, name: str, arguments: bytes) -> bytes:
-        return bytes(self._call_head("call_compiler_hook", (name, arguments)))
+        return bytes(self._call_head("call_compiler_hook", name, arguments))
 
 
 class Loaded:

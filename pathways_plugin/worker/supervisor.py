@@ -186,6 +186,7 @@ class Supervisor:
                 }
                 self._settings["preload"] = [*message["preload"], *own["preload"]]
                 self._settings |= {"head": str(self._head.address), "token": self._head.token}
+                self._settings["local_workers"] = message["local_workers"]
                 self._timeout = message["timeout"]
                 self._start_next()
             case "welcome":
@@ -202,7 +203,7 @@ class Supervisor:
                 self._start_next()
             case "form" if self._next:
                 self._current, self._next = self._next, None
-                kind = {key: self._devices[key] for key in ("platform", "count")}
+                kind = {key: self._devices[key] for key in ("platform", "count", "environment")}
                 self._current.tell({**message, **kind, "rank": self._rank})
 
     def _on_device_process(self, process: Any, message: Any) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from pathways_plugin.errors import Code, StatusError, as_status
 from pathways_plugin.runtime.arrays import Array
-from pathways_plugin.runtime.functions import FunctionSource
+from pathways_plugin.runtime.functions import BeforeMaking, FunctionSource
 from pathways_plugin.runtime.interface import OnEnd
 from pathways_plugin.runtime.jobs import Job
 from pathways_plugin.runtime.machine import Machine
@@ -31,9 +31,15 @@ class _Arrays(dict[int, Array]):
 
 
 class Work:
-    def __init__(self, machine: Machine, gangs: Gangs, run_soon: Callable[[Stream], None]) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        gangs: Gangs,
+        run_soon: Callable[[Stream], None],
+        before_making: BeforeMaking,
+    ) -> None:
         # The head does the holding back.
-        self.stream = Stream(machine.new_driver(), queued_steps=1)
+        self.stream = Stream(machine.new_driver(before_making), queued_steps=1)
         self.arrays, self.staged = _Arrays(), StagedBytes()
         self.devices: set[int] = set()  # Where it has run programs.
         self.functions: dict[int, tuple[FunctionSource, Lazy[Task]]] = {}

@@ -58,6 +58,40 @@ def test_a_slice_goes_and_comes_back(launch):
 
 
 @pytest.mark.slow
+def test_colocated_objects_never_start_afresh_unnoticed(launch):
+    head = launch.server("--local-workers", 2, "--slices", 2, "--allow-python")
+    client = launch.program(
+        """
+        from jax.experimental.colocated_python import colocated_python_class
+        @colocated_python_class
+        class Counter:
+            count = 0
+            def add(self, x): self.count += 1; return x + self.count
+            def peek(self, x): return x + self.count
+        zero = lambda index: jax.device_put(0, jax.devices()[index])
+        old, unused = [Counter(), Counter()], Counter()
+        print([int(old[i].add(zero(i))) for i in (0, 0, 1, 1)]); input()
+        for i in (0, 1):
+            for method in (old[i].add, old[i].peek):
+                try: print(int(method(zero(i))))
+                except jax.errors.JaxRuntimeError as error: print(str(error).splitlines()[0])
+        print(int(unused.add(zero(0))), int(Counter().add(zero(1))))
+        """,
+        target=head.target,
+    )
+    assert client.read_line() == "[1, 2, 1, 2]"
+    os.kill(head.status()["workers"][0]["pid"], signal.SIGKILL)
+    wait_until(lambda: head.status()["workers"][0]["losses"])
+    wait_until(lambda: head.states() == ["ready"] * 2, 60)
+    client.resume()
+    *errors, fresh = client.succeeds().stdout.splitlines()
+    assert [error.partition(" went")[0] for error in errors] == [
+        f"DATA_LOSS: This colocated object's state on worker {rank}" for rank in (0, 0, 1, 1)
+    ]
+    assert fresh == "1 1"
+
+
+@pytest.mark.slow
 def test_regrouping_spares_callbacks_that_use_the_devices_and_outlives_dead_clients(launch):
     head = launch.server("--local-workers", 2, "--slices", 2)
     ahead = launch.program(

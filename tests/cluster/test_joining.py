@@ -1,12 +1,14 @@
 import json
 import os
+import textwrap
 
 import kubernetes_validate
 import psutil
 import pytest
-from processes import Server, ask, free_port, is_gone, wait_until
+from processes import AS_GPU, Server, ask, free_port, is_gone, wait_until
 
 from pathways_plugin.cli.main import _parser
+from pathways_plugin.worker import gpus
 
 
 def test_any_start_order_and_each_refusal(launch, tmp_path):
@@ -53,6 +55,23 @@ def test_a_local_worker_that_cannot_start_ends_the_head(launch):
         "serve", "--listen", "unix:s", "--local-workers", 1, "--preload", "absent"
     )
     assert "Cannot preload the module 'absent'" in head.fails().stderr
+
+
+@pytest.mark.parametrize(
+    ("environment", "shares"),
+    [({}, ["0,1", "2,3"]), ({"CUDA_VISIBLE_DEVICES": "7,5,GPU-a,1"}, ["7,5", "GPU-a,1"])],
+)
+def test_local_workers_divide_the_gpus(environment, shares):
+    found = [gpus.share("cuda", 4, rank, 2, environment) for rank in range(2)]
+    assert found == [{"CUDA_VISIBLE_DEVICES": share} for share in shares]
+    assert gpus.share("cpu", 4, 0, 2, environment) == {}
+
+
+def test_local_workers_that_cannot_divide_the_gpus_end_the_head(launch, tmp_path):
+    (tmp_path / "as_gpu.py").write_text(textwrap.dedent(AS_GPU))
+    flags = "--local-workers", 2, "--cpu-devices", 3, "--preload", "as_gpu"
+    head = launch.pathways("serve", "--listen", "unix:s", *flags, PYTHONPATH=tmp_path)
+    assert "GPUs, of which it sees 3. Choose a number that divides" in head.fails().stderr
 
 
 def test_the_jobs_of_the_manifest_are_valid(launch):

@@ -131,6 +131,8 @@ def test_a_worker_keeps_its_arrays_and_programs_through_anothers_loss(launch):
         lost = double(jax.device_put(np.arange(3), first))
         kept = double(jax.device_put(lost, second))
         pinned = jax.device_put(kept, kept.sharding.with_memory_kind("pinned_host"))
+        large = np.arange(2**23, dtype=np.int32)
+        assert (jax.device_get(double(jax.device_put(large, second))) == large * 2).all()
         print(first.platform, jax.block_until_ready([kept, pinned])[0]); input()
         try: print(double(lost))
         except jax.errors.JaxRuntimeError as error: print(str(error)[:9])
