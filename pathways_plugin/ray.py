@@ -33,6 +33,7 @@ class Cluster:
     def __init__(self, group: Any, token: str) -> None:
         self.target, self.token = "", token
         self._group, self._actors = group, list[Any]()
+        self._is_in_use = False
 
     def use(self) -> None:
         """Points this process's JAX at it. Call it before JAX first uses a device."""
@@ -41,8 +42,14 @@ class Cluster:
         os.environ[config.TOKEN] = self.token
         jax.config.update("jax_platforms", "proxy")
         jax.config.update("jax_backend_target", self.target)
+        self._is_in_use = True
 
     def stop(self) -> None:
+        if self._is_in_use:
+            with contextlib.suppress(ImportError, AttributeError):  # A new JAX is only noisier.
+                from pathways_plugin.compat.patches import quiet
+
+                quiet.from_now_on()
         remove_placement_group(self._group)
 
     def __enter__(self) -> "Cluster":

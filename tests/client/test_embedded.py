@@ -113,13 +113,14 @@ def test_it_keeps_compiled_programs_where_plain_jax_would(launch, tmp_path):
 
 
 def test_a_killed_server_gives_an_error_and_leaves_no_files(launch):
-    program = launch.program(WAIT + "; print(jnp.add(1, 2))")
+    program = launch.program("jnp.sin(1.0); " + WAIT + "; print(jnp.add(1, 2))")
     program.read_line()
     server, folder = server_of(program)
     server.kill()
     wait_until(lambda: is_gone(server))
     program.resume()
-    assert "UNAVAILABLE" in program.fails().stderr
+    after_the_traceback = program.fails().stderr.partition("JaxRuntimeError: UNAVAILABLE")[2]
+    assert after_the_traceback and "Failed to destroy" not in after_the_traceback
     assert not folder.exists()
 
 

@@ -195,6 +195,7 @@ def test_the_training_example_has_plain_jaxs_losses(launch, where):
             ON_RAY, under=network.Lan(launch, 0).hub, JAX_PLATFORMS="", **RAY_SETTINGS
         )
     assert losses(ours) == pytest.approx(plain, rel=1e-3)
+    assert "IFRT proxy" not in ours.stderr
 
 
 RAY_SETTINGS = {

@@ -1,7 +1,8 @@
 """A healthy run prints nothing of jaxlib's.
 
 Upstream limit: the proxy client warns for each plaintext channel that it opens, even on a Unix
-socket, and prints a stack trace when it is destroyed.
+socket, and prints a stack trace when it is destroyed. Once its server is gone, it prints an error
+for each program that it lets go of.
 """
 
 import atexit
@@ -17,7 +18,7 @@ from jax._src.lib import utils
 
 from pathways_plugin.compat import proxy
 
-_INFO, _ERROR = 0, 2
+_INFO, _ERROR, _FATAL = 0, 2, 3
 
 
 @contextlib.contextmanager
@@ -31,6 +32,12 @@ def while_connecting() -> Iterator[None]:
         utils.absl_set_min_log_level(level)
 
 
+def from_now_on() -> None:
+    """For when the backend has no more work to do."""
+    if _log_level() != _INFO:
+        utils.absl_set_min_log_level(_FATAL)
+
+
 def _log_level() -> int:
     from_variable = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "")
     default = int(from_variable) if from_variable.isdecimal() else _INFO
@@ -40,6 +47,7 @@ def _log_level() -> int:
 def install_silent_exit() -> None:
     @atexit.register
     def keep_client_forever() -> None:
+        from_now_on()
         # The process's end closes the connection just as well.
         client: Any = xla_bridge._backends.get(proxy.NAME)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))
