@@ -130,3 +130,7 @@ def _host_and_port(rest: str, refuse: _Refuse, lowest_port: int) -> TcpAddress:
     if not lowest_port <= port <= 65535:
         raise refuse(f"but there is no port {port}")
     return TcpAddress((match[1] or match[2]).lower(), port)
+
+
+def listener_of(target: Address | TlsTarget) -> Address:
+    return target.address if isinstance(target, TlsTarget) else target

@@ -40,14 +40,14 @@ def write_run(folder: str, traces: Sequence[Trace]) -> None:
 
 
 def _merge(traces: Sequence[Trace]) -> dict[str, Any]:
-    starts = [trace.started_ns for trace in traces]
+    first = min(trace.started_ns for trace in traces)
     events, pids = [], dict[tuple[str, int], int]()
-    for trace, start in zip(traces, starts, strict=True):
+    for trace in traces:
         timeline = profiler.timeline(trace.xspace)
         for event in filter(None, timeline["traceEvents"]):
             event["pid"] = pids.setdefault((trace.name, event["pid"]), len(pids) + 1)
             if "ts" in event:
-                event["ts"] += (start - min(starts)) / 1000
+                event["ts"] += (trace.started_ns - first) / 1000
             elif event["name"] == "process_name":
                 event["args"]["name"] = f"{trace.name} {event['args']['name']}"
             events.append(event)

@@ -3,6 +3,8 @@
 import functools
 import sys
 
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
 
 @functools.cache
 def installed() -> dict[str, str]:
@@ -22,4 +24,4 @@ def summary() -> str:
 
 
 def with_python() -> str:
-    return f"{summary()}, Python {sys.version_info.major}.{sys.version_info.minor}"
+    return f"{summary()}, Python {PYTHON}"

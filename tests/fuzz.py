@@ -137,6 +137,7 @@ def fuzz_transport(randomness, host):
             messages.HostBufferName(session_id=peer.session.id, handle=1).SerializeToString(),
             messages.ReadFromDiskRequest(metadata=store).SerializeToString(),
             *(lanes.INLINE + b"abcd", lanes.PULL + bytes(16), lanes.RETURN, b"", bytes(5000)),
+            lanes.PIECE + b"abcd",
         ]
         # A trace is slow, and a kill would close the session from a thread of its own.
         methods = sorted(set(service.METHODS) - {extensions.PROFILE_METHOD, extensions.KILL_METHOD})

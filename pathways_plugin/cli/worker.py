@@ -19,7 +19,7 @@ def run(flags: argparse.Namespace) -> None:
     if isinstance(target, address.SshTarget):
         raise SetupError(f"--head is {target}, but a worker needs the head's own host and port.")
     rank = config.rank() if flags.rank is None else flags.rank
-    listener = target.address if isinstance(target, address.TlsTarget) else target
+    listener = address.listener_of(target)
     deadline = time.monotonic() + patience
     probe.wait_for_listener(listener, patience)
     head = routes.to_running_server(target, patience)

@@ -38,8 +38,7 @@ def to_target(target: address.Target) -> tuple[Any, Endpoint]:
     if isinstance(target, address.SshTarget):
         server = ssh.open_tunnel(target, proxy.configured_cpu_devices(), timeout)
     else:
-        listener = target.address if isinstance(target, address.TlsTarget) else target
-        probe.wait_for_listener(listener, timeout)
+        probe.wait_for_listener(address.listener_of(target), timeout)
         server = routes.to_running_server(target, timeout)
     try:
         if not (server.address.is_local or server.token or config.plaintext_allowed()):

@@ -10,15 +10,13 @@ from typing import Any
 
 import jax
 
-from pathways_plugin import config
+from pathways_plugin import config, versions
 from pathways_plugin.client import monitor, profiling, servers
 from pathways_plugin.client.connections import Connections
 from pathways_plugin.client.endpoint import Endpoint
 from pathways_plugin.compat import imports
 from pathways_plugin.log import logger
 from pathways_plugin.wire import extensions
-
-_PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 def switch_on(client: Any, server: Endpoint, is_embedded: bool) -> None:
@@ -84,7 +82,7 @@ def _hook_profiler(server: servers.Server) -> None:
 
 def _python_settings(server: servers.Server) -> str:
     settings = {
-        "python": _PYTHON_VERSION,
+        "python": versions.PYTHON,
         "x64": bool(jax.config.jax_enable_x64),
         "path": [os.path.abspath(entry) for entry in sys.path],
     }

@@ -1,13 +1,13 @@
 """From a target to an endpoint: its credentials, and a tunnel if it needs one."""
 
 from pathways_plugin import config, credentials
-from pathways_plugin.address import Address, TcpAddress, TlsTarget
+from pathways_plugin.address import Address, TcpAddress, TlsTarget, listener_of
 from pathways_plugin.client.endpoint import Endpoint
 from pathways_plugin.log import logger
 
 
 def to_running_server(target: Address | TlsTarget, timeout: float) -> Endpoint:
-    address = target.address if isinstance(target, TlsTarget) else target
+    address = listener_of(target)
     found = credentials.find(address) if isinstance(address, TcpAddress) else credentials.Found()
     token = credentials.token_from_environment() or found.token
     if isinstance(target, TlsTarget):

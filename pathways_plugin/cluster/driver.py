@@ -54,8 +54,7 @@ class ClusterDriver:
             if facts.has_callbacks and not nested:
                 until_it_ends.enter_context(sequencer.putting_off_parking())
             stamp = sequencer.clock
-            if error := sequencer.loss(ranks, min([a.stamp for a in arguments], default=stamp)):
-                raise error
+            sequencer.check(ranks, min([a.stamp for a in arguments], default=stamp))
             program.load(stamp)
             completes = with_completion or is_mark or facts.has_callbacks
             results = [
@@ -167,8 +166,7 @@ class ClusterDriver:
         if function:
             if ranks != function[0].ranks:
                 raise invalid("A colocated function's arrays have to be on its own workers.")
-            if error := sequencer.loss(ranks, stamp):
-                raise error
+            sequencer.check(ranks, stamp)
             function[0].load(stamp)
 
         def sends(call: int) -> Sends:
@@ -222,8 +220,7 @@ class ClusterDriver:
 
     def _check(self, inputs: list[tuple[Remote, Ranks]]) -> None:
         for value, ranks in inputs:
-            if error := self._sequencer.loss(ranks, value.stamp):
-                raise error
+            self._sequencer.check(ranks, value.stamp)
 
     def _then(self, answers: Answers, use: Callable[[dict[int, Any]], None], end: OnEnd) -> bool:
         """On another thread, as both may wait, and an answer comes on a worker's connection."""

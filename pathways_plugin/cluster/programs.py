@@ -78,8 +78,7 @@ class RemoteProgram(Remote):
                 return facts
 
     def _describe(self, method: str) -> Any:
-        if error := self.sequencer.loss(self.ranks, stamp := self.sequencer.clock):
-            raise error
+        self.sequencer.check(self.ranks, stamp := self.sequencer.clock)
         self.load(stamp)
         return self.ask(self.ranks[:1], "describe", method).result()[self.ranks[0]]
 

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pathways_plugin.cluster.layout import Ranks
 from pathways_plugin.errors import Code, StatusError, as_status
+from pathways_plugin.timers import call_later
 from pathways_plugin.wire import cluster
 from pathways_plugin.wire.cluster import Bytes, Message
 
@@ -81,12 +82,15 @@ class Sequencer:
                     return as_status(error)
         return None
 
+    def check(self, ranks: Ranks, stamp: int) -> None:
+        if error := self.loss(ranks, stamp):
+            raise error
+
     def ask(self, needs: Ranks, stamp: int, make: Callable[[int], Sends]) -> Answers:
         """`make` takes the call's id. All of `needs` answer, and one error fails the whole."""
         call_id, call = next(self.ids), _Call(set(needs))
         with self._lock:
-            if error := self.loss(needs, stamp):
-                raise error
+            self.check(needs, stamp)
             self._calls[call_id] = call
         self.send(Order(make(call_id), needs, stamp, call=call_id))
         return call.future
@@ -146,9 +150,7 @@ class Sequencer:
             if not self._calling_back:
                 self._park_now(hold)
                 return
-        timer = threading.Timer(cluster.PARKING_SECONDS, self._park_now, [hold])
-        timer.daemon = True
-        timer.start()
+        call_later(cluster.PARKING_SECONDS, lambda: self._park_now(hold))
 
     def _park_now(self, hold: Callable[[], None] | None) -> None:
         with self._regrouping:

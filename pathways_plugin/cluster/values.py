@@ -34,8 +34,7 @@ def when_ready(values: Sequence[Remote]) -> Answers:
     sequencer, session = values[0].sequencer, values[0].session
     stamp, groups = sequencer.clock, dict[Ranks, list[int]]()
     for value in values:
-        if error := sequencer.loss(value.ranks, value.stamp):
-            raise error
+        sequencer.check(value.ranks, value.stamp)
         groups.setdefault(value.ranks, []).append(value.id)
     if len(groups) > 1:
         by_rank: dict[Ranks, list[int]] = {}

@@ -2,17 +2,15 @@
 
 import ctypes
 import gc
-import threading
 
 from pathways_plugin.compat import devices
+from pathways_plugin.timers import call_later
 
 _DELAY_SECONDS = 0.2  # Lets an ended session's queued work fail first.
 
 
 def release_soon() -> None:
-    timer = threading.Timer(_DELAY_SECONDS, _release)
-    timer.daemon = True
-    timer.start()
+    call_later(_DELAY_SECONDS, _release)
 
 
 def _release() -> None:

@@ -11,6 +11,8 @@ from jax.experimental.colocated_python import colocated_python, colocated_python
 from oracle import assert_same, split
 from processes import AS_GPU
 
+from pathways_plugin import versions
+
 WHERE = """
 from jax.experimental import colocated_python as cp
 @cp.colocated_python
@@ -108,8 +110,6 @@ def test_it_never_falls_back_to_the_client(launch):
 
 
 def test_another_python_version_is_named(remote, monkeypatch):
-    from pathways_plugin.client import extras
-
-    monkeypatch.setattr(extras, "_PYTHON_VERSION", "3.99")
+    monkeypatch.setattr(versions, "PYTHON", "3.99")
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"Python 3\.99 cannot .* Python 3\.1\d"):
         colocated_python(lambda x: x)(jnp.ones(1))

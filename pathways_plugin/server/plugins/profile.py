@@ -6,12 +6,14 @@ import threading
 import numpy as np
 
 from pathways_plugin import storage, traces
-from pathways_plugin.errors import as_status, invalid
+from pathways_plugin.errors import invalid
+from pathways_plugin.runtime.driver import hand_over
 from pathways_plugin.runtime.tracer import TraceOptions
 from pathways_plugin.server.plugins import Outcome, Plugin
 from pathways_plugin.server.plugins.fields import read_seconds
 from pathways_plugin.server.session import Session
 from pathways_plugin.specs import STRING, ArraySpec
+from pathways_plugin.timers import call_later
 from pathways_plugin.wire.plugin_text import Fields
 
 _VALUE_KINDS = {"boolValue": bool, "int64Value": int, "stringValue": str}
@@ -43,15 +45,7 @@ class _Trace:
     def toggle(self, handles: list[int], stream: int) -> Outcome:
         session = self._session
         completion, end = session.stream.promise()
-
-        def work() -> None:
-            try:
-                self._stop() if self._folder else self._start()
-                end(None)
-            except Exception as error:
-                end(as_status(error))
-
-        self._in_order.submit(work)
+        hand_over(self._in_order, lambda: self._stop() if self._folder else self._start(), end)
         if not self._names_its_folder:
             return [], [completion]
         # The client expects the same outputs of every run.
@@ -71,9 +65,7 @@ class _Trace:
         self._folder = self._last = folder
         self._session.is_tracing = True
         if self._seconds:
-            self._timer = threading.Timer(self._seconds, self._end_capture)
-            self._timer.daemon = True
-            self._timer.start()
+            self._timer = call_later(self._seconds, self._end_capture)
 
     def _end_capture(self) -> None:
         with self._lock:

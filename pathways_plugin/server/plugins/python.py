@@ -1,10 +1,10 @@
 """`jax.experimental.colocated_python`, whose programs are pickled functions."""
 
 import json
-import sys
 from collections.abc import Callable
 from typing import Any
 
+from pathways_plugin import versions
 from pathways_plugin.errors import Code, StatusError, invalid
 from pathways_plugin.runtime.functions import FunctionSource
 from pathways_plugin.server.plugins import Outcome, Plugin, check_arguments
@@ -67,7 +67,7 @@ def _checked_settings(text: str) -> Any:
         settings = Fields("settings", json.loads(text or "{}"))
     except ValueError as error:
         raise invalid(f"The colocated function's settings are not JSON: {error}") from None
-    ours = f"{sys.version_info.major}.{sys.version_info.minor}"
+    ours = versions.PYTHON
     if (theirs := settings.get("python", str, ours)) != ours:
         raise StatusError(
             Code.FAILED_PRECONDITION,

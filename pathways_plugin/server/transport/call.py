@@ -1,12 +1,12 @@
 """One gRPC call, as its handler sees it."""
 
 import base64
-import threading
 import urllib.parse
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from pathways_plugin.errors import StatusError, invalid
+from pathways_plugin.timers import call_later
 from pathways_plugin.wire import framing
 
 if TYPE_CHECKING:
@@ -97,7 +97,5 @@ class Call:
             if self.handler:
                 self.connection.shut_down()
 
-        for delay, step in ((0, lambda: self.finish(error)), (_ABORT_SECONDS, drop)):
-            timer = threading.Timer(delay, step)
-            timer.daemon = True
-            timer.start()
+        call_later(0, lambda: self.finish(error))
+        call_later(_ABORT_SECONDS, drop)
