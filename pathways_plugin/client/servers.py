@@ -16,7 +16,7 @@ class Server:
         self.session_id: int = getattr(client, extensions.SESSION_ATTRIBUTE)
         self.has_our_jaxlib = getattr(client, extensions.JAXLIB_ATTRIBUTE) == jax.lib.__version__
         self.lanes = Lanes(
-            endpoint, self.session_id, bool(getattr(client, extensions.RELAY_ATTRIBUTE))
+            endpoint, self.session_id, bool(getattr(client, extensions.RELAY_ATTRIBUTE, 0))
         )
         self._callbacks: Any = None
         self._lock = threading.Lock()

@@ -12,7 +12,7 @@ from pathways_plugin.cluster.programs import RemoteFunction, RemoteProgram
 from pathways_plugin.cluster.sequencer import Answers, Order, Sends
 from pathways_plugin.cluster.staging import StagedBytes, Staging
 from pathways_plugin.cluster.values import Remote
-from pathways_plugin.errors import Code, StatusError, invalid
+from pathways_plugin.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.runtime.driver import hand_over
 from pathways_plugin.runtime.functions import FunctionSource
 from pathways_plugin.runtime.interface import OnEnd
@@ -83,10 +83,14 @@ class ClusterDriver:
         return results if with_completion else results[:count]
 
     def put(self, spec: ArraySpec, parts: Sequence[HostArray | StagedBytes]) -> Remote:
+        staged = [part for part in parts if isinstance(part, StagedBytes)]
+        for part in staged:
+            if part.failure:
+                raise as_status(part.failure)
         sent = [part.id if isinstance(part, StagedBytes) else part for part in parts]
         result = self._make(
             spec,
-            [(part, part.ranks) for part in parts if isinstance(part, StagedBytes)],
+            [(part, part.ranks) for part in staged],
             lambda id: [
                 ((rank,), ("put", self._session, id, own, [sent[i] for i in places]))
                 for rank, own, places in self._layout.parts(spec)

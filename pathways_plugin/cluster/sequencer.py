@@ -84,7 +84,7 @@ class Sequencer:
 
     def check(self, ranks: Ranks, stamp: int) -> None:
         if error := self.loss(ranks, stamp):
-            raise error
+            raise as_status(error)  # One that this frame named would keep its callers' alive.
 
     def ask(self, needs: Ranks, stamp: int, make: Callable[[int], Sends]) -> Answers:
         """`make` takes the call's id. All of `needs` answer, and one error fails the whole."""

@@ -1,7 +1,6 @@
 """Large transfers, which wait on the workers and pass through the head piece by piece."""
 
 import collections
-import concurrent.futures
 import pickle
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING
 from pathways_plugin.cluster.layout import Ranks
 from pathways_plugin.cluster.sequencer import Answers, Order
 from pathways_plugin.cluster.values import Remote
-from pathways_plugin.errors import StatusError
+from pathways_plugin.errors import StatusError, as_status
 from pathways_plugin.runtime.driver import hand_over
 from pathways_plugin.runtime.interface import OnEnd
 from pathways_plugin.specs import ArraySpec
@@ -25,17 +24,24 @@ class StagedBytes(Remote):
     def __init__(self, cluster: "Cluster", session: int, ranks: Ranks, size: int) -> None:
         super().__init__(cluster.sequencer, session, ranks, cluster.sequencer.clock)
         self._size, self._helpers = size, cluster.helpers
+        # A worker that was down for one piece may be up again for the last.
+        self.failure: StatusError | None = None
 
     def __len__(self) -> int:
         return self._size
 
     def write(self, offset: int, data: memoryview, then: Callable[[], None]) -> None:
+        def end(failure: BaseException | None) -> None:
+            if failure:
+                self.failure = as_status(failure)
+            self._helpers.submit(then)
+
         try:
             written = self.ask(self.ranks, "write_staged", offset, pickle.PickleBuffer(data))
-        except StatusError:  # The array that is made of this fails in the same way.
-            written = concurrent.futures.Future()
-            written.set_result({})
-        written.add_done_callback(lambda _: self._helpers.submit(then))
+        except StatusError as error:
+            end(error)
+        else:
+            written.add_done_callback(lambda done: end(done.exception()))
 
     def pieces(self) -> Iterator[memoryview]:
         (rank,), asked = self.ranks, collections.deque[Answers]()

@@ -12,7 +12,7 @@ from jax._src import core
 from jax._src.array import ArrayImpl
 from jax.experimental.colocated_python import func_backend, obj_backend, serialization
 
-from pathways_plugin.errors import invalid
+from pathways_plugin.errors import StatusError, as_status, invalid
 
 
 class _Objects(obj_backend._ObjectStore):  # type: ignore[misc]
@@ -25,7 +25,11 @@ class _Objects(obj_backend._ObjectStore):  # type: ignore[misc]
             self._before_making(uid)
             return initializer()
 
-        return super().get_or_create(uid, make)
+        try:
+            return super().get_or_create(uid, make)
+        except StatusError as error:
+            error.__traceback__ = None  # JAX keeps it, and it would keep every call's arguments.
+            raise as_status(error) from None
 
 
 class Stores:

@@ -66,14 +66,14 @@ class Gang:
             except Exception as failure:
                 error = as_status(failure)
             if error := self._vote_to_start(error):
-                raise error
+                raise as_status(error)
             try:
                 outputs = self._run(run, may_fail_late)
             except StatusError as failure:
                 error = failure
             # After a failed callback the others have computed with filler, and must not keep that.
             if error := self._vote("end", error) if may_fail_late else error:
-                raise error
+                raise as_status(error)
             return outputs
         finally:
             self._leave()

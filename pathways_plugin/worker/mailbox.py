@@ -38,7 +38,7 @@ class Mailbox:
         with self.changed:
             while key not in self.mail:
                 if error := self.loss(needs):
-                    raise error
+                    raise as_status(error)
                 self.changed.wait()
             return self.mail.pop(key)
 

@@ -69,13 +69,15 @@ def test_colocated_objects_never_start_afresh_unnoticed(launch):
             def add(self, x): self.count += 1; return x + self.count
             def peek(self, x): return x + self.count
         zero = lambda index: jax.device_put(0, jax.devices()[index])
-        old, unused = [Counter(), Counter()], Counter()
+        import random; random.seed(0)
+        old = [Counter(), Counter()]
         print([int(old[i].add(zero(i))) for i in (0, 0, 1, 1)]); input()
         for i in (0, 1):
             for method in (old[i].add, old[i].peek):
                 try: print(int(method(zero(i))))
                 except jax.errors.JaxRuntimeError as error: print(str(error).splitlines()[0])
-        print(int(unused.add(zero(0))), int(Counter().add(zero(1))))
+        jax.clear_caches(); random.seed(0)
+        print(int(Counter().add(zero(0))))
         """,
         target=head.target,
     )
@@ -88,7 +90,7 @@ def test_colocated_objects_never_start_afresh_unnoticed(launch):
     assert [error.partition(" went")[0] for error in errors] == [
         f"DATA_LOSS: This colocated object's state on worker {rank}" for rank in (0, 0, 1, 1)
     ]
-    assert fresh == "1 1"
+    assert fresh == "1"
 
 
 @pytest.mark.slow

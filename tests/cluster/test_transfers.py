@@ -125,6 +125,33 @@ def test_a_loss_half_way_fails_only_the_transfers_of_its_slice(launch):
 
 
 @pytest.mark.slow
+def test_an_upload_that_begins_before_its_slice_is_back_is_lost(launch):
+    head = launch.head("--workers", 2, "--slices", 2, "--worker-timeout", 60)
+    workers = [launch.worker(head, "--rank", rank) for rank in range(2)]
+    client = launch.program(
+        HALF_WAY
+        + """
+        print(); input()
+        half_way("send", lambda: (print("half way"), input()))
+        print(error_of(jax.device_put(values, d[0]).block_until_ready)[:18])
+        """,
+        target=head.target,
+    )
+    client.read_line()
+    os.kill(workers[0].pid, signal.SIGKILL)
+    wait_until(lambda: head.states() == ["absent", "ready"], 60)
+    os.kill(workers[1].pid, signal.SIGSTOP)  # So that the head holds back what is sent next.
+    launch.worker(head, "--rank", 0)
+    wait_until(lambda: head.states() == ["waiting", "regrouping"])
+    client.resume()
+    assert client.read_line() == "half way"
+    os.kill(workers[1].pid, signal.SIGCONT)
+    wait_until(lambda: head.states() == ["ready"] * 2, 60)
+    client.resume()
+    assert client.succeeds().stdout == "DATA_LOSS: Slice 0\n"
+
+
+@pytest.mark.slow
 def test_a_loss_half_way_through_jaxlibs_download_spares_the_session(launch):
     kill_at_the_tenth_piece = """
         import itertools, os
