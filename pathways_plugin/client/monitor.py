@@ -3,9 +3,11 @@
 jaxlib's client has no keepalive and no deadlines, so by itself it would wait for ever.
 """
 
+import atexit
 import contextlib
 import json
 import os
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 
@@ -19,6 +21,8 @@ from pathways_plugin.wire import extensions
 
 _TICK_SECONDS = 1.0
 _FIRST_REPORT_SECONDS, _REPORT_EVERY_SECONDS = 3.0, 5.0
+_LAST_WORD_SECONDS = 2.0
+_SESSION_IS_OVER = (Code.UNAVAILABLE.name, Code.UNAUTHENTICATED.name)
 _VERBS = {"compile": "compiling", "upload": "uploading", "download": "downloading"}
 
 
@@ -27,7 +31,15 @@ def start(server: Server, sockets: Connections, is_embedded: bool) -> None:
     if on_terminal or not is_embedded:  # An embedded server cannot go without closing its socket.
         patience = float("inf") if is_embedded else config.link_timeout()
         monitor = _Monitor(server, sockets, patience, on_terminal)
-        threading.Thread(target=monitor.run, name="pathways-monitor", daemon=True).start()
+        thread = threading.Thread(target=monitor.run, name="pathways-monitor", daemon=True)
+        thread.start()
+        atexit.register(_wait_for_the_reason, thread)
+
+
+def _wait_for_the_reason(monitor: threading.Thread) -> None:
+    """A program that dies of its session's end can be gone before the monitor has said why."""
+    if str(getattr(sys, "last_value", "")).startswith(_SESSION_IS_OVER):
+        monitor.join(_LAST_WORD_SECONDS)
 
 
 class _Monitor:
