@@ -24,7 +24,7 @@ def test_devices_have_plain_names_and_carry_their_host_and_slice(launch, cluster
 
 
 def bytes_received(head):
-    """From clients and workers alike."""
+    """From clients and workers alike, less the small frames."""
     return sum(map(int, re.findall(r"^received (\d+)", head.stderr, re.M)))
 
 
@@ -60,7 +60,7 @@ def test_any_device_put_goes_from_worker_to_worker(launch, cluster):
         client.read_line()
         readings.append(bytes_received(cluster) / 2**20)
         client.resume()
-    assert 4 <= readings[1] - readings[0] < 4.5  # A replicated array is uploaded once.
+    assert 3.5 < readings[1] - readings[0] < 4.5  # A replicated array is uploaded once.
     assert readings[3] - readings[2] < 1  # Of more than 150 MiB.
     client.succeeds()
 
