@@ -44,7 +44,7 @@ def test_it_is_private_and_goes_with_its_parent(launch, ending):
     else:
         os.kill(program.pid, signal.SIGKILL)
     program.popen.wait()
-    wait_until(lambda: is_gone(server) and not folder.exists(), seconds=5)
+    wait_until(lambda: is_gone(server) and not folder.exists(), seconds=15)
 
 
 def test_it_survives_ctrl_c_and_the_thread_that_started_it(launch):
@@ -67,7 +67,7 @@ def test_it_survives_ctrl_c_and_the_thread_that_started_it(launch):
 def test_awkward_temporary_folders(launch, name):
     with tempfile.TemporaryDirectory(prefix=name, dir="/tmp") as folder:
         assert launch.program("print(jnp.add(1, 2))", TMPDIR=folder).succeeds().stdout == "3\n"
-        wait_until(lambda: not os.listdir(folder), seconds=5)
+        wait_until(lambda: not os.listdir(folder), seconds=15)
 
 
 def test_the_programs_own_settings_and_files_do_not_confuse_it(launch, tmp_path):

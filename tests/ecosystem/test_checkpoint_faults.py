@@ -157,7 +157,8 @@ def test_a_missing_permission_finalises_nothing(launch, tmp_path):
         signal.signal(signal.SIGUSR1, lambda *_: os.umask(0o222))
     """
     server = launch.server(setup=loses_its_rights)
-    code = f"save('run', 1); os.kill({server.pid}, {int(signal.SIGUSR1)}); time.sleep(0.2)\n"
+    code = f"save('run', 1); os.kill({server.pid}, {int(signal.SIGUSR1)})\n"
+    code += f"while 'Umask:\\t0222' not in open('/proc/{server.pid}/status').read(): pass\n"
     code += "attempt(lambda: save('run', 2)); newest('run')"
     program = launch.program(SAVES + code, target=server.target, **ON)
     error, steps = program.succeeds().stdout.splitlines()

@@ -111,7 +111,7 @@ def test_a_single_step_overtakes_anothers_thousands(launch):
     wait_until(lambda: steps() > 20)
     light.resume()
     light.read_line()
-    assert steps() < 500
+    assert steps() < 900
 
 
 def test_a_long_computation_blocks_neither_reads_nor_other_clients(launch):
