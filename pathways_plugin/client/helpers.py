@@ -86,8 +86,15 @@ class Helper:
     def _clean_up_if_dead(self) -> None:
         """A live helper removes its folder itself, after JAX's own exit handlers have used it."""
         with contextlib.suppress(ChildProcessError):  # In a fork, it is not our child.
-            if not self._has_ended and os.waitpid(self.pid, os.WNOHANG)[0]:
+            if not self._has_ended and (os.waitpid(self.pid, os.WNOHANG)[0] or _is_dead(self.pid)):
                 shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _is_dead(pid: int) -> bool:
+    """`waitpid` says so only once the last of its threads has gone."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
+        return status.read().rpartition(b") ")[2].startswith(b"Z")
+    return False
 
 
 def prefix(pid: int) -> str:
