@@ -17,6 +17,8 @@ Executable = Any
 Callbacks = Sequence[Callable[..., Any]]
 
 _ALIASES = re.compile(r"\{[\d, ]*\}: \((\d+), \{([\d, ]*)\}, m[a-z]+-alias\)")
+_DONORS = re.compile(r"buffer_donor=\{ (.*?\)) \}")
+_DONOR = re.compile(r"\((\d+), \{([\d, ]*)\}\)")
 _COLLECTIVE = re.compile(r" (all-[a-z-]+|collective-[a-z-]+|reduce-scatter|ragged-all-to-all)\(")
 _MEMORY_STATS = (
     *(
@@ -71,7 +73,6 @@ class Compiled:
         text = module.to_string()
         shapes = xla_client.XlaComputation(module.as_serialized_hlo_module_proto()).program_shape()
         parameters = [leaf for shape in shapes.parameter_shapes() for leaf in _leaves(shape)]
-        aliases = _ALIASES.findall(text.partition("\n")[0])
         output_shardings = _shardings(executable.get_output_shardings())
 
         self.text_bytes = len(text)
@@ -87,8 +88,7 @@ class Compiled:
                 for p in parameters
             ),
             outputs=_outputs(executable, _leaves(shapes.result_shape()), output_shardings, devices),
-            # Of the donated arguments, XLA consumes only those that it found an output for.
-            donated=tuple(sorted({int(in_tuple or number) for number, in_tuple in aliases})),
+            donated=_consumed(text.partition("\n")[0]),
             parameter_shardings=_serialized(_shardings(executable.get_parameter_shardings())),
             output_shardings=_serialized(output_shardings),
             parameter_layouts=_layouts(executable.get_parameter_layouts),
@@ -97,6 +97,14 @@ class Compiled:
             code_bytes=max(executable.size_of_generated_code_in_bytes(), 0),
             fingerprint=executable.fingerprint,
         )
+
+
+def _consumed(header: str) -> tuple[int, ...]:
+    """Before jaxlib 0.12.2, a donated argument that XLA found no output for stays alive."""
+    found = _ALIASES.findall(header)
+    if jaxlib_version >= (0, 12, 2):
+        found += _DONOR.findall("".join(_DONORS.findall(header)))
+    return tuple(sorted({int(in_tuple or number) for number, in_tuple in found}))
 
 
 def _leaves(shape: Any) -> list[Any]:

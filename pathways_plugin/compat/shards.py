@@ -92,7 +92,7 @@ class Shards:
     def custom_layout(self, value: Value) -> Any:
         """None for the default. XLA does not check an argument's, so a copy must keep it."""
         shard = self.split(value)[0]
-        if shard.dtype.kind in "OT" or not shard.size or not shard.ndim:
+        if shard.dtype.hasobject or not shard.size or not shard.ndim:
             return None
         (device,) = shard.devices()
         default = device.client.get_default_layout(shard.dtype, shard.shape, device)

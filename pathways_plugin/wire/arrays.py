@@ -20,7 +20,7 @@ DTYPE_NAMES = {
     21: "int4", 22: "uint4", 23: "float8_e4m3b11fnuz", 24: "float8_e5m2fnuz",
     25: "float8_e4m3fnuz", 26: "int2", 27: "uint2", 28: "float8_e4m3", 29: "float8_e3m4",
     30: "float4_e2m1fn", 31: "float8_e8m0fnu", 32: "int1", 33: "uint1",
-    34: "float6_e2m3fn", 35: "float6_e3m2fn", 99: "string",
+    34: "float6_e2m3fn", 35: "float6_e3m2fn", 36: "float8_e5m3fnu", 99: "string",
 }  # fmt: skip
 
 _XLA_ABBREVIATIONS = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "s"),

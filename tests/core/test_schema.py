@@ -134,7 +134,7 @@ def test_every_dtype_is_known_by_jaxlibs_number():
 
     (kinds,) = jaxlib_messages()[".xla.ifrt.DTypeProto"].enum_type
     for kind in kinds.value:
-        if kind.name not in ("KIND_UNSPECIFIED", "KIND_OPAQUE"):
+        if kind.name not in ("KIND_UNSPECIFIED", "KIND_OPAQUE", "KIND_BYTES"):
             assert kind.name == f"KIND_{abbreviated(arrays.DTYPE_NAMES[kind.number])}"
 
 

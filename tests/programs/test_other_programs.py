@@ -58,8 +58,11 @@ LIBRARIES = {
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_library(launch, library):
     plain = launch.program(LIBRARIES[library], JAX_PLATFORMS="cpu")
-    ours = launch.program(LIBRARIES[library]).succeeds()
-    assert ours.stdout == plain.succeeds().stdout != ""
+    ours = launch.program(LIBRARIES[library])
+    if plain.wait() and (error := re.search("ImportError: .* from 'jax.*'", plain.stderr)):
+        pytest.skip(f"{library} does not support this JAX: {error[0]}")
+    assert plain.popen.returncode == 0, plain.stderr
+    assert ours.succeeds().stdout == plain.stdout != ""
     assert "pathways: using" in ours.stderr
 
 

@@ -16,7 +16,9 @@ from oracle import assert_same, describe, split
 from pathways_plugin.wire.arrays import DTYPE_NAMES
 
 DTYPES = [
-    name for name in DTYPE_NAMES.values() if not re.match("token|string|float6|u?int1$", name)
+    name
+    for name in DTYPE_NAMES.values()
+    if hasattr(jnp, name) and not re.match("float6|u?int1$", name)
 ]
 
 
@@ -196,6 +198,15 @@ def test_strings(remote):
     words = np.array([["né", ""], ["a\0b", "z" * 5000]], np.dtypes.StringDType())
     on_two = jax.device_put(words, split(remote[:2], "x"))
     np.testing.assert_array_equal(jax.device_put(on_two, split(remote[2:], "x")), words)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="It has no such dtype.")
+def test_raw_bytes_are_refused(remote):
+    from jax.extend.dtypes import bytes_dtype
+
+    for _ in range(40):  # By then, other small uploads would take a lane.
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"UNIMPLEMENTED.*Bytes"):
+            jax.device_put(np.array([b"\xff"], bytes_dtype), remote[0])
 
 
 @pytest.mark.parametrize("donate", [False, True])

@@ -119,12 +119,12 @@ def test_layouts(remote, local):
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
-def test_a_donated_argument_that_xla_cannot_use_stays_alive(remote, local):
+def test_donated_arguments_that_xla_cannot_use_end_as_in_plain_jax(remote, local):
     def program(devices):
         x, y = jax.device_put((MATRIX, MATRIX[:, 0]), split(devices, "x"))
-        x, y = x + 1, y + 1
-        result = jax.jit(lambda x, y: x + y, donate_argnums=(0, 1))(x, y)
-        return result, x.is_deleted(), y.is_deleted()
+        arguments = y + 1, x + 1, y + 2, y + 3
+        result = jax.jit(lambda *terms: sum(terms), donate_argnums=(0, 1, 3))(*arguments)
+        return result, [argument.is_deleted() for argument in arguments]
 
     assert_same(program, remote, local)
 

@@ -16,7 +16,7 @@ def install(key: str, is_ours: Callable[[Any], Any]) -> None:
     @util.cache(trace_context_in_key=False)
     def program(shape: Any, dtype: Any, source: Any, target: Any) -> PluginExecutable | None:
         client = client_of(source)
-        if not is_ours(client) or client_of(target) is not client or dtype.kind in "OT":
+        if not is_ours(client) or client_of(target) is not client or dtype.hasobject:
             return None
         if source.shard_shape(shape) == target.shard_shape(shape):  # JAX copies whole shards.
             return None

@@ -56,7 +56,7 @@ def _suits_us(array: Any, client: Any) -> bool:
     return bool(
         array.is_fully_replicated
         and _PREFETCHED not in array.__dict__
-        and array.dtype.kind not in "OT"
+        and not array.dtype.hasobject
         and array.nbytes
         and not (guarded and client.platform != "cpu")
     )

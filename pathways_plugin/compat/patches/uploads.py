@@ -100,7 +100,7 @@ def install(lanes_of: Callable[[Any], Any]) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if len(xs) == len(devices) > 0 and tuple(devices) == sharding._device_assignment:
+        if len(xs) == len(devices) > 0 and tuple(devices) == tuple(sharding._device_assignment):
             result = on_lane(aval, sharding, committed, xs, whole=False)
             if result is not None:
                 return result
@@ -128,7 +128,7 @@ def _is_plain(value: Any, aval: Any) -> bool:
         isinstance(value, np.ndarray)
         and value.nbytes
         and value.dtype == aval.dtype
-        and value.dtype.kind not in "OT"
+        and not value.dtype.hasobject
     )
 
 
