@@ -59,13 +59,15 @@ class Driver:
 
     def begin(self, workload, arguments, count):
         self._process.send_signal(signal.SIGCONT)
-        print(json.dumps([workload, arguments, count]), file=self._process.stdin, flush=True)
+        with contextlib.suppress(BrokenPipeError):  # `result` says so.
+            print(json.dumps([workload, arguments, count]), file=self._process.stdin, flush=True)
 
     def result(self):
-        seconds = float(self._process.stdout.readline())
+        if not (line := self._process.stdout.readline()):
+            sys.exit(f"The contender {self.name!r} ended with status {self._process.wait()}.")
         if not self.name.startswith(("ray", "multi")):  # Their peers would take them for dead.
             self._process.send_signal(signal.SIGSTOP)
-        return seconds
+        return float(line)
 
     def close(self):
         self._process.send_signal(signal.SIGCONT)
