@@ -25,7 +25,7 @@ _GRACE_SECONDS = 0.002
 # A CPU can run others' programs beside a long one, and an accelerator cannot.
 CPU_PATIENCE_SECONDS = 1.0
 _IN_FLIGHT = 2  # One that runs, and one behind it.
-# After a turn of this many programs, the last is short enough for the next turn to begin behind it.
+# Programs are short while this many fit in a quantum. The next turn may begin behind short ones.
 _MANY_LAUNCHES = 12
 
 Devices = frozenset[int]
@@ -45,7 +45,8 @@ class Seat:
 
     def __init__(self, turns: Turns, weight: float) -> None:
         self._turns, self._weight = turns, weight
-        self._debt, self._ticket, self._launches = 0.0, 0, 0
+        self._debt, self._ticket = 0.0, 0
+        self._launch_times: collections.deque[float] = collections.deque(maxlen=_MANY_LAUNCHES)
         self._holds: Devices = frozenset()
         self._wants: Devices = frozenset()
         self._in_flight: dict[Devices, collections.deque[Any]] = {}
@@ -72,7 +73,7 @@ class Seat:
             if oldest is not None:
                 _wait_for(oldest)
             self._take(devices)
-            self._launches += 1
+            self._launch_times.append(time.monotonic())
             values = start()
             with changed:
                 self._in_flight.setdefault(devices, earlier).append(values[-1])
@@ -87,6 +88,9 @@ class Seat:
         with self._turns.changed:
             self._turns.seats.discard(self)
             self._in_flight.clear()
+            for seat in self._turns.seats:
+                if not seat._rivals(seat._holds):  # It keeps nobody waiting any more.
+                    seat._contended_since = None
             self._turns.changed.notify_all()
 
     def _take(self, devices: Devices) -> None:
@@ -100,10 +104,10 @@ class Seat:
                         return
                 else:
                     return
-            must_finish = self._holds and self._launches < _MANY_LAUNCHES
-            unfinished = self._take_in_flight() if must_finish else []
-            if self._holds and not must_finish:  # That last program is paid for in advance.
-                self._debt += (now - self._began) / self._launches / self._weight
+            step = self._short_step(now)
+            unfinished = self._take_in_flight() if self._holds and step is None else []
+            if self._holds and step is not None:  # That last program is paid for in advance.
+                self._debt += step / self._weight
         for completion in unfinished:
             _wait_for(completion)
         with changed:
@@ -115,6 +119,13 @@ class Seat:
             finally:
                 self._wants = frozenset()
             self._begin_turn(devices)
+
+    def _short_step(self, now: float) -> float | None:
+        """The seconds that each of this turn's latest programs took, if they were short."""
+        times = self._launch_times
+        if len(times) == _MANY_LAUNCHES and now - times[0] < QUANTUM_SECONDS:
+            return (now - times[0]) / _MANY_LAUNCHES
+        return None
 
     def _seconds_to_wait(self) -> float | None:
         """None if it is our turn. Ends the turns of holders that are not using theirs."""
@@ -162,7 +173,8 @@ class Seat:
         rivals = self._rivals(devices)
         for rival in rivals:
             rival._debt = max(rival._debt - self._debt, 0)
-        self._holds, self._debt, self._launches = devices, 0.0, 0
+        self._holds, self._debt = devices, 0.0
+        self._launch_times.clear()
         self._began = self._active = time.monotonic()
         self._contended_since = self._began if rivals else None
         self._turns.changed.notify_all()  # Another is first in line now.

@@ -75,3 +75,38 @@ def test_a_program_that_outlasts_the_patience_loses_its_turn():
     launch(Seat(table, 1), FIRST)
     assert not holder._holds
     finished.set()
+
+
+@pytest.mark.parametrize("a_waiter_left", [False, True])
+def test_an_idle_hour_is_not_charged_as_work(clock, pool, a_waiter_left):
+    table = Turns(math.inf)
+    notebook, rival = Seat(table, 1), Seat(table, 1)
+    launch(notebook, FIRST)
+    if a_waiter_left:
+        waiting = pool.submit(launch, leaver := Seat(table, 1), FIRST)
+        wait_until(lambda: leaver._wants)
+        leaver.leave()
+        assert isinstance(waiting.exception(), StatusError)
+    clock.now += 3600
+    for _ in range(20):
+        clock.now += 0.001
+        launch(notebook, FIRST)
+    launched = []
+
+    def keep_busy():
+        while len(launched) < 100:
+            launch(rival, FIRST)
+            wait_until(lambda: notebook._wants or notebook not in table.seats)
+            clock.now += 0.05
+            launched.append(clock.now)
+        rival.leave()
+
+    with table.changed:  # As if in the middle of its next launch.
+        notebook._is_launching = True
+    busy = pool.submit(keep_busy)
+    wait_until(lambda: rival._wants)
+    launch(notebook, FIRST)
+    steps_waited_for = len(launched)
+    notebook.leave()
+    busy.result()
+    assert 1 <= steps_waited_for <= 3
