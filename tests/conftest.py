@@ -3,10 +3,11 @@ import signal
 
 import hypothesis
 import jax
+import processes
 import pytest
-from processes import Launcher
 
 DEVICES = 4
+SLOW_TEST_SECONDS = 300  # CI runs three at once, and each is several processes.
 
 # A shell ignores Ctrl-C for a background job, and the programs that we start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -35,9 +36,16 @@ def private_state(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def patience(request, monkeypatch):
+    """A wait for a process may use most of its test's limit. Ending first, it says more."""
+    if limit := request.node.get_closest_marker("timeout"):
+        monkeypatch.setattr(processes, "PATIENCE_SECONDS", 0.75 * limit.args[0])
+
+
 @pytest.fixture
 def launch(tmp_path):
-    with contextlib.closing(Launcher(tmp_path)) as launcher:
+    with contextlib.closing(processes.Launcher(tmp_path)) as launcher:
         yield launcher
 
 
@@ -47,7 +55,7 @@ def server(tmp_path_factory, pytestconfig):
     shape = ["--cpu-devices", DEVICES]
     if pytestconfig.getoption("cluster"):
         shape = ["--cpu-devices", DEVICES // 2, "--local-workers", 2]
-    with contextlib.closing(Launcher(tmp_path_factory.mktemp("server"))) as launcher:
+    with contextlib.closing(processes.Launcher(tmp_path_factory.mktemp("server"))) as launcher:
         yield launcher.server("--platform", "cpu", *shape, "--allow-python")
 
 
@@ -73,5 +81,8 @@ def local(remote):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(SLOW_TEST_SECONDS))
     if config.getoption("cluster"):
         items[:] = [item for item in items if "server" in item.fixturenames]

@@ -172,7 +172,6 @@ def losses(process):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
 @pytest.mark.parametrize("where", ["namespaces", "four workers", "ray"])
 def test_the_training_example_has_plain_jaxs_losses(launch, where):
     plain = losses(launch.script(TRAIN, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=4))

@@ -92,7 +92,6 @@ def test_an_upload_that_is_refused_or_interrupted_leaves_the_session_sound(launc
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
 def test_a_loss_half_way_fails_only_the_transfers_of_its_slice(launch):
     head = launch.server("--local-workers", 2, "--slices", 2)
     client = launch.program(

@@ -9,7 +9,7 @@ import pytest
 from network import BOX
 from processes import REPOSITORY, ask, is_gone, wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+pytestmark = pytest.mark.slow
 
 TRAIN = REPOSITORY / "examples/train.py"
 

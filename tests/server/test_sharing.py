@@ -64,7 +64,6 @@ def test_eight_clients_get_right_answers_while_two_more_are_killed(launch):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
 def test_32_clients_at_once_get_right_answers(launch):
     server = launch.server("--cpu-devices", 4)
     worker = """
