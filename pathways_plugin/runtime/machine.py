@@ -48,7 +48,9 @@ class Machine:
         self._devices = cluster_devices or [*backend.local_devices(), *cpus]
         self._identity = devices.compiler_identity(backend)
         self._one_at_a_time = devices.launches_can_starve(backend)
-        self.turns = Turns(CPU_PATIENCE_SECONDS) if backend.platform == "cpu" else Turns()
+        self.turns = Turns()
+        if backend.platform == "cpu":
+            self.turns = Turns(CPU_PATIENCE_SECONDS, room=os.cpu_count() or 1)
         self.shards = Shards(self._devices)
         self._launch_locks = {
             i: threading.Lock() for i in self.shards.own(range(len(self._devices)))

@@ -1,10 +1,11 @@
 """Weighted turns on the devices, for sessions that share them.
 
 Invariants:
-  * A device has at most one holder, and a seat that waits holds none.
+  * A seat that waits holds no device. A device has one holder, or as many as it has room for if
+    the pace of each is known.
   * A holder has few programs in flight, so that its turn can end soon after somebody asks.
-  * A seat's debt is the time for which it has kept others waiting, over its weight, less that of
-    the least indebted of its rivals. The least indebted goes next, so idling earns no credit.
+  * A seat's debt is the time that it has used while it had rivals, over its weight, less that of
+    the least indebted of them. The least indebted goes next, so idling earns no credit.
 """
 
 import collections
@@ -17,6 +18,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pathways_plugin.errors import Code, StatusError
+from pathways_plugin.runtime.pace import Pace
 
 # A change of holder leaves the devices idle for a moment, so a turn lasts at least this long.
 QUANTUM_SECONDS = 0.1
@@ -27,17 +29,46 @@ CPU_PATIENCE_SECONDS = 1.0
 _IN_FLIGHT = 2  # One that runs, and one behind it.
 # Programs are short while this many fit in a quantum. The next turn may begin behind short ones.
 _MANY_LAUNCHES = 12
+# A holder that runs beside others stops when it has had this much more than its share.
+_MOST_LEAD_SECONDS = 0.05
+# Programs change, so each seat has a turn to itself again after this many quanta for every seat.
+_QUANTA_BETWEEN_TIMINGS = 10
 
 Devices = frozenset[int]
 
 
 class Turns:
-    def __init__(self, patience: float = math.inf) -> None:
-        """A holder loses its turn when one program takes longer than `patience`."""
-        self.patience = patience
+    def __init__(self, patience: float = math.inf, room: int = 1) -> None:
+        """A holder loses its turn when one program takes longer than `patience`. A device can run
+        `room` programs side by side."""
+        self.patience, self.room = patience, room
         self.changed = threading.Condition()
         self.seats: set[Seat] = set()
         self.tickets = itertools.count()
+        self._settled = time.monotonic()
+
+    def settle(self) -> float:
+        """Charges the holders up to now, which it returns. Precedes any change of rivals."""
+        now = time.monotonic()
+        elapsed, self._settled = now - self._settled, now
+        contests = [(seat, seat._rivals(seat._holds)) for seat in self.seats if seat._holds]
+        for holder, rivals in contests:
+            if rivals:
+                used = holder._pace.pay(elapsed) if holder._neighbours() else elapsed
+                holder._debt += used / holder._weight
+        for holder, rivals in contests:
+            least = min(seat._debt for seat in (holder, *rivals))
+            for seat in (holder, *rivals):
+                seat._debt -= least
+        return now
+
+    def has_room_for(self, seats: set["Seat"], now: float) -> bool:
+        moment = now - _QUANTA_BETWEEN_TIMINGS * QUANTUM_SECONDS * len(self.seats)
+        # Programs on several devices use several cores already, and may have to run in order.
+        return len(seats) <= self.room and all(
+            len(seat._holds or seat._wants) == 1 and seat._pace.is_known_since(moment)
+            for seat in seats
+        )
 
 
 class Seat:
@@ -45,14 +76,13 @@ class Seat:
 
     def __init__(self, turns: Turns, weight: float) -> None:
         self._turns, self._weight = turns, weight
-        self._debt, self._ticket = 0.0, 0
+        self._debt, self._ticket, self._pace = 0.0, 0, Pace()
         self._launch_times: collections.deque[float] = collections.deque(maxlen=_MANY_LAUNCHES)
         self._holds: Devices = frozenset()
         self._wants: Devices = frozenset()
         self._in_flight: dict[Devices, collections.deque[Any]] = {}
         self._is_launching = self._is_observed = False
         self._began = self._active = 0.0
-        self._contended_since: float | None = None
         with turns.changed:
             turns.seats.add(self)
 
@@ -73,7 +103,7 @@ class Seat:
             if oldest is not None:
                 _wait_for(oldest)
             self._take(devices)
-            self._launch_times.append(time.monotonic())
+            self._note_step()
             values = start()
             with changed:
                 self._in_flight.setdefault(devices, earlier).append(values[-1])
@@ -81,33 +111,27 @@ class Seat:
         finally:
             with changed:
                 self._is_launching, self._active = False, time.monotonic()
-                if self._contended_since is not None and not has_more():
+                if any(rival._wants for rival in self._rivals(devices)) and not has_more():
                     changed.notify_all()
 
     def leave(self) -> None:
         with self._turns.changed:
+            self._turns.settle()
             self._turns.seats.discard(self)
             self._in_flight.clear()
-            for seat in self._turns.seats:
-                if not seat._rivals(seat._holds):  # It keeps nobody waiting any more.
-                    seat._contended_since = None
             self._turns.changed.notify_all()
 
     def _take(self, devices: Devices) -> None:
         changed = self._turns.changed
         with changed:
-            self._active = now = time.monotonic()
-            if self._holds and not self._owes_turn(now):
-                if more := devices - self._holds:
-                    if not any(more & (seat._holds | seat._wants) for seat in self._turns.seats):
-                        self._holds |= more
-                        return
-                else:
-                    return
+            self._active = now = self._turns.settle()
+            if self._holds and not self._owes_turn(now) and not self._rivals(devices - self._holds):
+                self._holds |= devices
+                return
             step = self._short_step(now)
             unfinished = self._take_in_flight() if self._holds and step is None else []
-            if self._holds and step is not None:  # That last program is paid for in advance.
-                self._debt += step / self._weight
+            if self._holds and step is not None and not self._neighbours():
+                self._debt += step / self._weight  # That last program is paid for in advance.
         for completion in unfinished:
             _wait_for(completion)
         with changed:
@@ -120,6 +144,16 @@ class Seat:
                 self._wants = frozenset()
             self._begin_turn(devices)
 
+    def _note_step(self) -> None:
+        with self._turns.changed:
+            self._launch_times.append(now := time.monotonic())
+            if self._neighbours():
+                self._pace.step_beside_others()
+            elif self._rivals(self._holds):
+                self._pace.step_alone(now)
+            else:  # Nobody would end its turn if it idled, so this may not be a step's time.
+                self._pace.restart()
+
     def _short_step(self, now: float) -> float | None:
         """The seconds that each of this turn's latest programs took, if they were short."""
         times = self._launch_times
@@ -131,12 +165,14 @@ class Seat:
         """None if it is our turn. Ends the turns of holders that are not using theirs."""
         if self not in self._turns.seats:
             raise StatusError(Code.CANCELLED, "The session has ended.")
-        now, place = time.monotonic(), (self._debt, self._ticket)
-        holders = [seat for seat in self._turns.seats if seat._holds & self._wants]
-        for holder in holders:
-            holder._contended_since = holder._contended_since or now
-        if any((rival._debt, rival._ticket) < place for rival in self._rivals(self._wants)):
+        now, rivals = self._turns.settle(), self._rivals(self._wants)
+        place = (self._debt, self._ticket)
+        if any(rival._wants and (rival._debt, rival._ticket) < place for rival in rivals):
             return 10 * QUANTUM_SECONDS
+        holders = [rival for rival in rivals if rival._holds]
+        is_behind = all(self._debt <= holder._debt for holder in holders)
+        if is_behind and self._turns.has_room_for({self, *holders}, now):
+            return None
         waits = [wait for holder in holders if (wait := holder._give_way(now)) is not None]
         return min(waits, default=None)
 
@@ -146,12 +182,12 @@ class Seat:
         if quiet < self._turns.patience:
             if self._is_launching or self._is_observed:
                 return QUANTUM_SECONDS
+            if quiet < _GRACE_SECONDS and not self._owes_turn(now):
+                return _GRACE_SECONDS
             if unfinished := self._take_in_flight():
                 threading.Thread(target=self._observe, args=[unfinished], daemon=True).start()
                 self._is_observed = True
                 return QUANTUM_SECONDS
-            if quiet < _GRACE_SECONDS and not self._owes_turn(now):
-                return _GRACE_SECONDS
         self._release()
         return None
 
@@ -164,29 +200,37 @@ class Seat:
             self._turns.changed.notify_all()
 
     def _owes_turn(self, now: float) -> bool:
-        if self._contended_since is None or now - self._began < QUANTUM_SECONDS:
+        if now - self._began < QUANTUM_SECONDS:
             return False
-        debt = self._debt + (now - self._contended_since) / self._weight
-        return any(rival._debt <= debt for rival in self._rivals(self._holds))
+        holders = {self, *self._neighbours()}
+        for rival in self._rivals(self._holds):
+            lead = self._debt - rival._debt
+            is_far_ahead = lead * min(self._weight, rival._weight) >= _MOST_LEAD_SECONDS
+            if is_far_ahead or (lead >= 0 and not self._turns.has_room_for(holders | {rival}, now)):
+                return True
+        return False
 
     def _begin_turn(self, devices: Devices) -> None:
-        rivals = self._rivals(devices)
-        for rival in rivals:
-            rival._debt = max(rival._debt - self._debt, 0)
-        self._holds, self._debt = devices, 0.0
+        self._holds = devices
         self._launch_times.clear()
+        self._pace.restart()
         self._began = self._active = time.monotonic()
-        self._contended_since = self._began if rivals else None
         self._turns.changed.notify_all()  # Another is first in line now.
 
     def _release(self) -> None:
-        if self._contended_since is not None:
-            self._debt += (time.monotonic() - self._contended_since) / self._weight
+        self._turns.settle()
+        if self._rivals(self._holds):
             self._turns.changed.notify_all()
-        self._holds, self._contended_since = frozenset(), None
+        self._holds = frozenset()
 
     def _rivals(self, devices: Devices) -> list["Seat"]:
-        return [seat for seat in self._turns.seats if seat._wants & devices and seat is not self]
+        """The others that hold or want any of those."""
+        others = (seat for seat in self._turns.seats if seat is not self)
+        return [seat for seat in others if not devices.isdisjoint(seat._holds or seat._wants)]
+
+    def _neighbours(self) -> list["Seat"]:
+        """The others that hold our devices."""
+        return [rival for rival in self._rivals(self._holds) if rival._holds]
 
     def _take_in_flight(self) -> list[Any]:
         completions = [one for queue in self._in_flight.values() for one in queue]
