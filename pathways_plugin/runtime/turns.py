@@ -29,8 +29,9 @@ CPU_PATIENCE_SECONDS = 1.0
 _IN_FLIGHT = 2  # One that runs, and one behind it.
 # Programs are short while this many fit in a quantum. The next turn may begin behind short ones.
 _MANY_LAUNCHES = 12
-# A holder that runs beside others stops when it has had this much more than its share.
-_MOST_LEAD_SECONDS = 0.05
+# A holder that runs beside others pauses when it is a quantum ahead of its share, and then looks
+# this often. Waking it at each of the others' gaps would take their cores' time.
+_PAUSE_SECONDS = 0.04
 # Programs change, so each seat has a turn to itself again after this many quanta for every seat.
 _QUANTA_BETWEEN_TIMINGS = 10
 
@@ -81,7 +82,7 @@ class Seat:
         self._holds: Devices = frozenset()
         self._wants: Devices = frozenset()
         self._in_flight: dict[Devices, collections.deque[Any]] = {}
-        self._is_launching = self._is_observed = False
+        self._is_launching = self._is_observed = self._is_pausing = False
         self._began = self._active = 0.0
         with turns.changed:
             turns.seats.add(self)
@@ -111,7 +112,8 @@ class Seat:
         finally:
             with changed:
                 self._is_launching, self._active = False, time.monotonic()
-                if any(rival._wants for rival in self._rivals(devices)) and not has_more():
+                rivals = self._rivals(devices)
+                if any(seat._wants and not seat._is_pausing for seat in rivals) and not has_more():
                     changed.notify_all()
 
     def leave(self) -> None:
@@ -130,8 +132,8 @@ class Seat:
                 return
             step = self._short_step(now)
             unfinished = self._take_in_flight() if self._holds and step is None else []
-            if self._holds and step is not None and not self._neighbours():
-                self._debt += step / self._weight  # That last program is paid for in advance.
+            if self._holds and step is not None:  # That last program is paid for in advance.
+                self._debt += step / self._weight
         for completion in unfinished:
             _wait_for(completion)
         with changed:
@@ -166,14 +168,16 @@ class Seat:
         if self not in self._turns.seats:
             raise StatusError(Code.CANCELLED, "The session has ended.")
         now, rivals = self._turns.settle(), self._rivals(self._wants)
-        place = (self._debt, self._ticket)
+        place, self._is_pausing = (self._debt, self._ticket), False
         if any(rival._wants and (rival._debt, rival._ticket) < place for rival in rivals):
             return 10 * QUANTUM_SECONDS
         holders = [rival for rival in rivals if rival._holds]
-        is_behind = all(self._debt <= holder._debt for holder in holders)
-        if is_behind and self._turns.has_room_for({self, *holders}, now):
+        self._is_pausing = self._turns.has_room_for({self, *holders}, now)
+        if self._is_pausing and all(self._debt <= holder._debt for holder in holders):
             return None
         waits = [wait for holder in holders if (wait := holder._give_way(now)) is not None]
+        if waits and self._is_pausing:
+            waits.append(_PAUSE_SECONDS)
         return min(waits, default=None)
 
     def _give_way(self, now: float) -> float | None:
@@ -205,7 +209,7 @@ class Seat:
         holders = {self, *self._neighbours()}
         for rival in self._rivals(self._holds):
             lead = self._debt - rival._debt
-            is_far_ahead = lead * min(self._weight, rival._weight) >= _MOST_LEAD_SECONDS
+            is_far_ahead = lead * min(self._weight, rival._weight) >= QUANTUM_SECONDS
             if is_far_ahead or (lead >= 0 and not self._turns.has_room_for(holders | {rival}, now)):
                 return True
         return False

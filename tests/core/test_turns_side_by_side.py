@@ -94,7 +94,7 @@ def test_equals_fill_the_room_and_no_more(monkeypatch, room):
     parts = device.share((1, 0.01), (1, 0.007), (1, 0.011))
     assert device.most_at_once == room
     assert sum(parts) > 0.7 * room
-    assert max(parts) / min(parts) < 1.1
+    assert max(parts) / min(parts) < 1.15
 
 
 @pytest.mark.parametrize("steps", [(0.002, 0.2), (0.012, 0.001)])
