@@ -152,11 +152,21 @@ def fuzz_transport(randomness, host):
             data = b"".join(sometimes(framed(sometimes(body))) for body in chosen)
             client.send_data(client.send_request(pairs), data, end_stream=randomness.random() < 0.7)
         near, far = socket.socketpair()
+        # The server waits for a peer that does not read, and damage can ask for 1,000 replies.
+        reader = threading.Thread(target=discard_replies, args=[near])
         with near:
             connection = Connection(far, functools.partial(service.route, host), watchdog())
             near.sendall(sometimes(client.data_to_send()))
             near.shutdown(socket.SHUT_WR)
+            reader.start()
             connection._serve()
+            reader.join()
+
+
+def discard_replies(sock):
+    with contextlib.suppress(ConnectionError):
+        while sock.recv(2**16):
+            pass
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import contextlib
 import queue
 import random
 import socket
+import tempfile
 
 import ngh2
 import numpy as np
@@ -122,15 +123,18 @@ def test_a_request_beyond_answering_ends_only_its_own_session(session):
     assert session.call("check_value_ready").HasField("check_value_ready_response")
 
 
-def opening_bytes():
-    """A valid start of a session, to be corrupted."""
+def opening_bytes(empty_requests=0):
+    """A valid start of a session, which leaves the server room for all its replies."""
     client = ngh2.Connection(ngh2.Role.CLIENT)
-    client.initiate_connection()
+    client.initiate_connection({ngh2.Setting.INITIAL_WINDOW_SIZE: 2**30})
+    client.set_local_window_size(2**30)
     headers = {":method": "POST", ":scheme": "http", ":authority": "x", ":path": messages.SESSION}
     headers[messages.SESSION_HEADER] = "CgQIGRAD"
     stream = client.send_request([(k.encode(), v.encode()) for k, v in headers.items()])
     for message in (raw.request(1, "init"), raw.request(2, "check_value_ready")):
         client.send_data(stream, framing.prefix(message.ByteSize()) + message.SerializeToString())
+    if empty_requests:
+        client.send_data(stream, framing.prefix(0) * empty_requests)
     return client.data_to_send()
 
 
@@ -150,4 +154,25 @@ def test_corrupted_connections_harm_nothing(launch):
             answers.append(b"".join(iter(lambda sock=sock: sock.recv(2**16), b"")))
     assert b"pathways" in answers[0]
     wait_until(lambda: server.status()["sessions"] == [])
+    assert "Traceback" not in server.stderr
+
+
+@pytest.mark.parametrize("ending", ["kill", "close"])
+def test_a_peer_that_never_reads_holds_up_only_itself(launch, ending):
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as sock:
+        server = launch.server("--no-auth", listen=f"unix:{folder}/socket")
+        sock.connect(f"{folder}/socket")
+        sock.sendall(opening_bytes(empty_requests=10_000))
+        wait_until(lambda: server.status()["sessions"])
+        assert (
+            launch.program("print(jnp.add(1, 2))", target=server.target).succeeds().stdout == "3\n"
+        )
+        if ending == "kill":
+            launch.pathways("kill", server.target, 1).succeeds()
+        else:
+            sock.close()
+        wait_until(lambda: server.status()["sessions"] == [])
+        if ending == "kill":
+            answers = b"".join(iter(lambda: sock.recv(2**20), b""))
+            assert 0 < answers.count(b"it is empty") < 10_000  # The socket was full.
     assert "Traceback" not in server.stderr
