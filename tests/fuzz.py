@@ -319,6 +319,7 @@ def fuzz_session(randomness, host):
             requests.handle(peer.session, data)
             peer.session.run()
             check(peer.reply_to(op_id), request)
+        peer.number_from(randomness.randrange(2**40, 2**47))  # Damage may have taken small handles.
         assert peer.get(peer.put([5])) == [5]
 
 

@@ -28,6 +28,9 @@ class Peer:
     def new_handle(self):
         return next(self._numbers)
 
+    def number_from(self, first):
+        self._numbers = itertools.count(first)
+
     def send(self, kind, **fields):
         op_id = next(self._numbers)
         self.send_bytes(raw.request(op_id, kind, **fields).SerializeToString())
