@@ -4,7 +4,6 @@ import contextlib
 import queue
 import random
 import socket
-import tempfile
 
 import ngh2
 import numpy as np
@@ -138,6 +137,10 @@ def opening_bytes(empty_requests=0):
     return client.data_to_send()
 
 
+def read_to_end(sock):
+    return b"".join(iter(lambda: sock.recv(2**16), b""))
+
+
 def test_corrupted_connections_harm_nothing(launch):
     server, randomness, answers = launch.server("--no-auth"), random.Random(0), []
     host, port = server.address.split(":")
@@ -151,7 +154,7 @@ def test_corrupted_connections_harm_nothing(launch):
         ):
             sock.sendall(data)
             sock.shutdown(socket.SHUT_WR)
-            answers.append(b"".join(iter(lambda sock=sock: sock.recv(2**16), b"")))
+            answers.append(read_to_end(sock))
     assert b"pathways" in answers[0]
     wait_until(lambda: server.status()["sessions"] == [])
     assert "Traceback" not in server.stderr
@@ -159,9 +162,9 @@ def test_corrupted_connections_harm_nothing(launch):
 
 @pytest.mark.parametrize("ending", ["kill", "close"])
 def test_a_peer_that_never_reads_holds_up_only_itself(launch, ending):
-    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as sock:
-        server = launch.server("--no-auth", listen=f"unix:{folder}/socket")
-        sock.connect(f"{folder}/socket")
+    server = launch.server("--no-auth", listen="unix:s")
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.connect(server.address.removeprefix("unix:"))
         sock.sendall(opening_bytes(empty_requests=10_000))
         wait_until(lambda: server.status()["sessions"])
         assert (
@@ -173,6 +176,6 @@ def test_a_peer_that_never_reads_holds_up_only_itself(launch, ending):
             sock.close()
         wait_until(lambda: server.status()["sessions"] == [])
         if ending == "kill":
-            answers = b"".join(iter(lambda: sock.recv(2**20), b""))
+            answers = read_to_end(sock)
             assert 0 < answers.count(b"it is empty") < 10_000  # The socket was full.
     assert "Traceback" not in server.stderr
