@@ -2,19 +2,16 @@
 
 import functools
 import importlib
-import json
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from pathways_plugin import config, versions
-from pathways_plugin.client import monitor, profiling, servers
+from pathways_plugin import config
+from pathways_plugin.client import colocated, monitor, profiling, servers
 from pathways_plugin.client.connections import Connections
 from pathways_plugin.client.endpoint import Endpoint
-from pathways_plugin.compat import imports
 from pathways_plugin.log import logger
 from pathways_plugin.wire import extensions
 
@@ -30,7 +27,7 @@ def switch_on(client: Any, server: Endpoint, is_embedded: bool) -> None:
         if features.persistence:  # If this fails, checkpoints must not quietly take another way.
             importlib.import_module("pathways_plugin.client.checkpoints").switch_on()
         if features.profiler_hook:
-            _attempt("profiles of the workers", lambda: _hook_profiler(ours))
+            _attempt("profiles of the workers", lambda: profiling.switch_on(ours, _attempt))
     install_patches()
     _attempt("platforms by name", lambda: _patch("platforms").add_names(client))
 
@@ -55,7 +52,7 @@ def install_patches() -> None:
         "resharding on the server": lambda: _patch("moves").install(
             extensions.MOVE_REQUEST, servers.of
         ),
-        "colocated Python": lambda: _patch("colocated").install(_of_server(_python_settings)),
+        "colocated Python": colocated.switch_on,
         "DLPack": lambda: _patch("interchange").install_dlpack(),
         "errors for buffer pointers": lambda: _patch("interchange").install_pointer_errors(),
         "memory_stats": lambda: _patch("introspection").install_memory_stats(memory),
@@ -68,25 +65,6 @@ def install_patches() -> None:
     }
     for feature, install in patches.items():
         _attempt(feature, install)
-
-
-def _hook_profiler(server: servers.Server) -> None:
-    patch = _patch("profiler")
-    patch.install(profiling.Hooks(server))
-    patch.install_stop_server()
-    imports.when_imported(
-        "pathwaysutils.profiling",
-        lambda: _attempt("pathwaysutils' profiler", patch.take_over_from_pathwaysutils),
-    )
-
-
-def _python_settings(server: servers.Server) -> str:
-    settings = {
-        "python": versions.PYTHON,
-        "x64": bool(jax.config.jax_enable_x64),
-        "path": [os.path.abspath(entry) for entry in sys.path],
-    }
-    return extensions.PYTHON_SETTINGS_MARK + json.dumps(settings)
 
 
 def _patch(name: str) -> Any:

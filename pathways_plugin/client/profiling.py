@@ -6,8 +6,21 @@ from typing import Any
 
 from pathways_plugin import storage
 from pathways_plugin.client.servers import Server
+from pathways_plugin.compat import imports
 from pathways_plugin.errors import Code, StatusError
 from pathways_plugin.log import logger
+
+
+def switch_on(server: Server, attempt: Callable[[str, Callable[[], None]], None]) -> None:
+    """`attempt` installs a feature, and warns if that fails."""
+    from pathways_plugin.compat.patches import profiler
+
+    profiler.install(Hooks(server))
+    profiler.install_stop_server()
+    imports.when_imported(
+        "pathwaysutils.profiling",
+        lambda: attempt("pathwaysutils' profiler", profiler.take_over_from_pathwaysutils),
+    )
 
 
 class Hooks:
