@@ -1,6 +1,7 @@
 """Errors that cross the wire, with the canonical status codes of gRPC and XLA."""
 
 import enum
+import re
 
 
 class Code(enum.IntEnum):
@@ -44,6 +45,16 @@ class SetupError(RuntimeError):
 
 def invalid(message: str) -> StatusError:
     return StatusError(Code.INVALID_ARGUMENT, message)
+
+
+def not_as_slice_loss(text: str) -> str:
+    """Makes the text of a user's exception safe to quote in an error.
+
+    pathwaysutils looks for four codes anywhere in an error's text, and libraries such as
+    TensorStore put them in their own messages. In lower case they no longer match.
+    """
+    text = text.encode(errors="backslashreplace").decode()  # Protobuf refuses lone surrogates.
+    return re.sub("DATA_LOSS|DEADLINE_EXCEEDED|NOT_FOUND|INTERNAL", lambda m: m[0].lower(), text)
 
 
 def as_status(error: BaseException) -> StatusError:
