@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -142,6 +142,15 @@ class StoredArray:
 
     def __str__(self) -> str:
         return f"{self.name!r} in {self.location!r}"
+
+
+@dataclasses.dataclass(eq=False)
+class StorageFault(Exception):
+    """TensorStore's own error on a worker, for the client to raise again."""
+
+    error: Exception
+    array: str
+    tile: Sequence[Sequence[int]] | None  # The start and stop along each axis, if a read failed.
 
 
 def aligned_bytes(size: int) -> memoryview:

@@ -1,5 +1,6 @@
 """Where checkpoints and profiles go: an absolute path, or a place in an object store."""
 
+import json
 import os
 import posixpath
 import re
@@ -8,9 +9,13 @@ from typing import Any
 
 from pathways_plugin import config
 from pathways_plugin.errors import Code, SetupError, StatusError, invalid
+from pathways_plugin.specs import StorageFault
 
 _URL = re.compile(r"(\w+)://([^/]*)(.*)", re.DOTALL)
 _BUCKET = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
+_FAULT_MARK = "\npathways_plugin fault: "
+
+ERRORS = (ValueError, TypeError, IndexError)  # What TensorStore raises.
 
 
 def is_url(location: str) -> bool:
@@ -101,3 +106,22 @@ def failure(action: str, error: Exception) -> StatusError:
     return StatusError(
         Code[name] if kept else Code.FAILED_PRECONDITION, f"Cannot {action}: {reason}"
     )
+
+
+def report(action: str, fault: StorageFault) -> StatusError:
+    """Only text reaches the client, so the fault travels as JSON at the end of the message."""
+    status = failure(action, fault.error)
+    kind = next(kind.__name__ for kind in ERRORS if isinstance(fault.error, kind))
+    details = json.dumps([kind, str(fault.error), fault.array, fault.tile])
+    return StatusError(status.code, status.message + _FAULT_MARK + details)
+
+
+def reported_in(message: str) -> StorageFault | None:
+    """The reverse of `report`. None for any other error, such as a lost slice."""
+    summary, mark, details = message.rpartition(_FAULT_MARK)
+    if not mark:
+        return None
+    (kind, text, array, tile), _ = json.JSONDecoder().raw_decode(details)
+    error = {kind.__name__: kind for kind in ERRORS}[kind](text)
+    error.add_note(f"A Pathways worker raised this. {summary}")
+    return StorageFault(error, array, tile)

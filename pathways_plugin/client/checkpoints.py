@@ -47,6 +47,7 @@ def register(timeout: float | None) -> None:
     from pathways_plugin.compat.orbax import registries
 
     registries.register(_Workers(timeout or _DEFAULT_TIMEOUT_SECONDS), timeout is not None)
+    registries.warn_of_bypasses()
     registries.allow_s3(storage.kvstore)
     pathwaysutils_handler.install()
 
@@ -56,10 +57,13 @@ class _Workers:
         fraction, seconds = math.modf(timeout)
         self._timeout = {"seconds": int(seconds), "nanos": int(fraction * 1e9)}
 
-    def capture(self, folder: str, arrays: Sequence[Any]) -> Callable[[list[StoredArray]], None]:
-        client = _our_client(arrays[0].sharding)
+    def check_folder(self, folder: str, sharding: Any) -> None:
+        client = _our_client(sharding)
         with _fresh_witness(folder) as witness:
             self._check_shared(client, folder, witness)
+
+    def capture(self, arrays: Sequence[Any]) -> Callable[[list[StoredArray], float | None], None]:
+        client = _our_client(arrays[0].sharding)
         groups = collections.defaultdict(list)  # A program's arguments all have its devices.
         for index, array in enumerate(arrays):
             groups[device_ids(array.sharding)].append(index)
@@ -73,26 +77,44 @@ class _Workers:
             snapshots[-1].start(*chosen)
             places |= {index: {"snapshot": number, "index": i} for i, index in enumerate(indices)}
 
-        def write(stored: list[StoredArray]) -> None:
+        def write(stored: list[StoredArray], max_bytes: float | None) -> None:
             items = [{**places[i], **dataclasses.asdict(one)} for i, one in enumerate(stored)]
-            request = {"arrays": items, "timeout": self._timeout}
             try:
-                PluginExecutable(client, {extensions.SAVE_REQUEST: request}).run()
+                self._run(client, extensions.SAVE_REQUEST, items, max_bytes)
             finally:
                 snapshots.clear()
 
         return write
 
-    def read(self, stored: Sequence[StoredArray], wanted: Sequence[Any]) -> list[Any]:
+    def read(
+        self, stored: Sequence[StoredArray], wanted: Sequence[Any], max_bytes: float | None
+    ) -> list[Any]:
         client, folder = _our_client(wanted[0].sharding), stored[0].location
         self._check_shared(client, folder, _existing_witness(folder))
         items = [
             {**dataclasses.asdict(one), **describe_array(w.shape, w.dtype, w.sharding)}
             for one, w in zip(stored, wanted, strict=True)
         ]
-        program = {extensions.RESTORE_REQUEST: {"arrays": items, "timeout": self._timeout}}
         outputs = [(jax.core.ShapedArray(w.shape, w.dtype), w.sharding) for w in wanted]
-        return PluginExecutable(client, program, outputs).run()
+        return self._run(client, extensions.RESTORE_REQUEST, items, max_bytes, outputs)
+
+    def _run(
+        self,
+        client: Any,
+        key: str,
+        arrays: list[dict[str, Any]],
+        max_bytes: float | None,
+        outputs: Sequence[Any] = (),
+    ) -> list[Any]:
+        request = {"arrays": arrays, "timeout": self._timeout, "original_errors": True}
+        if max_bytes:
+            request["max_bytes"] = float(max_bytes)
+        try:
+            return PluginExecutable(client, {key: request}, outputs).run()
+        except jax.errors.JaxRuntimeError as error:
+            if (fault := storage.reported_in(str(error))) is None:
+                raise
+        raise fault
 
     def _check_shared(self, client: Any, folder: str, witness: pathlib.Path | None) -> None:
         request: dict[str, Any] = {"location": folder, "timeout": self._timeout}

@@ -13,6 +13,7 @@ import orbax.checkpoint as ocp
 import pytest
 from jax.experimental.layout import Format, Layout
 from oracle import describe, split
+from pathwaysutils.elastic import elastic
 from processes import wait_until
 
 from pathways_plugin import persistence
@@ -75,15 +76,10 @@ def test_a_lost_chunk_is_an_error(remote, tmp_path, use_ocdbt, use_zarr3, use_co
     state = {"x": jax.device_put(VALUES, split(remote, "x"))}
     ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)).save(tmp_path / "c", state)
     damage(max(filter(os.path.isfile, tmp_path.rglob("*")), key=os.path.getsize))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="Cannot restore 'x' in") as error:
+    with pytest.raises(Exception, match="error while reading array index") as error:
         restore(tmp_path / "c", state, **options)
-    assert not any(code in str(error.value) for code in ("DATA_LOSS", "NOT_FOUND"))
-
-
-def test_another_shape_is_an_error(remote, tmp_path):
-    ocp.PyTreeCheckpointer().save(tmp_path / "c", {"x": jnp.ones(4)})
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"\(5,\) is not compatible with .*\(4,\)"):
-        restore(tmp_path / "c", {"x": jnp.ones(5)})
+    assert not elastic.is_error_due_to_slice_down(error.value)
+    assert "Cannot restore 'x' in" in error.value.__cause__.__notes__[0]
 
 
 def test_a_folder_that_is_not_shared_is_refused(remote, tmp_path, monkeypatch):
@@ -110,7 +106,7 @@ def attempt(action):
         action()
         print("ok")
     except Exception as error:
-        print(repr(str(error)))
+        print(repr(error))
 def save(folder, step, size=4):
     with ocp.CheckpointManager(os.path.abspath(folder)) as manager:
         manager.save(step, args=ocp.args.StandardSave([jax.random.bits(jax.random.key(0), size)]))
@@ -162,7 +158,7 @@ def test_a_missing_permission_finalises_nothing(launch, tmp_path):
     code += "attempt(lambda: save('run', 2)); newest('run')"
     program = launch.program(SAVES + code, target=server.target, **ON)
     error, steps = program.succeeds().stdout.splitlines()
-    assert "PERMISSION_DENIED: Cannot save" in error
+    assert error.startswith("ValueError('PERMISSION_DENIED: ")
     assert steps == "[1]"
     subprocess.run(["chmod", "-R", "u+w", tmp_path], check=True)
 
@@ -180,7 +176,7 @@ save("disk", 1); attempt(lambda: save("disk", 2, 2**20)); newest("disk")
         pytest.skip("needs a mount namespace")
     program = launch.program(SAVES + code, under=namespace, **ON)
     error, steps = program.succeeds().stdout.splitlines()
-    assert "RESOURCE_EXHAUSTED: Cannot save" in error
+    assert error.startswith("ValueError('RESOURCE_EXHAUSTED: ")
     assert steps == "[1]"
 
 

@@ -14,34 +14,93 @@ from orbax.checkpoint._src.serialization import (
     tensorstore_utils,
     type_handler_registry,
 )
+from orbax.checkpoint._src.serialization.pathways_types import CheckpointingImpl
+from orbax.checkpoint.experimental.v1._src.layout import safetensors_layout
+from orbax.checkpoint.experimental.v1._src.serialization import registration
 
-from pathways_plugin.compat.orbax.handler import WorkerArrayHandler, Workers
+from pathways_plugin.compat.orbax.handler import CloudPathwaysArrayHandler, WorkerArrayHandler
+from pathways_plugin.compat.orbax.workers import Workers, is_remote
 from pathways_plugin.compat.patches import pathwaysutils_handler, wrap
+from pathways_plugin.log import logger
 
 _S3 = "s3://"
-# Options of v1 for reading once and broadcasting, which the workers have no need of.
-_BROADCAST_OPTIONS = ("replica_axis_index", "primary_replica_id", "broadcast_memory_limit_bytes",
-                      "broadcast_memory_scaling_factor")  # fmt: skip
+# Options of other handlers: Google's, and the one that reads once and broadcasts.
+_UNNEEDED = ("timeout", "use_ocdbt", "replica_axis_index", "primary_replica_id", "broadcast_")
+
+_original_chooser = pathways_handler_registry.get_pathways_array_handler
 
 
 def register(workers: Workers, replace_any: bool) -> None:
-    def make_handler(**options: Any) -> WorkerArrayHandler:
-        options.setdefault("array_metadata_store", array_metadata_store.Store())
-        ignored = (*_BROADCAST_OPTIONS, "timeout", "use_ocdbt")
-        return WorkerArrayHandler(workers, **{k: v for k, v in options.items() if k not in ignored})
+    def choose(
+        use_single_replica_array_handler: bool = False,
+        checkpointing_impl: Any = None,
+        **options: Any,
+    ) -> Any:
+        """For v1, which builds a registry of its own, and `pathways.register_type_handlers`."""
+        if checkpointing_impl is CheckpointingImpl.PERSISTENCE:
+            return CloudPathwaysArrayHandler(workers, _stock_handler(options))
+        if checkpointing_impl is CheckpointingImpl.NO_DISPATCHER:  # MaxText's pre-training.
+            return WorkerArrayHandler(workers, _stock_handler(options))
+        return _original_chooser(use_single_replica_array_handler, checkpointing_impl, **options)
 
-    # v1 builds a registry of its own, with Google's handler from this function.
-    pathways_handler_registry._get_pathways_persistence_array_handler = make_handler
-    if replace_any or not _was_chosen_by_hand(type_handler_registry.get_type_handler(jax.Array)):
+    pathways_handler_registry.get_pathways_array_handler = choose
+    registration.resolve_pathways_checkpointing_impl = lambda context: (
+        context.pathways_options.checkpointing_impl or CheckpointingImpl.NO_DISPATCHER
+    )
+    present = type_handler_registry.get_type_handler(jax.Array)
+    if replace_any or not _was_chosen_by_hand(present):
+        keeps_options = _is_stock(present) or isinstance(present, WorkerArrayHandler)
+        handler = WorkerArrayHandler(workers, present if keeps_options else _stock_handler({}))
         type_handler_registry.GLOBAL_TYPE_HANDLER_REGISTRY.add(
-            jax.Array, make_handler(), override=True, ignore_warnings=True
+            jax.Array, handler, override=True, ignore_warnings=True
         )
+
+
+def _stock_handler(options: dict[str, Any]) -> Any:
+    kept = {name: value for name, value in options.items() if not name.startswith(_UNNEEDED)}
+    kept.setdefault("array_metadata_store", array_metadata_store.Store())
+    return jax_array_handlers.ArrayHandler(**kept)
+
+
+def _is_stock(handler: Any) -> bool:
+    return type(handler) is jax_array_handlers.ArrayHandler and not handler.has_dispatcher()
 
 
 def _was_chosen_by_hand(handler: Any) -> bool:
     if type(handler) is cloud_pathways_array_handler.CloudPathwaysArrayHandler:
         return not pathwaysutils_handler.has_run()
-    return type(handler) is not jax_array_handlers.ArrayHandler or handler.has_dispatcher()
+    return not _is_stock(handler)
+
+
+@functools.cache
+def warn_of_bypasses() -> None:
+    """For the ways in which Orbax still moves the workers' arrays through the client."""
+
+    @functools.cache
+    def warn(reason: str) -> None:
+        logger.warning("this checkpoint's arrays pass through the client, because %s.", reason)
+
+    by_hand = (
+        "the program chose an Orbax ArrayHandler of its own. To use the workers with the options "
+        "of one that is registered globally, call pathways_plugin.persistence.register() afterwards"
+    )
+
+    @wrap(jax_array_handlers, "_serialize_arrays")
+    def serialize(original: Any, arrays: Any, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("dispatcher") and any(is_remote(array.sharding) for array in arrays):
+            warn(by_hand)
+        return original(arrays, *args, **kwargs)
+
+    @wrap(jax_array_handlers, "_deserialize_arrays")
+    def deserialize(original: Any, infos: Any, args: Any, shardings: Any, *rest: Any) -> Any:
+        if any(map(is_remote, shardings)):
+            warn(by_hand)
+        return original(infos, args, shardings, *rest)
+
+    @wrap(safetensors_layout, "_plan_sharded_tensor")
+    def plan(original: Any, *args: Any) -> Any:
+        warn("Orbax reads safetensors files there. Save them in Orbax's format to use the workers")
+        return original(*args)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Programs that save and restore arrays: Google's, and those of our own Orbax handler."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from pathways_plugin import storage
@@ -62,12 +63,12 @@ def _write_all(session: Session, name: str, requests: list[Fields]) -> Plugin:
         checkpoints.plain_zarr(*_location_and_name(request), spec.shard_shape, spec.shape)
         for request, spec in zip(requests, specs, strict=True)
     ]
-    timeout = min(map(common.read_timeout, requests), default=1)
+    options = _shortest_timeout(requests)
 
     def run(handles: list[int], stream: int) -> Outcome:
         taken = _capture(session, name, handles, specs).arrays
         items = [(array.spec, place) for array, place in zip(taken, stored, strict=True)]
-        return _perform(session, checkpoints.Write(items, timeout), taken)
+        return _perform(session, checkpoints.Write(items, options), taken)
 
     return Plugin(specs[0].devices if specs else (0,), run)
 
@@ -85,7 +86,7 @@ def _read_all(session: Session, requests: list[Fields]) -> Plugin:
     for request in requests:
         spec = _array_to_read(session, request)
         items.append((spec, StoredArray(*_location_and_name(request), cast=spec.dtype.name)))
-    return _reader(session, items, min(map(common.read_timeout, requests), default=1))
+    return _reader(session, items, _shortest_timeout(requests))
 
 
 def _array_to_read(session: Session, fields: Fields) -> ArraySpec:
@@ -100,8 +101,14 @@ def _array_to_read(session: Session, fields: Fields) -> ArraySpec:
     return common.read_placed(session, fields, shape, dtype, _TILING)
 
 
-def _reader(session: Session, items: list[tuple[ArraySpec, StoredArray]], timeout: float) -> Plugin:
-    task, specs = checkpoints.Read(items, timeout), [spec for spec, _ in items]
+def _shortest_timeout(requests: list[Fields]) -> checkpoints.Options:
+    return checkpoints.Options(min(map(common.read_timeout, requests), default=1))
+
+
+def _reader(
+    session: Session, items: list[tuple[ArraySpec, StoredArray]], options: checkpoints.Options
+) -> Plugin:
+    task, specs = checkpoints.Read(items, options), [spec for spec, _ in items]
     return Plugin(run=lambda handles, stream: _perform(session, task, outputs=specs))
 
 
@@ -129,10 +136,10 @@ def snapshot(session: Session, fields: Fields) -> Plugin:
 
 
 def save(session: Session, fields: Fields) -> Plugin:
-    requests, timeout = fields.children("arrays"), common.read_timeout(fields)
+    requests, options = fields.children("arrays"), _options(fields)
     taken = [_from_snapshot(session, request) for request in requests]
     items = [(a.spec, _stored(r)) for a, r in zip(taken, requests, strict=True)]
-    task = checkpoints.Write(items, timeout)
+    task = checkpoints.Write(items, options)
     return Plugin(run=lambda handles, stream: _perform(session, task, taken))
 
 
@@ -145,7 +152,14 @@ def _from_snapshot(session: Session, fields: Fields) -> Array:
 
 def restore(session: Session, fields: Fields) -> Plugin:
     items = [(common.read_array(session, r), _stored(r)) for r in fields.children("arrays")]
-    return _reader(session, items, common.read_timeout(fields))
+    return _reader(session, items, _options(fields))
+
+
+def _options(fields: Fields) -> checkpoints.Options:
+    if (max_bytes := fields.get("max_bytes", float, math.inf)) <= 0:
+        raise invalid(f"{fields.path}.max_bytes must be positive, not {max_bytes:g}.")
+    original_errors = fields.get("original_errors", bool, False)
+    return checkpoints.Options(common.read_timeout(fields), max_bytes, original_errors)
 
 
 def _stored(fields: Fields) -> StoredArray:
