@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from pathways_plugin.cluster.sequencer import Order
 from pathways_plugin.cluster.values import Remote
 from pathways_plugin.errors import Code, StatusError, as_status
-from pathways_plugin.runtime.functions import FunctionSource
+from pathways_plugin.runtime.functions import Differences, FunctionSource
 from pathways_plugin.runtime.interface import Source
 from pathways_plugin.runtime.stand_ins import ClientFunctions, Values
 from pathways_plugin.runtime.tasks import Workplace
@@ -87,10 +87,14 @@ class RemoteFunction(Remote):
     def __init__(self, cluster: "Cluster", session: int, source: FunctionSource) -> None:
         sequencer, ranks = cluster.sequencer, cluster.layout.ranks(source.devices)
         super().__init__(sequencer, session, ranks, -1)
-        self._source = source
+        self._source, self.differences = source, Differences()
         if not sequencer.loss(ranks, stamp := sequencer.clock):
             self.load(stamp)
-            self.ask(ranks, "check_function").result()
+            found = self.ask(ranks, "check_function").result().values()
+            self.differences = Differences(
+                sorted({package for each in found for package in each.packages}),
+                sorted({setting for each in found for setting in each.settings}),
+            )
 
     def load(self, stamp: int) -> None:
         if self.stamp != stamp:

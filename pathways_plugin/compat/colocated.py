@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,11 @@ class _Objects(obj_backend._ObjectStore):  # type: ignore[misc]
     def get_or_create(self, uid: int, initializer: Callable[[], Any]) -> Any:
         def make() -> Any:
             self._before_making(uid)
-            return initializer()
+            try:
+                return initializer()
+            except (SystemExit, KeyboardInterrupt) as error:
+                # JAX records only an Exception, and would leave the next call waiting for good.
+                raise RuntimeError(f"The constructor raised {error!r}.") from error
 
         try:
             return super().get_or_create(uid, make)
@@ -80,36 +84,60 @@ def install(devices: tuple[Any, ...]) -> None:
 class Function:
     """Making one runs the client's code."""
 
-    def __init__(self, pickled: bytes, stores: Stores, x64: bool) -> None:
-        self._stores, self._x64 = stores, x64
-        with self._as_in_the_client():
+    def __init__(self, pickled: bytes, stores: Stores, devices: Sequence[Any]) -> None:
+        self._stores, self._all_devices = stores, devices
+        with self._in_its_session():
             loaded = serialization._deserialize(pickled)
         self._function: Callable[..., Any] = loaded[0]
         self._in_tree, self._inputs, _, self._outputs, self._devices = loaded[1:]
 
-    def __call__(self, arguments: Sequence[list[Any]]) -> list[list[Any]]:
+    def __call__(
+        self,
+        arguments: Sequence[list[Any]],
+        placement: Mapping[str, Any],
+        as_in_the_client: contextlib.AbstractContextManager[None],
+    ) -> list[list[Any]]:
         """Each argument and each result is a list of shards, in the order of its devices."""
-        with self._as_in_the_client(), jax.default_device(self._devices.addressable_device_list[0]):
-            arrays = [  # Unchecked, as jaxlib takes a shard of strings for one of objects.
-                ArrayImpl(
-                    core.ShapedArray(spec.shape, spec.dtype), spec.sharding, shards, True, True
-                )
-                for spec, shards in zip(self._inputs, arguments, strict=True)
-            ]
+        arrays = [_array(*pair) for pair in zip(self._inputs, arguments, strict=True)]
+        with self._in_its_session(), as_in_the_client, self._placed(placement):
             args, kwargs = jax.tree.unflatten(self._in_tree, arrays)
             results = jax.tree.leaves(self._function(*args, **kwargs))
-            if len(results) != len(self._outputs):
-                raise invalid(f"It returned {len(results)} arrays, not {len(self._outputs)}.")
-            return [_shards(*pair) for pair in zip(results, self._outputs, strict=True)]
+        if len(results) != len(self._outputs):
+            raise invalid(f"It returned {len(results)} arrays, not {len(self._outputs)}.")
+        return [_shards(*pair) for pair in zip(results, self._outputs, strict=True)]
 
     @contextlib.contextmanager
-    def _as_in_the_client(self) -> Iterator[None]:
+    def _in_its_session(self) -> Iterator[None]:
         token = _stores.set(self._stores)
         try:
-            with jax.enable_x64(self._x64):
-                yield
+            yield
         finally:
             _stores.reset(token)
+
+    @contextlib.contextmanager
+    def _placed(self, placement: Mapping[str, Any]) -> Iterator[None]:
+        """Only on the function's own devices here. On others, each of its operations would have to
+        wait for other workers, or compete with the programs on an accelerator."""
+        here, everywhere = self._devices.addressable_device_list, self._all_devices
+        wanted = [everywhere[number] for number in placement.get("default_device", ())]
+        with contextlib.ExitStack() as stack:
+            default = next((device for device in wanted if device in tuple(here)), here[0])
+            stack.enter_context(jax.default_device(default))
+            for kind, enter in {"mesh": jax.set_mesh, "legacy_mesh": lambda mesh: mesh}.items():
+                if told := placement.get(kind):
+                    devices = np.reshape([everywhere[n] for n in told["devices"]], told["shape"])
+                    if set(devices.flat) == set(here):
+                        types = tuple(jax.sharding.AxisType[name] for name in told["types"])
+                        stack.enter_context(enter(jax.sharding.Mesh(devices, told["names"], types)))
+            yield
+
+
+def _array(spec: Any, shards: list[Any]) -> Any:
+    aval = core.ShapedArray(spec.shape, spec.dtype)
+    if spec.sharding.is_fully_addressable:  # Explicit sharding is a part of an array's type.
+        aval = core.update_aval_with_sharding(aval, spec.sharding)
+    # Unchecked, as jaxlib takes a shard of strings for one of objects.
+    return ArrayImpl(aval, spec.sharding, shards, True, True)
 
 
 def _shards(result: Any, spec: Any) -> list[Any]:

@@ -1,12 +1,21 @@
 """A client's Python function, as a task that runs beside the devices."""
 
+import contextlib
 import dataclasses
+import functools
+import io
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pathways_plugin.errors import Code, StatusError, as_status
+from pathways_plugin.compat import colocated_settings
+from pathways_plugin.compat.colocated_settings import Settings
+from pathways_plugin.errors import Code, StatusError, not_as_slice_loss
+from pathways_plugin.runtime import surroundings
+from pathways_plugin.runtime.modules import ClientModules, Modules
 from pathways_plugin.runtime.tasks import Workplace
 from pathways_plugin.specs import ArraySpec
 
@@ -16,12 +25,31 @@ BeforeMaking = Callable[[int], object]
 
 @dataclasses.dataclass(frozen=True)
 class FunctionSource:
+    """A function, and the client's state at the calls that it is for."""
+
     name: str
+    key: str  # Sources with one key are one function, which is unpickled once.
     pickled: bytes
     devices: tuple[int, ...]
     outputs: Sequence[ArraySpec]
-    x64: bool
-    import_path: Sequence[str]
+    settings: Settings
+    placement: Mapping[str, Any]  # The default device and the current mesh.
+    modules: ClientModules
+    surroundings: surroundings.Surroundings | None  # Only for an embedded server.
+
+
+@dataclasses.dataclass(frozen=True)
+class Differences:
+    """What the client has and this process lacks, and a function may do without."""
+
+    packages: Sequence[str] = ()  # Installed on both sides, in different versions.
+    settings: Sequence[str] = ()
+
+
+class _Unpickled:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.call: Any = None
 
 
 class Functions:
@@ -31,31 +59,82 @@ class Functions:
         from pathways_plugin.compat import colocated
 
         colocated.install(tuple(devices))
-        self._function, self._stores = colocated.Function, colocated.Stores(before_making)
+        self.unpickle = functools.partial(
+            colocated.Function, stores=colocated.Stores(before_making), devices=devices
+        )
+        self.modules, self.updates = Modules(), colocated_settings.Updates()
+        self._by_key = weakref.WeakValueDictionary[str, _Unpickled]()
+        self._lock = threading.Lock()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Servers are killed, and never flush it.
+            sys.stdout.reconfigure(line_buffering=True)
 
     def load(self, source: FunctionSource) -> "Function":
-        sys.path += [entry for entry in source.import_path if entry not in sys.path]
-        try:
-            return Function(source, self._function(source.pickled, self._stores, source.x64))
-        except BaseException as error:
-            raise StatusError(
-                Code.FAILED_PRECONDITION,
-                f"The server cannot load the colocated function {source.name}: {error!r}. What it "
-                "imports has to be installed for the server too, in the same version.",
-            ) from None
+        with self._lock:
+            unpickled = self._by_key.setdefault(source.key, _Unpickled())
+        function = Function(self, source, unpickled)
+        # New surroundings have to wait their turn: earlier calls may still need the old ones.
+        if not source.surroundings:
+            function.load()
+        return function
 
 
 class Function:
-    def __init__(self, source: FunctionSource, call: Any) -> None:
-        self._name, self._outputs, self._call = source.name, source.outputs, call
+    def __init__(self, session: Functions, source: FunctionSource, unpickled: _Unpickled) -> None:
+        self._session, self._source, self._unpickled = session, source, unpickled
+
+    @property
+    def differences(self) -> Differences:
+        packages = sorted(self._session.modules.other_versions)
+        return Differences(packages, self._source.settings.unknown())
+
+    def load(self) -> Any:
+        source, unpickled = self._source, self._unpickled
+        with unpickled.lock:
+            if unpickled.call is None:
+                failure = (
+                    f"The server cannot load the colocated function {source.name}. What it imports "
+                    "has to be installed for the server too, in the same version."
+                )
+                with _reported(Code.FAILED_PRECONDITION, failure), self._as_in_the_client():
+                    call = self._session.unpickle(source.pickled)
+                unpickled.call = call
+        return unpickled.call
 
     def __call__(self, place: Workplace, values: list[Any]) -> list[Any]:
+        self._session.modules.session_ended = place.session_ended
+        source, call = self._source, self.load()
+        arguments = [place.shards.split(value) for value in values]
+        with _reported(Code.UNKNOWN, f"The colocated function {source.name} failed on the server."):
+            results = call(arguments, source.placement, self._as_in_the_client())
+        return [place.shards.join(*pair) for pair in zip(source.outputs, results, strict=True)]
+
+    @contextlib.contextmanager
+    def _as_in_the_client(self) -> Iterator[None]:
+        source, session = self._source, self._session
+        if source.surroundings:
+            surroundings.adopt(source.surroundings)
         try:
-            results = self._call([place.shards.split(value) for value in values])
-        except BaseException as error:  # Even SystemExit has to be answered.
-            if isinstance(error, StatusError) and error.code == Code.DATA_LOSS:
-                raise as_status(error) from None
-            told = error.message if isinstance(error, StatusError) else traceback.format_exc()
-            message = f"The colocated function {self._name} failed on the server. {told}"
-            raise StatusError(Code.UNKNOWN, message) from None
-        return [place.shards.join(*pair) for pair in zip(self._outputs, results, strict=True)]
+            with (
+                colocated_settings.applied(source.settings, session.updates),
+                session.modules.checked(source.modules),
+            ):
+                yield
+        finally:
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(OSError, ValueError):  # Nobody reads it any more.
+                    stream.flush()
+
+
+@contextlib.contextmanager
+def _reported(code: Code, failure: str) -> Iterator[None]:
+    """Turns whatever the client's code raises into an error for the client."""
+    try:
+        yield
+    except BaseException as error:  # Even SystemExit has to be answered.
+        if not isinstance(error, StatusError):
+            told = traceback.format_exc()
+        elif error.code == Code.DATA_LOSS:  # An object really went with its worker.
+            raise StatusError(error.code, error.message) from None
+        else:
+            told = error.message
+        raise StatusError(code, not_as_slice_loss(f"{failure} {told}")) from None

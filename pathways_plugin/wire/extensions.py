@@ -54,9 +54,14 @@ SNAPSHOT_REQUEST = "snapshotRequest"
 SAVE_REQUEST = "saveRequest"
 RESTORE_REQUEST = "restoreRequest"
 
-# In a colocated function's name, this is followed by JSON with the client's `python` version, its
-# `x64` setting and its import `path`.
+# In a colocated function's name, this is followed by JSON with the client's state. Its fields are
+# in server/plugins/python.py. When that state changes, the client compiles the function again with
+# the same `key`.
 PYTHON_SETTINGS_MARK = " pathways_plugin:"
+# In such a function's cost analysis, JSON: whether the server is `embedded`, its `jax` version, and
+# the client's `packages` and `settings` that it lacks. A server without it reads only `python`,
+# `x64` and `path`.
+PYTHON_ANSWER = "pathways_plugin_python"
 
 # The client sends options as JSON, and gets the server's clock in nanoseconds once tracing has
 # begun. It sends an empty message to stop, and gets JSON with each worker's name and starting time,

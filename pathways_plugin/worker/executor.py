@@ -187,8 +187,8 @@ class Executor:
         return outcome
 
     def _check_function(self, call: int, session: int, id: int) -> None:
-        function = self.work(session).function(id)
-        self._later(call, lambda: function.get() is None)
+        function: Lazy[Any] = self.work(session).function(id)
+        self._later(call, lambda: function.get().differences)
 
     def _start_trace(self, call: int, options: TraceOptions) -> None:
         def start() -> None:

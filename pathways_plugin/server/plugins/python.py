@@ -1,12 +1,17 @@
 """`jax.experimental.colocated_python`, whose programs are pickled functions."""
 
+import dataclasses
 import json
+import uuid
 from collections.abc import Callable
 from typing import Any
 
 from pathways_plugin import versions
+from pathways_plugin.compat.colocated_settings import Settings
 from pathways_plugin.errors import Code, StatusError, invalid
 from pathways_plugin.runtime.functions import FunctionSource
+from pathways_plugin.runtime.modules import ClientModules
+from pathways_plugin.runtime.surroundings import Surroundings
 from pathways_plugin.server.plugins import Outcome, Plugin, check_arguments
 from pathways_plugin.server.session import Session
 from pathways_plugin.wire import extensions, messages
@@ -36,16 +41,22 @@ def prepare(session: Session, data: bytes) -> Callable[[], Plugin]:
     outputs = [host.specs.read_message(spec) for spec in program.output_specs]
     source = FunctionSource(
         name,
+        settings.get("key", str, uuid.uuid4().hex),
         program.serialized_program_text,
         devices,
         outputs,
-        settings.get("x64", bool, False),
+        Settings(
+            settings.get("config", dict, {"jax_enable_x64": settings.get("x64", bool, False)}),
+            settings.get("thread_config", dict, {}),
+        ),
+        settings.get("placement", dict, {}),
+        _read_modules(settings.child("modules", optional=True)),
         # Only an embedded server is sure to have the client's files and packages.
-        list(map(str, settings.get("path", list, []))) if host.is_private else [],
+        _read_surroundings(settings) if host.is_private else None,
     )
 
     def load() -> Plugin:
-        function = session.stream.load_function(source)
+        function: Any = session.stream.load_function(source)
 
         def run(handles: list[int], stream: int) -> Outcome:
             arguments = session.arrays.get(handles)
@@ -56,9 +67,33 @@ def prepare(session: Session, data: bytes) -> Callable[[], Plugin]:
             *results, completion = session.stream.perform(function, arguments, outputs, stream)
             return results, [completion]
 
-        return Plugin(devices, run, on_destruct=lambda: session.stream.keep_until_idle(function))
+        answer = {
+            "embedded": host.is_private,
+            "jax": versions.installed()["jax"],
+            **dataclasses.asdict(function.differences),
+        }
+        return Plugin(
+            devices,
+            run,
+            figures={extensions.PYTHON_ANSWER: json.dumps(answer)},
+            on_destruct=lambda: session.stream.keep_until_idle(function),
+        )
 
     return load
+
+
+def _read_modules(fields: Fields) -> ClientModules:
+    own = frozenset(map(str, fields.get("own", list, [])))
+    return ClientModules(fields.get("number", int, 0), fields.get("digests", dict, {}), own)
+
+
+def _read_surroundings(fields: Fields) -> Surroundings:
+    return Surroundings(
+        list(map(str, fields.get("path", list, []))),
+        fields.get("folder", str, ""),
+        fields.get("environment", dict) if "environment" in fields else None,
+        list(map(str, fields.get("arguments", list, []))),
+    )
 
 
 def _checked_settings(text: str) -> Any:

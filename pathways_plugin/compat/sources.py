@@ -1,0 +1,124 @@
+"""The source that each of this process's modules was imported from, which Python does not keep."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib.abc
+import os
+import sys
+import time
+import types
+from typing import Any
+
+# In place of a digest, when a file changed between its import and our reading it.
+UNKNOWN = "unknown"
+
+# Their versions are compared as a whole, and may differ between a client and a server.
+_IGNORED = {*sys.stdlib_module_names, "jax", "jaxlib", "jax_plugins", "numpy", "pathways_plugin"}
+_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
+
+
+@dataclasses.dataclass(eq=False)
+class Source:
+    spec: Any
+    stamp: tuple[int, int] | None  # The file's time and size at the import, if they are known.
+    is_early: bool  # Imported before `watch` was called.
+
+    @property
+    def path(self) -> str:
+        return str(self.spec.origin)
+
+    @property
+    def is_python(self) -> bool:
+        return self.path.endswith(".py")
+
+    @functools.cached_property
+    def is_installed(self) -> bool:
+        return not _INSTALL_FOLDERS.isdisjoint(self.path.split(os.sep))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        is_intact = self.is_python and self.stamp and self.stamp == _stamp(self.path)
+        return _digest(self.path) if is_intact else UNKNOWN
+
+    def has_changed(self) -> bool:
+        if self.stamp and self.stamp == _stamp(self.path):
+            return False
+        return self.digest == UNKNOWN or self.digest != _digest(self.path)
+
+
+class _Recorder(importlib.abc.MetaPathFinder):
+    """Finds a module as the later finders would, and takes a note of its file."""
+
+    def __init__(self) -> None:
+        self.sources: dict[str, Source] = {}
+        self.count = 0
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name.partition(".")[0] in _IGNORED:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                self.note(name, spec, is_early=False)
+                return spec
+        return None
+
+    def note(self, name: str, spec: Any, is_early: bool, edits_since_ns: int = 0) -> None:
+        if not (spec.has_location and (stamp := _stamp(spec.origin))):
+            return
+        was_edited = edits_since_ns and edits_since_ns < stamp[0] <= time.time_ns()
+        source = self.sources[name] = Source(spec, None if was_edited else stamp, is_early)
+        self.count += 1
+        if not source.is_installed:  # These get edited, so they cannot wait until they are needed.
+            _ = source.digest
+
+
+_recorder = _Recorder()
+
+
+def watch(edits_since_ns: int = 0) -> None:
+    """Of the modules imported so far, those with files newer than the given time are suspect."""
+    if _recorder not in sys.meta_path:
+        for name, spec in _specs().items():
+            _recorder.note(name, spec, True, edits_since_ns)
+        sys.meta_path.insert(0, _recorder)
+
+
+def version() -> tuple[int, int]:
+    """It changes whenever `loaded` may have."""
+    return len(sys.modules), _recorder.count
+
+
+def loaded() -> dict[str, Source]:
+    specs, sources = _specs(), _recorder.sources
+    for name, spec in specs.items():
+        if name not in sources or sources[name].spec is not spec:  # Another finder came first.
+            _recorder.note(name, spec, is_early=False)
+    return {name: sources[name] for name in specs if name in sources}
+
+
+def _specs() -> dict[str, Any]:
+    specs = {}
+    for name, module in sys.modules.copy().items():
+        if issubclass(type(module), types.ModuleType) and name.partition(".")[0] not in _IGNORED:
+            # Reading an attribute in the usual way would load a lazy module.
+            spec = object.__getattribute__(module, "__dict__").get("__spec__")
+            if spec and spec.name == name:
+                specs[name] = spec
+    return specs
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def _digest(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.sha256(file.read()).hexdigest()[:12]
+    except OSError:
+        return UNKNOWN

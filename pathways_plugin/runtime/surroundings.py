@@ -1,0 +1,45 @@
+"""Gives an embedded server its program's import path, working folder, variables and arguments.
+
+These belong to the whole process, as they do in the program. Only what the program has changed is
+set again, so what a colocated function changes itself lasts until its next call.
+"""
+
+import dataclasses
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+
+
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    path: Sequence[str]
+    folder: str = ""
+    environment: Mapping[str, str] | None = None
+    arguments: Sequence[str] = ()
+
+
+_lock = threading.Lock()
+_last = Surroundings(())
+_own_path = frozenset(sys.path)
+
+
+def adopt(new: Surroundings) -> None:
+    global _last
+    with _lock:
+        if new == _last:
+            return
+        if new.path != _last.path:
+            # The server's own entries stay, behind the program's, for its own late imports.
+            dropped = {*new.path, *(set(_last.path) - _own_path)}
+            sys.path[:] = [*new.path, *(entry for entry in sys.path if entry not in dropped)]
+        if new.folder and new.folder != _last.folder:
+            os.chdir(new.folder)
+        if new.arguments and new.arguments != _last.arguments:
+            sys.argv = list(new.arguments)
+        if new.environment is not None:
+            old = dict(os.environ) if _last.environment is None else _last.environment
+            for name in old.keys() - new.environment.keys():
+                os.environ.pop(name, None)
+            os.environ.update(new.environment.items() - old.items())
+        _last = new
