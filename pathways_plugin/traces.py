@@ -19,6 +19,7 @@ class Trace:
     name: str
     xspace: bytes
     started_ns: int  # By this machine's clock. Its events are counted from then.
+    is_chunked: bool = False  # Then `xspace` is a Riegeli file of several, which can pass 2 GB.
 
 
 def process_name(role: str) -> str:
@@ -30,13 +31,15 @@ def run_folder(location: str, run: str) -> str:
     return f"{location.rstrip('/')}/plugins/profile/{run or time.strftime('%Y_%m_%d_%H_%M_%S')}"
 
 
-def write_run(folder: str, traces: Sequence[Trace]) -> None:
+def write_run(folder: str, traces: Sequence[Trace], with_timeline: bool = True) -> None:
     """One file for each process, and one timeline of them all, which is all that JAX allows."""
     names = [re.sub(r"[^\w.-]", "_", trace.name) for trace in traces]
     for name, trace in zip(names, traces, strict=True):
-        _write(f"{folder}/{name}.xplane.pb", trace.xspace)
-    timeline = json.dumps(_merge(traces)).encode()
-    _write(f"{folder}/{names[0]}.trace.json.gz", gzip.compress(timeline, compresslevel=3))
+        _write(f"{folder}/{name}.xplane.{'riegeli' if trace.is_chunked else 'pb'}", trace.xspace)
+    # Plain JAX makes no timeline of chunks either.
+    if with_timeline and not any(trace.is_chunked for trace in traces):
+        timeline = json.dumps(_merge(traces)).encode()
+        _write(f"{folder}/{names[0]}.trace.json.gz", gzip.compress(timeline, compresslevel=3))
 
 
 def _merge(traces: Sequence[Trace]) -> dict[str, Any]:

@@ -5,64 +5,66 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pathways_plugin import storage
+from pathways_plugin.client.endpoint import Endpoint
 from pathways_plugin.client.servers import Server
 from pathways_plugin.compat import imports
-from pathways_plugin.errors import Code, StatusError
 from pathways_plugin.log import logger
-
-
-def switch_on(server: Server, attempt: Callable[[str, Callable[[], None]], None]) -> None:
-    """`attempt` installs a feature, and warns if that fails."""
-    from pathways_plugin.compat.patches import profiler
-
-    profiler.install(Hooks(server))
-    profiler.install_stop_server()
-    imports.when_imported(
-        "pathwaysutils.profiling",
-        lambda: attempt("pathwaysutils' profiler", profiler.take_over_from_pathwaysutils),
-    )
+from pathways_plugin.wire import extensions
 
 
 class Hooks:
     """Each imports what it needs, as most programs never profile."""
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self) -> None:
+        self.newest: tuple[Endpoint, int] | None = None
 
-    def start_workers(self, options: Any) -> Callable[[], Sequence[Any]]:
-        from pathways_plugin.client.worker_traces import WorkerTraces
+    def server(self) -> tuple[Endpoint, int] | None:
+        """With the session's id. There is none once `clear_backends` has ended the session."""
+        from pathways_plugin.compat.patches import profiler
 
-        settings = {
-            "session": self._server.session_id,
-            "host_tracer_level": options.host_tracer_level,
-            "advanced_configuration": dict(options.advanced_configuration),
-        }
-        try:
-            workers = WorkerTraces(self._server.endpoint, settings)
-        except StatusError as error:
-            if error.code == Code.ALREADY_EXISTS:  # pathwaysutils is tracing them for us.
-                return list
-            raise RuntimeError(f"Cannot trace the Pathways workers: {error.message}") from None
+        sessions = profiler.attribute_of_each_backend(extensions.SESSION_ATTRIBUTE)
+        return self.newest if self.newest and self.newest[1] in sessions else None
 
-        def stop() -> Sequence[Any]:
-            try:
-                return workers.stop()
-            except StatusError as error:  # The client's trace may show what went wrong.
-                logger.warning("this profile will lack the workers' traces: %s", error.message)
-                return []
+    def record(self, options: Any) -> Any:
+        from pathways_plugin.client.recording import Recording
 
-        return stop
+        return (server := self.server()) and Recording(options, server)
 
-    def write(
-        self, location: str, run: str, xspace: bytes, started_ns: int, workers: Sequence[Any]
-    ) -> None:
+    def merge(self, traces: Sequence[Any]) -> bytes:
+        from pathways_plugin.client import merged_trace
+
+        return merged_trace.merge(traces)
+
+    def write(self, location: str, run: str, captured: Sequence[Any]) -> None:
         from pathways_plugin import traces
 
         location = location if storage.is_url(location) else os.path.abspath(location)
-        ours = traces.Trace(traces.process_name("client"), xspace, started_ns)
-        traces.write_run(traces.run_folder(location, run), [ours, *workers])
+        traces.write_run(traces.run_folder(location, run), captured)
 
     def serve(self, port: int) -> Any:
-        from pathways_plugin.client.profiling_endpoint import Endpoint
+        from pathways_plugin.client import profiling_endpoint
 
-        return Endpoint(port)
+        return profiling_endpoint.Endpoint(port, self.server)
+
+
+_hooks = Hooks()
+
+
+def switch_on(server: Server, attempt: Callable[[str, Callable[[], None]], None]) -> None:
+    """For each new client. `attempt` installs a feature, and warns if that fails."""
+    from pathways_plugin.compat.patches import profiler
+
+    is_installed, _hooks.newest = _hooks.newest, (server.endpoint, server.session_id)
+    if is_installed:
+        return
+    if profiler.has_jaxlibs_server():
+        logger.warning(
+            "jax.profiler.start_server was called before JAX had started, so its captures will "
+            "lack the workers. Call it after jax.devices(), or leave requires_backend=True."
+        )
+    profiler.install(_hooks)
+    profiler.install_stop_server()
+    imports.when_imported(
+        "pathwaysutils.profiling",
+        lambda: attempt("pathwaysutils' profiler", profiler.take_over_from_pathwaysutils),
+    )

@@ -1,5 +1,6 @@
-"""`POST /profiling`, which `jax.profiler.start_server` serves and `collect_profile` calls."""
+"""The port of `jax.profiler.start_server`: pathwaysutils' `POST /profiling`, and XProf's gRPC."""
 
+import contextlib
 import hmac
 import http.server
 import json
@@ -15,7 +16,8 @@ import jax
 
 from pathways_plugin import config, storage
 from pathways_plugin.address import TcpAddress
-from pathways_plugin.errors import SetupError, StatusError
+from pathways_plugin.client import unary_server, xprof_service
+from pathways_plugin.errors import Code, SetupError, StatusError
 
 _MAX_BODY_BYTES = 2**14
 _MAX_DURATION_MS = 3_600_000
@@ -26,8 +28,8 @@ _POLL_SECONDS = 0.1
 class Endpoint:
     """It stops when it is dropped, as JAX's own server does."""
 
-    def __init__(self, port: int) -> None:
-        server = _Server(port, config.profiling_endpoint())
+    def __init__(self, port: int, current: xprof_service.CurrentServer) -> None:
+        server = _Server(port, config.profiling_endpoint(), current)
         threading.Thread(
             target=server.serve_forever,
             args=[_POLL_SECONDS],
@@ -40,8 +42,11 @@ class Endpoint:
 class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
 
-    def __init__(self, port: int, settings: config.ProfilingEndpoint) -> None:
+    def __init__(
+        self, port: int, settings: config.ProfilingEndpoint, current: xprof_service.CurrentServer
+    ) -> None:
         self.settings, self.stopping = settings, threading.Event()
+        self.xprof = xprof_service.Service(current, self.checked_location)
         address = TcpAddress(settings.host, port)
         if not settings.token and not address.is_local:
             raise SetupError(
@@ -58,6 +63,45 @@ class _Server(socketserver.ThreadingTCPServer):
         self.stopping.set()
         self.shutdown()
         self.server_close()
+        self.xprof.close()
+
+    def check_caller(self, authorization: str, is_web_page: bool) -> None:
+        if token := self.settings.token:
+            given = authorization.encode(errors="replace")
+            if not hmac.compare_digest(given, f"Bearer {token}".encode()):
+                raise _Refusal(HTTPStatus.UNAUTHORIZED, "The bearer token is missing or wrong.")
+        elif is_web_page:  # It can reach loopback.
+            raise _Refusal(HTTPStatus.FORBIDDEN, "Web pages may not start a profile.")
+
+    def checked_location(self, location: str) -> str:
+        try:
+            if buckets := self.settings.buckets:
+                return storage.Roots(buckets).admit(location)
+            if storage.is_url(location) or "\0" in location:
+                return storage.resolve(location)
+        except (StatusError, SetupError):
+            places = " or ".join(buckets) or "a folder, gs:// or s3://"
+            raise _Refusal(HTTPStatus.BAD_REQUEST, f"{location!r} is not in {places}.") from None
+        return location
+
+    def answer_grpc(self, call: unary_server.Call, message: bytes) -> bytes:
+        try:
+            self.check_caller(call.headers.get("authorization", ""), "origin" in call.headers)
+            return self.xprof.answer(call, message)
+        except _Refusal as refusal:
+            code, detail = Code.PERMISSION_DENIED, refusal.detail
+            if refusal.status == HTTPStatus.UNAUTHORIZED:
+                code = Code.UNAUTHENTICATED
+                detail += (
+                    f" XProf cannot send one: start the program without {config.PROFILING_TOKEN} "
+                    "and capture on its machine or through a tunnel, or use POST /profiling."
+                )
+            raise StatusError(code, detail) from None
+
+    def may_stay_idle(self, seconds: float) -> bool:
+        """A parent keeps its connection between traces. With a token, strangers can connect."""
+        is_too_long = self.settings.token and seconds > _PEER_PATIENCE_SECONDS
+        return not (is_too_long or self.stopping.is_set())
 
 
 class _Refusal(Exception):
@@ -69,9 +113,23 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     server: _Server
     timeout = _PEER_PATIENCE_SECONDS
 
+    def handle(self) -> None:
+        with contextlib.suppress(
+            ConnectionError, TimeoutError
+        ):  # The peer's, and not worth a word.
+            if unary_server.is_http2(self.connection):
+                connection = unary_server.Connection(self.connection, self.server.answer_grpc)
+                connection.serve(self.server.may_stay_idle)
+            else:
+                super().handle()
+
     def do_POST(self) -> None:
         try:
-            self._check_caller()
+            self.server.check_caller(
+                self.headers.get("Authorization", ""), "Origin" in self.headers
+            )
+            if urllib.parse.urlsplit(self.path).path != "/profiling":
+                raise _Refusal(HTTPStatus.NOT_FOUND, "The only route is POST /profiling.")
             self._profile(*self._read_request())
             status, answer = HTTPStatus.OK, {"response": "profiling completed"}
         except _Refusal as refusal:
@@ -86,16 +144,6 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def log_message(self, format: str, *args: Any) -> None:
         """The program's standard error is not ours to fill."""
 
-    def _check_caller(self) -> None:
-        if token := self.server.settings.token:
-            given = self.headers.get("Authorization", "").encode(errors="replace")
-            if not hmac.compare_digest(given, f"Bearer {token}".encode()):
-                raise _Refusal(HTTPStatus.UNAUTHORIZED, "The bearer token is missing or wrong.")
-        elif "Origin" in self.headers:  # A web page can reach loopback.
-            raise _Refusal(HTTPStatus.FORBIDDEN, "Web pages may not start a profile.")
-        if urllib.parse.urlsplit(self.path).path != "/profiling":
-            raise _Refusal(HTTPStatus.NOT_FOUND, "The only route is POST /profiling.")
-
     def _read_request(self) -> tuple[float, str]:
         try:
             size = int(self.headers.get("Content-Length", ""))
@@ -106,23 +154,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             case {"duration_ms": int(duration), "repository_path": str(path)} if (
                 type(duration) is int and 0 < duration <= _MAX_DURATION_MS and path.strip()
             ):
-                return duration / 1000, self._checked_location(path.strip())
+                return duration / 1000, self.server.checked_location(path.strip())
         raise _Refusal(
             HTTPStatus.BAD_REQUEST,
             f"Send JSON with duration_ms, a whole number from 1 to {_MAX_DURATION_MS}, and "
             "repository_path, a folder or an object store's URL.",
         )
-
-    def _checked_location(self, location: str) -> str:
-        try:
-            if buckets := self.server.settings.buckets:
-                return storage.Roots(buckets).admit(location)
-            if storage.is_url(location) or "\0" in location:
-                return storage.resolve(location)
-        except (StatusError, SetupError):
-            places = " or ".join(buckets) or "a folder, gs:// or s3://"
-            raise _Refusal(HTTPStatus.BAD_REQUEST, f"{location!r} is not in {places}.") from None
-        return location
 
     def _profile(self, seconds: float, location: str) -> None:
         try:

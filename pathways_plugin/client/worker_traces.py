@@ -14,9 +14,10 @@ from pathways_plugin.wire import extensions
 
 class WorkerTraces:
     def __init__(self, server: Endpoint, options: Mapping[str, Any]) -> None:
+        self.took_all_options = True  # Known once it has stopped.
         self._stream = rpc.Stream(server, extensions.PROFILE_METHOD, {})
         try:
-            self._stream.send(json.dumps(options).encode())
+            self._stream.send(json.dumps({**options, "in_pieces": True}).encode())
             self._clock_lead_ns = int(self._stream.receive()) - time.time_ns()
         except BaseException:
             self._stream.close()
@@ -25,5 +26,14 @@ class WorkerTraces:
     def stop(self) -> list[Trace]:
         with contextlib.closing(self._stream) as stream:
             stream.send(b"")
-            starts, lead = json.loads(stream.receive()), self._clock_lead_ns
-            return [Trace(name, stream.receive(), start - lead) for name, start in starts.items()]
+            return [self._receive(*entry) for entry in json.loads(stream.receive()).items()]
+
+    def abandon(self) -> None:
+        self._stream.close()
+
+    def _receive(self, name: str, about: Any) -> Trace:
+        if isinstance(about, int):  # From an older server.
+            about = {"started_ns": about, "pieces": 1, "is_chunked": False}
+            self.took_all_options = False
+        data = b"".join(self._stream.receive() for _ in range(about["pieces"]))
+        return Trace(name, data, about["started_ns"] - self._clock_lead_ns, about["is_chunked"])

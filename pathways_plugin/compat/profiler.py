@@ -13,21 +13,48 @@ from jax._src.lib import _profile_data, _profiler
 # A span lasts from when it is made until its `with` block ends, or until it is dropped.
 Span = _profiler.TraceMe
 is_tracing = _profiler.TraceMe.is_enabled
+Options, Session = _profiler.ProfileOptions, _profiler.ProfilerSession
+
+CONTINUOUS = "enable_continuous_profiling"
+# The options that only the client acts on. It decides when a trace begins and ends and where it
+# goes. Python's tracer would slow a server down, and show mostly our own code.
+_OF_THE_CLIENT = {"python_tracer_level", "start_timestamp_ns", "duration_ms", "repository_path",
+                  "session_id"}  # fmt: skip
 
 
-def start(host_tracer_level: int, advanced_configuration: Mapping[str, Any]) -> Any:
-    """Its `stop` gives a serialised XSpace."""
+def fields_for_workers(options: Any) -> dict[str, Any]:
+    names = [name for name, field in vars(Options).items() if isinstance(field, property)]
+    return {name: getattr(options, name) for name in names if name not in _OF_THE_CLIENT}
+
+
+def wants_chunks(advanced_configuration: Mapping[str, Any]) -> bool:
+    """jaxlib 0.10 ignores the option."""
+    return bool(advanced_configuration.get(CONTINUOUS)) and hasattr(_profiler, "export_to_xprof")
+
+
+def start(fields: Mapping[str, Any]) -> Any:
+    """For a worker, with some of `fields_for_workers`."""
     if not hasattr(_profiler, "export_to_xprof"):
         _exporter()
-    return _session(host_tracer_level, advanced_configuration)
+    return _session(fields)
 
 
-def _session(host_tracer_level: int, advanced_configuration: Mapping[str, Any]) -> Any:
-    options = _profiler.ProfileOptions()
-    options.python_tracer_level = 0  # It would slow the server down, and show only our own code.
-    options.host_tracer_level = host_tracer_level
-    options.advanced_configuration = dict(advanced_configuration)
-    return _profiler.ProfilerSession(options)
+def stop(session: Any, in_chunks: bool) -> tuple[bytes, bool]:
+    """A serialised XSpace, or else a file of chunks, which jaxlib makes only as it exports."""
+    if not in_chunks:
+        return session.stop(), False
+    with tempfile.TemporaryDirectory() as folder:
+        session.stop_and_export(folder)
+        (file,) = pathlib.Path(folder).rglob("*.xplane.*")
+        return file.read_bytes(), file.suffix == ".riegeli"
+
+
+def _session(fields: Mapping[str, Any]) -> Any:
+    options = Options()
+    options.python_tracer_level = 0
+    for name, value in fields.items():
+        setattr(options, name, value)
+    return Session(options)
 
 
 def timeline(xspace: bytes) -> dict[str, Any]:
@@ -46,6 +73,6 @@ def timeline(xspace: bytes) -> dict[str, Any]:
 @functools.cache
 def _exporter() -> Any:
     """In jaxlib 0.10 only a session can export, and none can be made during a trace."""
-    session = _session(0, {})
+    session = _session({"host_tracer_level": 0})
     session.stop()
     return session

@@ -19,8 +19,8 @@ ALREADY_TRACING = StatusError(
 
 @dataclasses.dataclass(frozen=True)
 class TraceOptions:
-    host_tracer_level: int = 2
-    advanced_configuration: Mapping[str, bool | int | str] = dataclasses.field(default_factory=dict)
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Of a ProfileOptions.
+    may_chunk: bool = False  # Whether its reader can take a trace in chunks.
 
 
 class Tracer:
@@ -31,16 +31,16 @@ class Tracer:
         self._lock = threading.Lock()
         self._owner: object = None
         self._session: Any = None
-        self._started_ns = 0
+        self._started_ns, self._in_chunks = 0, False
 
     def start(self, owner: object, options: TraceOptions) -> None:
         with self._lock:
             if self._owner is not None:
                 raise as_status(ALREADY_TRACING)
             self._started_ns = time.time_ns()
-            self._session = profiler.start(
-                options.host_tracer_level, options.advanced_configuration
-            )
+            self._session = profiler.start(options.fields)
+            advanced = options.fields.get("advanced_configuration", {})
+            self._in_chunks = options.may_chunk and profiler.wants_chunks(advanced)
             self._owner = owner
 
     def stop(self, owner: object) -> list[traces.Trace]:
@@ -49,4 +49,6 @@ class Tracer:
             if self._owner is not owner:
                 return []
             session, self._session, self._owner = self._session, None, None
-            return [traces.Trace(traces.process_name(self._name), session.stop(), self._started_ns)]
+            data, is_chunked = profiler.stop(session, self._in_chunks)
+            name = traces.process_name(self._name)
+            return [traces.Trace(name, data, self._started_ns, is_chunked)]

@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Callable
 
+from pathways_plugin.compat import profiler
 from pathways_plugin.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.runtime.tracer import TraceOptions
 from pathways_plugin.server.session import Host
@@ -13,6 +14,7 @@ from pathways_plugin.wire import framing
 from pathways_plugin.wire.plugin_text import Fields
 
 _MAX_OPTIONS_BYTES = 2**16
+_PIECE_BYTES = 2**22  # A trace in chunks can be larger than any one message.
 
 
 class ProfileCall(Handler):
@@ -20,7 +22,7 @@ class ProfileCall(Handler):
         self._host, self._call = host, call
         self._reader = framing.MessageReader(self._take, _MAX_OPTIONS_BYTES)
         self._in_order = concurrent.futures.ThreadPoolExecutor(1, "profile")
-        self._messages = 0
+        self._messages, self._in_pieces = 0, False
 
     def on_data(self, data: bytes) -> None:
         self._reader.feed(data)
@@ -50,8 +52,10 @@ class ProfileCall(Handler):
         session = self._host.sessions.get(fields.get("session", int, 0))
         if session and session.is_tracing:
             raise StatusError(Code.ALREADY_EXISTS, "This session is tracing the workers already.")
-        level, advanced = fields.get("host_tracer_level", int, 2), "advanced_configuration"
-        return TraceOptions(level, fields.get(advanced, dict, {}))
+        self._in_pieces = fields.get("in_pieces", bool, False)
+        usual = profiler.fields_for_workers(profiler.Options())
+        told = {name: fields.get(name, type(value), value) for name, value in usual.items()}
+        return TraceOptions(told, self._in_pieces and fields.get("may_chunk", bool, False))
 
     def _start(self, options: TraceOptions) -> None:
         self._host.machine.tracer.start(self, options)
@@ -59,9 +63,21 @@ class ProfileCall(Handler):
 
     def _stop(self) -> None:
         traces = self._host.machine.tracer.stop(self)
-        self._call.send(json.dumps({trace.name: trace.started_ns for trace in traces}).encode())
+        about, pieces = dict[str, object](), list[memoryview]()
         for trace in traces:
-            self._call.send(trace.xspace)
+            data, size = memoryview(trace.xspace), len(trace.xspace)
+            if self._in_pieces:
+                own = [data[at : at + _PIECE_BYTES] for at in range(0, size, _PIECE_BYTES)]
+                about[trace.name] = {
+                    "started_ns": trace.started_ns,
+                    "pieces": len(own),
+                    "is_chunked": trace.is_chunked,
+                }
+            else:
+                own, about[trace.name] = [data], trace.started_ns
+            pieces += own
+        self._call.send(json.dumps(about).encode())
+        self._call.send_framed((framing.prefix(len(piece)), piece) for piece in pieces)
         self._call.finish()
 
     def _later(self, step: Callable[[], object]) -> None:

@@ -65,5 +65,6 @@ PYTHON_ANSWER = "pathways_plugin_python"
 
 # The client sends options as JSON, and gets the server's clock in nanoseconds once tracing has
 # begun. It sends an empty message to stop, and gets JSON with each worker's name and starting time,
-# then an XSpace for each.
+# then an XSpace for each. With the option `in_pieces`, an object stands in place of each time, with
+# `started_ns`, `is_chunked` and the number of `pieces` that the worker's trace comes in.
 PROFILE_METHOD = "/pathways_plugin.Server/Profile"

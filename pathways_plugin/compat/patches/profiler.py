@@ -6,79 +6,106 @@ by the time that we are loaded.
 Upstream limit: it traces only this process.
 """
 
+import contextlib
+import functools
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import jax
-from jax._src import profiler
+from jax._src import profiler, xla_bridge
 from jax._src.lib import _profile_data, _profiler
 
 from pathways_plugin.compat.patches import wrap
 
 
 class Hooks(Protocol):
-    def start_workers(self, options: Any) -> Callable[[], Sequence[Any]]:
-        """Gives the function that stops them, and gives their traces."""
+    def record(self, options: Any) -> Any:
+        """Gives something whose `stop` gives the traces, or None if no server of ours is in use."""
 
-    def write(
-        self, location: str, run: str, xspace: bytes, started_ns: int, workers: Sequence[Any]
-    ) -> None: ...
+    def merge(self, traces: Sequence[Any]) -> bytes: ...
+
+    def write(self, location: str, run: str, captured: Sequence[Any]) -> None: ...
 
     def serve(self, port: int) -> Any:
         """Gives something with a `stop` method."""
 
 
-class _Data(_profile_data.ProfileData):  # type: ignore[misc]
-    traces: tuple[bytes, int, Sequence[Any]]
-
-
 def install(hooks: Hooks) -> None:
-    class Session:
-        def __init__(self, options: Any) -> None:
-            self._run = options.session_id
-            self._stop_workers = hooks.start_workers(options)
-            self._started_ns = time.time_ns()
-            self._local = _profiler.ProfilerSession(options)
+    class Data(_profile_data.ProfileData):  # type: ignore[misc]
+        """Most programs only export it, so its traces are merged when they are first looked at."""
 
-        def _traces(self) -> tuple[bytes, int, Sequence[Any]]:
-            return self._local.stop(), self._started_ns, self._stop_workers()
+        traces: Sequence[Any]
+
+        @functools.cached_property
+        def _merged(self) -> Any:
+            return _profile_data.ProfileData(hooks.merge(self.traces))
+
+        @property
+        def planes(self) -> Any:
+            return self._merged.planes
+
+        def find_plane_with_name(self, name: str) -> Any:
+            return self._merged.find_plane_with_name(name)
+
+    class Session:
+        def __init__(self, recording: Any, run: str) -> None:
+            self._recording, self._run = recording, run
 
         def stop(self) -> bytes:
-            return self._traces()[0]
+            with _ending_the_trace_on_failure():
+                return hooks.merge(self._recording.stop())
 
         def stop_and_export(self, location: str) -> None:
-            try:
-                hooks.write(location, self._run, *self._traces())
-            except BaseException:
-                profiler._profile_state.reset()  # Or no trace could be started again.
-                raise
+            with _ending_the_trace_on_failure():
+                hooks.write(location, self._run, self._recording.stop())
 
         def stop_and_get_profile_data(self) -> Any:
-            traces = self._traces()
-            data = _Data(traces[0])
-            data.traces = traces
+            data = Data(b"")
+            with _ending_the_trace_on_failure():
+                data.traces = self._recording.stop()
             return data
 
     class Library:
         """Stands in for jaxlib's module, as `jax.profiler` alone sees it."""
 
-        ProfilerSession = Session
-
         def __getattr__(self, name: str) -> Any:
             return getattr(_profiler, name)
+
+        def ProfilerSession(self, options: Any = None) -> Any:
+            options = options or _profiler.ProfileOptions()
+            if recording := hooks.record(options):
+                return Session(recording, options.session_id)
+            return _profiler.ProfilerSession(options)
 
         def start_server(self, port: int) -> Any:
             return hooks.serve(port)
 
         def export_to_xprof(self, data: Any, location: str, session_id: str = "") -> None:
-            if isinstance(data, _Data):
-                hooks.write(location, session_id, *data.traces)
+            if isinstance(data, Data):
+                hooks.write(location, session_id, data.traces)
             else:
                 _profiler.export_to_xprof(data, location, session_id)
 
     profiler._profiler = Library()
+
+
+@contextlib.contextmanager
+def _ending_the_trace_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        profiler._profile_state.reset()  # Or no trace could be started again.
+        raise
+
+
+def attribute_of_each_backend(name: str) -> list[Any]:
+    """Without starting any."""
+    return [getattr(client, name, None) for client in xla_bridge._backends.copy().values()]
+
+
+def has_jaxlibs_server() -> bool:
+    return isinstance(profiler._profiler_server, _profiler.ProfilerServer)
 
 
 def take_over_from_pathwaysutils() -> None:

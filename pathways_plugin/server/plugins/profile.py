@@ -92,4 +92,5 @@ def _read_options(xprof: Fields) -> TraceOptions:
         if len(kinds) != 1:
             raise invalid(f"{entry.path} must have one of {', '.join(_VALUE_KINDS)}.")
         advanced[name] = entry.get(*kinds[0])
-    return TraceOptions(xprof.get("hostTraceLevel", int, 2), advanced)
+    level = xprof.get("hostTraceLevel", int, 2)
+    return TraceOptions({"host_tracer_level": level, "advanced_configuration": advanced}, True)
