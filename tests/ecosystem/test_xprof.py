@@ -18,6 +18,9 @@ from pathways_plugin import config
 from pathways_plugin.compat import profiler
 from pathways_plugin.wire import xprof
 
+# jaxlib gives this warning as it reads a trace's values, and aborts if it is an error.
+pytestmark = pytest.mark.filterwarnings("ignore:builtin type .* has no __module__")
+
 BUSY = """
     @jax.jit
     def watched(x):
@@ -83,18 +86,25 @@ def test_xprofs_own_client_captures_a_running_program(launch, server, tmp_path, 
         from xprof.convert import _pywrap_profiler_plugin as client
         collect_profile.collect_profile({port}, 300, "127.0.0.1", "once", True)
         jax._src.profiler._write_perfetto_trace_file("once")
-        client.start_continuous_profiling("127.0.0.1:{port}", {{"host_tracer_level": 2}})
-        time.sleep(0.3)
+        client.start_continuous_profiling("127.0.0.1:{port}")
         client.get_snapshot("127.0.0.1:{port}", "snapshot")
         client.stop_continuous_profiling("127.0.0.1:{port}")
     """
     launch.program(code, JAX_PLATFORMS="cpu", no_proxy="*").succeeds()
-    for folder in ("once", "snapshot"):
-        files = (tmp_path / folder).rglob("*.xplane.pb")
-        names = {n for f in files for n in names_in(jax.profiler.ProfileData.from_file(str(f)))}
-        assert "my step" in names
-        assert any("tanh" in name for name in names)
-        assert ("pathways.execute jit_watched" in names) == (platform == "proxy")
+    files = (tmp_path / "once").rglob("*.xplane.pb")
+    names = {n for f in files for n in names_in(jax.profiler.ProfileData.from_file(str(f)))}
+    assert "my step" in names
+    assert any("tanh" in name for name in names)
+    assert ("pathways.execute jit_watched" in names) == (platform == "proxy")
+
+
+def test_each_snapshot_has_what_came_since_the_last(port):
+    call(port, "StartContinuousProfiling")
+    work()
+    assert {"my step", "pathways.compile"} <= names_in(held_in(call(port, "GetSnapshot")))
+    assert not {"my step", "pathways.compile"} & names_in(held_in(call(port, "GetSnapshot")))
+    call(port, "StopContinuousProfiling")
+    assert not profiler.is_tracing()
 
 
 def test_a_capture_ends_when_told_or_when_its_caller_leaves(port, tmp_path):
