@@ -63,12 +63,11 @@ def test_the_current_mesh_is_the_programs(remote, local):
         @colocated_python
         def describe(x):
             text = f"{jax.typeof(x)} {jax.typeof(jnp.ones(4, out_sharding=jax.P('x')))}"
-            everywhere = jax.NamedSharding(x.sharding.mesh, jax.P())
-            return jax.device_put(np.array(text, np.dtypes.StringDType()), everywhere)
+            return jax.device_put(np.frombuffer(text.encode(), np.uint8), jax.P())
 
         mesh = jax.sharding.Mesh(devices[:2], "x", (jax.sharding.AxisType.Explicit,))
         with jax.set_mesh(mesh):
-            return np.asarray(describe(jax.device_put(np.arange(4), jax.P("x"))))
+            return np.asarray(describe(jax.device_put(np.arange(4), jax.P("x")))).tobytes()
 
     assert_same(program, remote, local)
 
