@@ -92,7 +92,9 @@ class _Executable:
             if self._server in _embedded:
                 state["folder"] = folder
         if self._server in _embedded:  # No other server is told the program's secrets.
-            state |= {"environment": dict(os.environ), "arguments": list(map(str, sys.argv))}
+            state["environment"] = dict(os.environ)
+            state["arguments"] = list(map(str, sys.argv))
+            state["files"] = _own_files(sources.version())
         return state
 
     def _heed(self, text: str | None) -> None:
@@ -133,6 +135,12 @@ def _modules(version: object) -> dict[str, Any]:
         "digests": {name: source.digest for name, source in loaded.items()},
         "own": [name for name, source in loaded.items() if not source.is_installed],
     }
+
+
+@functools.lru_cache(1)
+def _own_files(version: object) -> dict[str, str]:
+    loaded = sources.loaded().items()
+    return {name: s.path for name, s in loaded if s.is_python and not s.is_installed}
 
 
 @functools.cache

@@ -5,10 +5,14 @@ set again, so what a colocated function changes itself lasts until its next call
 """
 
 import dataclasses
+import importlib.abc
+import importlib.machinery
+import importlib.util
 import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Surroundings:
     folder: str = ""
     environment: Mapping[str, str] | None = None
     arguments: Sequence[str] = ()
+    files: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Of its own modules.
 
 
 _lock = threading.Lock()
@@ -24,11 +29,24 @@ _last = Surroundings(())
 _own_path = frozenset(sys.path)
 
 
+class _ProgramsModules(importlib.abc.MetaPathFinder):
+    """The program's path may no longer lead to a module that it has imported, or never have."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        file = _last.files.get(name)
+        return importlib.util.spec_from_file_location(name, file) if file else None
+
+
+_finder: Any = _ProgramsModules()
+
+
 def adopt(new: Surroundings) -> None:
     global _last
     with _lock:
         if new == _last:
             return
+        if _finder not in sys.meta_path:
+            sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _finder)
         if new.path != _last.path:
             # The server's own entries stay, behind the program's, for its own late imports.
             dropped = {*new.path, *(set(_last.path) - _own_path)}

@@ -118,12 +118,15 @@ def test_a_users_exception_is_no_lost_slice(remote, code):
 
 
 def test_an_embedded_server_sees_what_the_program_sees(launch, tmp_path):
+    (tmp_path / "off").mkdir()
+    (tmp_path / "off" / "third.py").write_text("WHERE = 'off the path'")
     for folder in ("installed", "late", "."):
         (tmp_path / folder).mkdir(exist_ok=True)
         (tmp_path / folder / "first.py").write_text(f"WHERE = {folder!r}")
         (tmp_path / folder / "second.py").write_text(f"WHERE = {folder!r}")
     code = """
         import first, importlib, pathlib
+        sys.path.append("off"); import third; sys.path.pop()
         from jax.experimental.colocated_python import colocated_python
 
         @colocated_python
@@ -131,7 +134,7 @@ def test_an_embedded_server_sees_what_the_program_sees(launch, tmp_path):
             time.sleep(0.2)  # The program has moved on by now.
             names = [os.environ.get(name) for name in ("ADDED", "REMOVED")]
             second = importlib.import_module("second").WHERE if names[0] else None
-            print("seen:", first.WHERE, second, os.getcwd(), names, sys.argv[1:], end=";\\n")
+            print("seen:", first.WHERE, second, third.WHERE, os.getcwd(), names, sys.argv[1:])
             return x
 
         show = show.specialize(out_specs_fn=lambda x: x)

@@ -93,6 +93,7 @@ def _read_surroundings(fields: Fields) -> Surroundings:
         fields.get("folder", str, ""),
         fields.get("environment", dict) if "environment" in fields else None,
         list(map(str, fields.get("arguments", list, []))),
+        fields.get("files", dict, {}),
     )
 
 
