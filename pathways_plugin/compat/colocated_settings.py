@@ -39,10 +39,9 @@ class _Scope:
             self.set(name, holder, update[1])
         elif name in everywhere:
             value = in_this_thread.get(name, everywhere[name])
-            if isinstance(holder.value, enum.Enum) and isinstance(value, str):
-                value = type(holder.value)[value]
-            if value != holder.value:
-                self.set(name, holder, value)
+            if value != (ours := holder.value):
+                is_member = isinstance(ours, enum.Enum) and isinstance(value, str)
+                self.set(name, holder, type(ours)[value] if is_member else value)
 
     def set(self, name: str, holder: Any, value: Any) -> None:
         if isinstance(holder, config.State):

@@ -7,6 +7,7 @@ A call carries nothing but arrays. Objects are numbered from Python's global gen
 
 import dataclasses
 import enum
+import functools
 import random
 import re
 import secrets
@@ -28,7 +29,7 @@ _OF_THE_PROCESS = re.compile(
     "|num_cpu_devices|.*_visible_devices|mock_.*|mtls_.*|default_device|compilation_cache_dir"
     "|share_binary_between_hosts|thread_guard)"
 )
-_PLAIN_TYPES = (bool, int, float, str, type(None))
+_PLAIN_TYPES = {bool, int, float, str, type(None)}
 
 # Compiles the function with this text after its name.
 Compile = Callable[[str], Any]
@@ -67,14 +68,24 @@ def install(is_ours: Callable[[Any], object], executable: Callable[[Any, Compile
 def settings() -> tuple[dict[str, Any], dict[str, Any]]:
     """All of JAX's settings, and then those that context managers have changed in this thread."""
     everywhere, in_this_thread = {}, {}
-    for name, holder in config.config._value_holders.copy().items():
+    for name, holder, has_context in _holders(len(config.config._value_holders)):
         value = holder.value
-        shared = holder.get_global() if isinstance(holder, config.State) else value
-        if isinstance(value, (*_PLAIN_TYPES, enum.Enum)) and not _OF_THE_PROCESS.fullmatch(name):
-            everywhere[name] = _plain(shared)
-            if value is not shared:
-                in_this_thread[name] = _plain(value)
+        shared = holder.get_global() if has_context else value
+        everywhere[name] = shared if type(shared) in _PLAIN_TYPES else _plain(shared)
+        if value is not shared:
+            in_this_thread[name] = _plain(value)
     return everywhere, in_this_thread
+
+
+@functools.lru_cache(1)
+def _holders(count: int) -> list[tuple[str, Any, bool]]:
+    """`count` grows as parts of JAX are imported and define more."""
+    return [
+        (name, holder, isinstance(holder, config.State))
+        for name, holder in config.config._value_holders.copy().items()
+        if isinstance(holder.value, (*_PLAIN_TYPES, enum.Enum))
+        and not _OF_THE_PROCESS.fullmatch(name)
+    ]
 
 
 def _plain(value: Any) -> Any:
