@@ -57,10 +57,10 @@ def switch_on(server: Server, attempt: Callable[[str, Callable[[], None]], None]
     is_installed, _hooks.newest = _hooks.newest, (server.endpoint, server.session_id)
     if is_installed:
         return
-    if profiler.has_jaxlibs_server():
+    if profiler.has_another_server():
         logger.warning(
-            "jax.profiler.start_server was called before JAX had started, so its captures will "
-            "lack the workers. Call it after jax.devices(), or leave requires_backend=True."
+            "jax.profiler.start_server was called before JAX had started, so XProf cannot capture "
+            "the workers through it. Call jax.devices() first."
         )
     profiler.install(_hooks)
     profiler.install_stop_server()

@@ -102,6 +102,7 @@ class Function:
         with self._in_its_session(), as_in_the_client, self._placed(placement):
             args, kwargs = jax.tree.unflatten(self._in_tree, arrays)
             results = jax.tree.leaves(self._function(*args, **kwargs))
+        jax.block_until_ready(results)  # The failure of a program that it started is its own.
         if len(results) != len(self._outputs):
             raise invalid(f"It returned {len(results)} arrays, not {len(self._outputs)}.")
         return [_shards(*pair) for pair in zip(results, self._outputs, strict=True)]

@@ -4,8 +4,10 @@ import dataclasses
 import functools
 import hashlib
 import importlib.abc
+import importlib.machinery
 import os
 import sys
+import threading
 import time
 import types
 from typing import Any
@@ -53,18 +55,24 @@ class _Recorder(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}
         self.count = 0
+        self._searches = set[tuple[int, str]]()
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name.partition(".")[0] in _IGNORED:
+        search = threading.get_ident(), name  # A later finder may ask all the others in its turn.
+        if name.partition(".")[0] in _IGNORED or search in self._searches:
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                self.note(name, spec, is_early=False)
-                return spec
+        self._searches.add(search)
+        try:
+            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                    self.note(name, spec, is_early=False)
+                    return spec
+        finally:
+            self._searches.discard(search)
         return None
 
     def note(self, name: str, spec: Any, is_early: bool, edits_since_ns: int = 0) -> None:
-        if not (spec.has_location and (stamp := _stamp(spec.origin))):
+        if not (spec.has_location and spec.origin and (stamp := _stamp(spec.origin))):
             return
         was_edited = edits_since_ns and edits_since_ns < stamp[0] <= time.time_ns()
         source = self.sources[name] = Source(spec, None if was_edited else stamp, is_early)
@@ -103,7 +111,7 @@ def _specs() -> dict[str, Any]:
         if issubclass(type(module), types.ModuleType) and name.partition(".")[0] not in _IGNORED:
             # Reading an attribute in the usual way would load a lazy module.
             spec = object.__getattribute__(module, "__dict__").get("__spec__")
-            if spec and spec.name == name:
+            if isinstance(spec, importlib.machinery.ModuleSpec) and spec.name == name:
                 specs[name] = spec
     return specs
 

@@ -103,6 +103,8 @@ class Function:
     def __call__(self, place: Workplace, values: list[Any]) -> list[Any]:
         self._session.modules.session_ended = place.session_ended
         source, call = self._source, self.load()
+        for value in values:  # An input's failure may be a real loss, so it keeps its own code.
+            value.block_until_ready()
         arguments = [place.shards.split(value) for value in values]
         with _reported(Code.UNKNOWN, f"The colocated function {source.name} failed on the server."):
             results = call(arguments, source.placement, self._as_in_the_client())

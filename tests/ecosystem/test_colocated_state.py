@@ -111,7 +111,10 @@ def test_a_users_exception_is_no_lost_slice(remote, code):
 
     fail.__name__, bad, exits = f"read_{code}", FailsToLoad(), Reader(SystemExit)
     calls = [colocated_python(fail), colocated_python(lambda x: bad and x), Reader(OSError).read]
-    for call in [*calls, exits.read, exits.read]:
+    in_its_program = colocated_python(
+        lambda x: jax.jit(lambda: jax.pure_callback(fail, jax.ShapeDtypeStruct((), bool)))()
+    )
+    for call in [*calls, in_its_program, exits.read, exits.read]:
         with pytest.raises(jax.errors.JaxRuntimeError, match="no such data set") as caught:
             call(jax.device_put(np.arange(4), split(remote, "x")))
         assert not elastic.is_error_due_to_slice_down(caught.value)

@@ -15,7 +15,9 @@ from google.protobuf import descriptor_pb2
 from processes import free_port, refused, wait_until
 
 from pathways_plugin import config
+from pathways_plugin.client import merged_trace
 from pathways_plugin.compat import profiler
+from pathways_plugin.traces import Trace
 from pathways_plugin.wire import xprof
 
 # jaxlib gives this warning as it reads a trace's values, and aborts if it is an error.
@@ -203,6 +205,30 @@ def test_a_profile_in_memory_shows_the_devices_work(remote, local):
     assert operations(remote[0]) == operations(local[0]) != set()
 
 
+def test_merging_keeps_names_times_and_each_workers_devices():
+    def trace(name, started_ns):
+        contents = f"""
+            lines {{ id: 1 events {{ metadata_id: 1 stats {{ metadata_id: 1 ref_value: 2 }} }} }}
+            event_metadata {{ key: 1 value {{ id: 1 name: "{name}" }} }}
+            stat_metadata {{ key: 1 value {{ id: 1 name: "key of {name}" }} }}
+            stat_metadata {{ key: 2 value {{ id: 2 name: "value of {name}" }} }}
+        """
+        text = "".join(
+            f'planes {{ name: "{p}" {contents} }}' for p in ("/host:CPU", "/device:GPU:0")
+        )
+        return Trace(
+            name, jax.profiler.ProfileData.text_proto_to_serialized_xspace(text), started_ns
+        )
+
+    merged = merged_trace.merge([trace("b", 30), trace("a", 10)])
+    seen = {
+        plane.name: [(e.name, e.start_ns, *e.stats) for line in plane.lines for e in line.events]
+        for plane in jax.profiler.ProfileData.from_serialized_xspace(merged).planes
+    }
+    a, b = ("a", 0, ("key of a", "value of a")), ("b", 20, ("key of b", "value of b"))
+    assert seen == {"/host:CPU": [a, b], "/device:GPU:0": [a], "/device:GPU:1": [b]}
+
+
 def test_the_memory_profile_has_the_servers_arrays(remote):
     def allocate_here():
         return jnp.ones(1000)
@@ -241,6 +267,14 @@ def test_a_child_on_the_same_server_and_a_second_client(launch, tmp_path):
     assert b"my step" in run_files(tmp_path / "family")["client"].read_bytes()
     assert b"pathways.compile" in run_files(tmp_path / "second")["worker0"].read_bytes()
     assert "client" not in run_files(tmp_path / "plain")
+
+
+@pytest.mark.slow
+def test_a_port_opened_before_jax_started_gets_a_warning(launch, server):
+    code = f"jax.profiler.start_server({free_port()}, requires_backend=False); jax.devices()"
+    assert (
+        "Call jax.devices() first" in launch.program(code, target=server.target).succeeds().stderr
+    )
 
 
 def test_the_compiled_messages_are_up_to_date(tmp_path):

@@ -104,8 +104,10 @@ def attribute_of_each_backend(name: str) -> list[Any]:
     return [getattr(client, name, None) for client in xla_bridge._backends.copy().values()]
 
 
-def has_jaxlibs_server() -> bool:
-    return isinstance(profiler._profiler_server, _profiler.ProfilerServer)
+def has_another_server() -> bool:
+    """jaxlib's own, or that of pathwaysutils."""
+    theirs = getattr(sys.modules.get("pathwaysutils.profiling"), "_profiler_thread", None)
+    return bool(theirs) or isinstance(profiler._profiler_server, _profiler.ProfilerServer)
 
 
 def take_over_from_pathwaysutils() -> None:
