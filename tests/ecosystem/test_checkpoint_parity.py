@@ -87,6 +87,20 @@ def test_keys_that_a_file_system_may_refuse(same, form, key):
     same(program)
 
 
+@pytest.mark.parametrize("form", ["ocdbt", "zarr2"])
+@pytest.mark.parametrize("spelling", ["{name}", "{path}/", "{path.parent}/./a b/../{name}"])
+def test_unusual_paths(same, tmp_path, monkeypatch, form, spelling):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a b").mkdir()
+
+    def program(devices, path):
+        path = spelling.format(path=path, name=path.name)
+        checkpointer(**FORMATS[form]).save(path, state_on(devices))
+        return restore(path, state_on(devices))
+
+    assert isinstance(same(program), dict) or spelling == "{name}"
+
+
 def test_the_same_chunks_and_side_files(same):
     def program(devices, path):
         places = {"whole": split(devices), "part": split(devices, "y", shape=(2, 2))}
@@ -158,6 +172,16 @@ def test_a_restore_that_does_not_fit(same, wanted):
         return checkpointer().restore(path, restore_args=arguments)
 
     assert issubclass(same(program)[0][0], Exception)
+
+
+def test_numpy_numbers_in_the_arguments(same):
+    def program(devices, path):
+        checkpointer().save(path, state_on(devices), ocdbt_target_data_file_size=np.int64(4096))
+        wanted = {"global_shape": tuple(np.array([16, 8])), "strict": np.False_}
+        arguments = {"x": ocp.ArrayRestoreArgs(sharding=split(devices, "x"), **wanted)}
+        return checkpointer().restore(path, restore_args=arguments)
+
+    assert same(program)["x"][1] == (16, 8)
 
 
 def deleted():

@@ -66,6 +66,8 @@ async def _plan(metadata_key: str | None, info: Any, arg: Any, place: Any) -> _P
         target_dtype=arg.dtype,
     )
     shape, cast, sharding = stock._physical_read_spec(arg, workers.sharding_of(place))
+    if stock._has_prng_key_dtype(arg):
+        cast = None  # A key's data is read as it is stored.
     store = await tensorstore.open(spec.json, open=True, context=info.ts_context)
     shape, strict = tuple(store.shape if shape is None else shape), getattr(arg, "strict", True)
     await _check_first_shard(store, shape, sharding, strict, info.byte_limiter)
@@ -73,11 +75,12 @@ async def _plan(metadata_key: str | None, info: Any, arg: Any, place: Any) -> _P
         info,
         metadata_key,
         cast="" if cast is None else np.dtype(cast).name,
-        strict=strict,
+        strict=bool(strict),
         may_lack_chunks=not info.raise_array_data_missing_error,
     )
     dtype = jax.dtypes.canonicalize_dtype(store.dtype.numpy_dtype if cast is None else cast)
-    return _Plan(stored, jax.ShapeDtypeStruct(shape, dtype, sharding=sharding), store)
+    wanted = jax.ShapeDtypeStruct(tuple(map(int, shape)), dtype, sharding=sharding)
+    return _Plan(stored, wanted, store)
 
 
 async def _check_first_shard(

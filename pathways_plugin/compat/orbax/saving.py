@@ -6,6 +6,7 @@ the result is an ordinary checkpoint.
 
 import asyncio
 import dataclasses
+import json
 import math
 import time
 from collections.abc import Sequence
@@ -140,6 +141,7 @@ class Save:
 
     def _stored(self, info: Any, spec: dict[str, Any]) -> StoredArray:
         tensorstore.Spec(spec)  # Raises what Orbax would for a bad name or option. It does no I/O.
+        spec = json.loads(json.dumps(spec, default=int))  # A size may be one of numpy's integers.
         spec = spec["base"] if spec["driver"] == "cast" else spec
         return workers.stored_array(
             info,
@@ -153,4 +155,4 @@ class Save:
 def _eventual_folder(info: Any) -> str:
     """Orbax may still be making it, in the background."""
     folder = info._parent_dir
-    return str((folder if hasattr(folder, "as_posix") else folder.path).as_posix())
+    return workers.location(folder if hasattr(folder, "as_posix") else folder.path)

@@ -1,5 +1,6 @@
 """What the handler needs of the workers, and how it names an array to them."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -30,8 +31,14 @@ class Workers(Protocol):
         """`wanted` has a ShapeDtypeStruct with a sharding for each."""
 
 
+def location(folder: Any) -> str:
+    """Absolute, as the workers have another working folder."""
+    text: str = folder.as_posix()
+    return text if "://" in text else os.path.abspath(text)
+
+
 def stored_array(info: Any, metadata_key: str | None, **details: Any) -> StoredArray:
-    folder, driver = info.parent_dir.as_posix(), "zarr3" if info.use_zarr3 else "zarr"
+    folder, driver = location(info.parent_dir), "zarr3" if info.use_zarr3 else "zarr"
     ocdbt = bool(info.is_ocdbt_checkpoint)
     return StoredArray(folder, info.name, driver, ocdbt, metadata_key or "", **details)
 
