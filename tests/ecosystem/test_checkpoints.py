@@ -4,7 +4,7 @@ import pathlib
 import re
 
 import pytest
-from processes import AS_GPU, REPOSITORY
+from processes import AS_GPU, REPOSITORY, peak_memory
 
 FORMATS = pathlib.Path(__file__).with_name("checkpoint_formats.py")
 ON = {"ENABLE_PATHWAYS_PERSISTENCE": 1}
@@ -88,6 +88,28 @@ assert handler() == "CloudPathwaysArrayHandler"
     launch.program(ROUND_TRIP + code, target=server.target, **ON).succeeds()
 
 
+def test_what_still_passes_through_the_client_is_reported(launch, server, tmp_path):
+    code = """
+import pathways_plugin
+jax.devices()
+context = v1.Context()
+context.pathways.checkpointing_impl = ocp.pathways.CheckpointingImpl.NO_DISPATCHER
+with context:
+    save_with_v1()
+print("so far on the workers", file=sys.stderr)
+own = ocp.type_handlers.ArrayHandler(enable_write_sharding_file=False)
+ocp.type_handlers.register_type_handler(jax.Array, own, override=True)
+round_trip("by hand")
+pathways_plugin.persistence.register()
+round_trip("as advised")
+"""
+    program = launch.program(ROUND_TRIP + code, target=server.target, **ON).succeeds()
+    parts = program.stderr.split("so far on the workers")
+    assert [part.count("arrays pass through the client") for part in parts] == [0, 1]
+    assert written_by_workers(tmp_path) == ["as advised", "state"]
+    assert not (tmp_path / "as advised" / "_sharding").exists()
+
+
 def test_a_bad_value_of_the_variable_is_named(launch):
     program = launch.program("jax.devices()", ENABLE_PATHWAYS_PERSISTENCE="yes").fails()
     assert "ENABLE_PATHWAYS_PERSISTENCE is 'yes'. Set it to 1 or 0" in program.stderr
@@ -104,3 +126,35 @@ def test_the_training_example_resumes_with_the_same_losses(launch, server, tmp_p
     assert len(losses[1]) == 6
     assert written_by_workers(tmp_path / "run") == ["default"]
     assert len(list(tmp_path.glob("trace/plugins/profile/*/*.xplane.pb"))) == 2
+
+
+LIMITED = """
+from orbax.checkpoint import v1
+context = v1.Context()
+context.memory.write_concurrent_bytes = context.memory.read_concurrent_bytes = 20 * 2**20
+context.array.loading.enable_padding_and_truncation = True
+state = [jax.random.bits(jax.random.key(i), 2**22).block_until_ready() for i in range(24)]
+with context:
+    print("ready"); input()
+    v1.save(os.path.abspath("c"), state)
+    print("saved"); input()
+    # Each reads a whole chunk for a few values, so nearly all the memory is the reading's.
+    starts = v1.load(os.path.abspath("c"), [jnp.zeros(4, jnp.uint32)] * 24)
+    print("restored"); input()
+assert all(np.array_equal(start, whole[:4]) for start, whole in zip(starts, state))
+"""
+
+
+@pytest.mark.slow
+def test_orbaxs_limits_bound_the_workers_memory(launch):
+    server = launch.server(MALLOC_MMAP_THRESHOLD_=2**20)  # So that freed memory is given back.
+    program = launch.program(LIMITED, target=server.target, **ON)
+    assert program.read_line() == "ready"
+    for stage in ("saved", "restored"):
+        pathlib.Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # Resets the peak.
+        before = server.memory()
+        program.resume()
+        assert program.read_line() == stage
+        assert peak_memory(server.pid) - before < 160 * 2**20, stage  # The state is 384 MiB.
+    program.resume()
+    program.succeeds()
