@@ -1,5 +1,6 @@
 """Every environment variable that we read, parsed and checked."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -33,6 +34,7 @@ SHARES = 0.01, 100
 
 # These decide which devices an embedded server has, and how it compiles for them.
 _DEVICE_VARIABLES = ("XLA_FLAGS", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", PRELOAD)
+_FOR_ACCELERATORS = re.compile("XLA_(PYTHON_)?CLIENT_|(CUDA|HIP)_VISIBLE_DEVICES|LIBTPU_INIT_ARGS")
 
 
 def connection_timeout() -> float:
@@ -112,6 +114,21 @@ def xla_flags() -> list[str]:
 
 def device_variables() -> dict[str, str]:
     return {name: os.environ[name] for name in _DEVICE_VARIABLES if name in os.environ}
+
+
+def accelerator_variables() -> list[str]:
+    """The names of those that are set, and that only the process with the devices reads."""
+    return [name for name, text in os.environ.items() if text and _FOR_ACCELERATORS.match(name)]
+
+
+def platforms() -> list[str]:
+    """JAX_PLATFORMS as it is now, and as it was when this process started."""
+    import psutil
+
+    environments = [os.environ.copy()]
+    with contextlib.suppress(psutil.Error):  # A sandbox may hide it.
+        environments.append(psutil.Process().environ())
+    return [environment.get("JAX_PLATFORMS", "") for environment in environments]
 
 
 def upload_folder() -> str | None:

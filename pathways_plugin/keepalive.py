@@ -11,6 +11,7 @@ def enable(sock: socket.socket, seconds: float) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (
         ("TCP_KEEPIDLE", interval),
+        ("TCP_KEEPALIVE", interval),  # macOS's name for the one above.
         ("TCP_KEEPINTVL", interval),
         ("TCP_KEEPCNT", _PROBES),
         ("TCP_USER_TIMEOUT", int(seconds * 1000)),  # For when data is waiting to be acknowledged.

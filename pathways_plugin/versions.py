@@ -1,9 +1,14 @@
 """The versions of what is installed, for status reports and error messages."""
 
 import functools
+import re
 import sys
 
+from pathways_plugin.errors import SetupError
+from pathways_plugin.log import logger
+
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+NEWEST_TESTED_JAX = 0, 12, 2
 
 
 @functools.cache
@@ -21,6 +26,24 @@ def installed() -> dict[str, str]:
 
 def summary() -> str:
     return ", ".join(f"{name} {version}" for name, version in installed().items())
+
+
+def check_operating_system() -> None:
+    if sys.platform == "win32":
+        raise SetupError(
+            "pathways-plugin does not run on Windows itself. Run the program in WSL, the Windows "
+            "Subsystem for Linux, which `wsl --install` sets up."
+        )
+
+
+@functools.cache
+def warn_if_untested(jax: str) -> None:
+    if tuple(map(int, re.findall("[0-9]+", jax)[:3])) > NEWEST_TESTED_JAX:
+        logger.warning(
+            "jax %s is newer than any that this plugin was tested with. If something fails, "
+            "install jax==%s.",
+            *(jax, ".".join(map(str, NEWEST_TESTED_JAX))),
+        )
 
 
 def with_python() -> str:

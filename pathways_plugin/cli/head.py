@@ -5,14 +5,12 @@ import contextlib
 import functools
 import os
 import shutil
-import tempfile
 
 from absl import logging
 
-from pathways_plugin import config
+from pathways_plugin import config, socket_folder
 from pathways_plugin.address import TcpAddress, UnixAddress
 from pathways_plugin.cli.security import Security
-from pathways_plugin.client import helpers
 from pathways_plugin.cluster.cluster import Cluster
 from pathways_plugin.cluster.roster import Settings
 from pathways_plugin.errors import SetupError
@@ -70,10 +68,11 @@ def _start_local_workers(
     flags: argparse.Namespace, host: Host, on_exit: contextlib.ExitStack
 ) -> list[Restarter]:
     """They reach the head on a private socket, which spares them TLS and keeps them on loopback."""
-    folder = tempfile.mkdtemp(prefix="pathways-head-", dir=helpers.temporary_folders()[0])
+    folder = socket_folder.make("pathways-head-")
     on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
     private = Listener(UnixAddress(os.path.join(folder, "socket")), flags.link_timeout)
     private.listen()
+    on_exit.callback(socket_folder.keep(os.path.join(folder, "socket")))
     private.start(functools.partial(service.route, host, takes_workers=True))
     arguments = ["--head", str(private.address), "--log-format", flags.log_format]
     arguments += ["--cache-dir", str(flags.cache_dir)] * bool(flags.cache_dir)

@@ -5,22 +5,27 @@ import importlib
 import sys
 from typing import NoReturn
 
-from pathways_plugin.cli import serve_flags, values
+from pathways_plugin import versions
 from pathways_plugin.errors import SetupError
 
 
 def main() -> NoReturn:
-    arguments = _parser().parse_args()
+    name = "pathways"
     try:
+        versions.check_operating_system()
+        arguments = _parser().parse_args()
+        name += f" {arguments.command}"
         importlib.import_module(f"pathways_plugin.cli.{arguments.command}").run(arguments)
     except SetupError as error:
-        sys.exit(f"pathways {arguments.command}: {error}")
+        sys.exit(f"{name}: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
     sys.exit(0)
 
 
 def _parser() -> argparse.ArgumentParser:
+    from pathways_plugin.cli import serve_flags, values  # They cannot be imported on Windows.
+
     parser = argparse.ArgumentParser(
         prog="pathways", description="Serve this machine's devices to JAX programs."
     )

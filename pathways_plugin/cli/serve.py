@@ -72,7 +72,7 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
 
         host = head.start(flags, listener, security, options, on_exit)
     else:
-        host = startup.start(listener, options)
+        host = startup.serve(listener, startup.open_machine(options), options)
     if metrics:
         metrics.start(host, security.tcp_token)
         logging.info("Serving metrics at %s", metrics.url)

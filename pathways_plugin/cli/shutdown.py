@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from absl import logging
 
+from pathways_plugin import exit_handlers, socket_folder
 from pathways_plugin.address import Address, UnixAddress
 from pathways_plugin.errors import SetupError
 
@@ -41,6 +42,8 @@ class Shutdown:
         except OSError as error:
             raise SetupError(f"Cannot make a folder for the socket: {error}") from None
         self._on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
+        self._on_exit.callback(socket_folder.keep(listen.path))
+        self._on_exit.callback(exit_handlers.run)
 
         def stop_with_client() -> None:
             with contextlib.suppress(OSError):

@@ -1,11 +1,14 @@
 """The factory of the "proxy" backend. It runs under JAX's backend lock, so it cannot use JAX."""
 
+import contextlib
 from typing import Any
 
-from pathways_plugin import address, config
-from pathways_plugin.client import embedded
-from pathways_plugin.client.endpoint import Endpoint
-from pathways_plugin.compat import proxy
+import jax
+
+from pathways_plugin import address, config, versions
+from pathways_plugin.client import embedded, unused_settings
+from pathways_plugin.compat import proxy, settings
+from pathways_plugin.errors import SetupError
 from pathways_plugin.log import logger
 
 
@@ -13,36 +16,35 @@ def make_client() -> Any:
     config.features()  # A bad value is reported before anything has started.
     config.share()
     config.link_timeout()
-    if target := config.target(proxy.configured_target()):
-        return _use_target(address.parse_target(target, config.TARGET))
-    return _use_embedded()
+    versions.warn_if_untested(jax.__version__)
+    target = config.target(proxy.configured_target())
+    client = _use_target(address.parse_target(target, config.TARGET)) if target else _use_embedded()
+    unused_settings.check_at_start(client, is_embedded=not target)
+    return client
 
 
 def _use_target(target: address.Target) -> Any:
     connect, extras = _import_the_rest()
     client, server = connect.to_target(target)
-    extras.switch_on(client, server, is_embedded=False)
+    extras.switch_on(client, server, embedded_cache=None)
     _announce(client, f"the server at {server}")
-    if flags := config.xla_flags():
-        logger.warning(
-            "the server does not see this program's XLA_FLAGS (%s). Set them where "
-            "`pathways serve` runs, or pass them to jax.jit as compiler_options.",
-            ", ".join(flags),
-        )
     return client
 
 
 def _use_embedded() -> Any:
-    cpu_devices = proxy.configured_cpu_devices()
-    shared = embedded.find(cpu_devices)
-    server = Endpoint(
-        shared or embedded.start(cpu_devices, proxy.configured_cache_folder(), _import_the_rest)
-    )
+    cache = "" if "://" in proxy.configured_cache() else proxy.configured_cache()
+    for server in embedded.find(settings.changed_for_devices()):
+        connect, extras = _import_the_rest()
+        with contextlib.suppress(SetupError):  # Its own program may just have ended.
+            client = connect.in_plaintext(server)
+            extras.switch_on(client, server, cache)
+            return client
+    inherited = {**settings.for_devices(), "jax_logging_level": settings.value("jax_logging_level")}
+    server = embedded.start(inherited, cache, _import_the_rest)
     connect, extras = _import_the_rest()
     client = connect.in_plaintext(server)
-    extras.switch_on(client, server, is_embedded=True)
-    if not shared:
-        _announce(client, f"an embedded server (set {config.TARGET} to use another)")
+    extras.switch_on(client, server, cache)
+    _announce(client, f"an embedded server (set {config.TARGET} to use another)")
     return client
 
 

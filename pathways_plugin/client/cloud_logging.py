@@ -64,7 +64,7 @@ def start() -> None:
 
 
 _ADVICE = {
-    True: "(install pathways-plugin[cloud-logging])",
+    True: "(pip install google-cloud-logging)",
     False: "(set GOOGLE_APPLICATION_CREDENTIALS)",
 }
 

@@ -109,10 +109,10 @@ def _open(server: Endpoint, environment: Mapping[str, str], retry_seconds: float
     # On a thread, because the call has no deadline and does not notice Ctrl-C.
     with _environment(environment), _quietly():
         threading.Thread(target=attempt, name="pathways-connect", daemon=True).start()
+        if not concurrent.futures.wait([client], retry_seconds + _HANDSHAKE_SECONDS).done:
+            raise SetupError(f"The server at {server} stopped answering as we connected.")
         try:
-            return client.result(retry_seconds + _HANDSHAKE_SECONDS)
-        except TimeoutError:
-            raise SetupError(f"The server at {server} stopped answering as we connected.") from None
+            return client.result()
         except RuntimeError as error:
             raise SetupError(
                 f"The server at {server} did not accept this client ({versions.summary()}): {error}"
@@ -135,7 +135,7 @@ def _quietly() -> Iterator[None]:
         with contextlib.suppress(ImportError, AttributeError):
             from pathways_plugin.compat.patches import quiet
 
-            stack.enter_context(quiet.while_connecting())
+            stack.enter_context(quiet.without_warnings())
         yield
 
 

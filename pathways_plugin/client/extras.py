@@ -2,34 +2,40 @@
 
 import functools
 import importlib
-import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from pathways_plugin import config
-from pathways_plugin.client import colocated, monitor, profiling, servers
-from pathways_plugin.client.connections import Connections
+from pathways_plugin.client import (
+    colocated,
+    monitor,
+    profiling,
+    registration,
+    servers,
+    unused_settings,
+)
 from pathways_plugin.client.endpoint import Endpoint
 from pathways_plugin.log import logger
-from pathways_plugin.wire import extensions
+from pathways_plugin.wire import extensions, marks
 
 
-def switch_on(client: Any, server: Endpoint, is_embedded: bool) -> None:
+def switch_on(client: Any, server: Endpoint, embedded_cache: str | None) -> None:
+    """`embedded_cache` is an embedded server's cache folder, which may be empty, or else None."""
     features = config.features()
     if features.cloud_logging:
         importlib.import_module("pathways_plugin.client.cloud_logging").start()
-    if ours := servers.add(client, server):
-        sockets = Connections(server.address)
-        os.register_at_fork(after_in_child=sockets.disown)
-        monitor.start(ours, sockets, is_embedded)
+    if ours := servers.add(client, server, embedded_cache):
+        monitor.start(ours, ours.sockets, is_embedded=embedded_cache is not None)
         if features.persistence:  # If this fails, checkpoints must not quietly take another way.
             importlib.import_module("pathways_plugin.client.checkpoints").switch_on()
         if features.profiler_hook:
             _attempt("profiles of the workers", lambda: profiling.switch_on(ours, _attempt))
     install_patches()
     _attempt("platforms by name", lambda: _patch("platforms").add_names(client))
+    close = ours.close if ours else server.close
+    _attempt("clear_backends", lambda: _patch("lifetime").when_dropped(client, close))
 
 
 @functools.cache
@@ -42,7 +48,16 @@ def install_patches() -> None:
         "results that match to the last bit": lambda: _patch("exact_programs").install(
             extensions.PROGRAM_OPTION, _of_server(lambda server: server.has_our_jaxlib)
         ),
+        "JAX's settings for the compiler": lambda: _patch("compile_options").install(
+            _of_server(lambda server: unused_settings.check_at_compile(server.embedded_cache))
+        ),
+        "a limit on running ahead": lambda: _patch("dispatch").install(
+            marks.REQUEST, servers.throttle_of
+        ),
+        "clear_backends": lambda: _patch("lifetime").install(registration.warn_if_bypassed),
         "host callbacks": lambda: _patch("callbacks").install(_of_server(servers.Server.callbacks)),
+        "buffer_callback": lambda: _patch("buffer_callbacks").install(),
+        "errors for compiler passes": lambda: _patch("compiler_passes").install(),
         "strided and reused numpy inputs": lambda: _patch("numpy_inputs").install(),
         "copies to and from local devices": lambda: _patch(
             "platforms"
@@ -77,7 +92,7 @@ def _attempt(feature: str, install: Callable[[], None]) -> None:
         install()
     except Exception as error:
         logger.warning(
-            "%s will not work with jax %s (%r); everything else will. Upgrade pathways-plugin.",
+            "%s will not work with jax %s (%r); everything else will. Use a tested version.",
             *(feature, jax.__version__, error),
         )
 

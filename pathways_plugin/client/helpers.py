@@ -2,21 +2,24 @@
 
 import atexit
 import contextlib
-import fcntl
 import os
-import re
 import shutil
 import signal
+import socket
+import subprocess
 import sys
-import tempfile
+import threading
 from collections.abc import Callable, Mapping, Sequence
 
 import pathways_plugin
-from pathways_plugin.address import MAX_SOCKET_PATH_BYTES, UnixAddress
+from pathways_plugin import socket_folder
+from pathways_plugin.address import UnixAddress
 from pathways_plugin.errors import SetupError
-from pathways_plugin.lifeline import PARENT_STDERR, SOCKET
+from pathways_plugin.lifeline import EXITING, JOB_SIGNALS, READY, SOCKET
 
-_FOLDER_NAME_BYTES = 32
+_STOP_SECONDS = 3.0
+_FINISH_SECONDS = 30.0
+_READ_BYTES = 2**16
 
 # The helper has to find this very package, without the rest of the program's path ahead of its own.
 _BOOTSTRAP = (
@@ -24,9 +27,11 @@ _BOOTSTRAP = (
     "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
 )
 
+_in_use: set["Helper"] = set()
+
 
 class Helper:
-    """It ends when this process does. The terminal's Ctrl-C does not reach it."""
+    """It ends when this process does, or at `release`, once no other process is using it."""
 
     def __init__(
         self,
@@ -36,101 +41,101 @@ class Helper:
         environment: Mapping[str, str] = os.environ,
         needs_terminal: bool = False,
     ) -> None:
-        self._what, self._has_ended = what, False
-        # One with the terminal has to put it back in order. Another may be deaf inside XLA.
-        self._stop_signal = signal.SIGTERM if needs_terminal else signal.SIGKILL
+        self._what = what
+        # Until the helper has handlers of its own, a signal to the whole job has to wait.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
         try:
-            self.folder = tempfile.mkdtemp(prefix=prefix(os.getpid()), dir=temporary_folders()[0])
+            self._folder = socket_folder.make(prefix(os.getpid()))
+            self._lifeline, theirs = socket.socketpair()
+            _in_use.add(self)
             command = [sys.executable, "-P", "-c", _BOOTSTRAP]
             command += [os.path.dirname(pathways_plugin.__path__[0]), f"pathways_plugin.{module}"]
-            command += [self.folder, str(os.getpid()), *arguments]
-            self._output, self.pid = _spawn(command, environment, needs_terminal)
+            with theirs:
+                for end in (self._lifeline, theirs):  # Despite socket.setdefaulttimeout.
+                    end.setblocking(True)
+                self._process = subprocess.Popen(
+                    [*command, self._folder, *arguments],
+                    env=environment,
+                    stdin=theirs.fileno(),
+                    stdout=None if sys.__stdout__ else subprocess.DEVNULL,
+                    stderr=None if sys.__stderr__ else subprocess.DEVNULL,
+                    start_new_session=not needs_terminal,
+                )
         except OSError as error:
             raise SetupError(f"{what} could not start: {error}") from None
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        self.pid = self._process.pid
 
     def wait_until_ready(self, meanwhile: Callable[[], object] = lambda: None) -> UnixAddress:
+        said = b""
         try:
-            with open(self._output, errors="replace") as pipe:
-                meanwhile()
-                output = pipe.read()
+            meanwhile()
+            while not said.endswith(READY) and (more := self._lifeline.recv(_READ_BYTES)):
+                said += more
         except BaseException:  # Ctrl-C
-            self.stop()
+            self._stop()
             raise
-        path = os.path.join(self.folder, SOCKET)
-        if not os.path.exists(path):
-            raise SetupError(f"{self._what} could not start{self._reap()}:\n{output.strip()}")
+        output = said.removesuffix(READY).decode(errors="replace")
+        if not said.endswith(READY):
+            raise SetupError(f"{self._what} could not start{self._stop()}:\n{output.strip()}")
         if output and sys.stderr:
             sys.stderr.write(output)  # Such as what plain JAX would have said as it started.
-        atexit.register(self._clean_up_if_dead)
-        return UnixAddress(path)
+        threading.Thread(target=self._reap, name="pathways-helper", daemon=True).start()
+        return UnixAddress(os.path.join(self._folder, SOCKET))
 
-    def stop(self) -> None:
-        if not self._has_ended:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, self._stop_signal)
-            self._reap()
+    def release(self) -> None:
+        _in_use.discard(self)
+        self._lifeline.close()
 
-    def _reap(self) -> str:
-        self._has_ended = True
+    def finish(self) -> None:
+        """As this process exits: waits while the helper completes what was asked of it."""
         try:
-            code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        except ChildProcessError:  # The program reaps its own children.
-            code = 1
-        shutil.rmtree(self.folder, ignore_errors=True)
-        return (
-            f" ({signal.Signals(-code).name})"
-            if code < 0
-            else f" (exit status {code})" * (code > 1)
-        )
+            self._lifeline.settimeout(_FINISH_SECONDS)
+            self._lifeline.sendall(EXITING)
+            is_alive = bool(self._lifeline.recv(1))
+        except OSError as error:
+            is_alive = isinstance(error, TimeoutError)
+        if not is_alive:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _clean_up_if_dead(self) -> None:
-        """A live helper removes its folder itself, after JAX's own exit handlers have used it."""
-        with contextlib.suppress(ChildProcessError):  # In a fork, it is not our child.
-            if not self._has_ended and (os.waitpid(self.pid, os.WNOHANG)[0] or _is_dead(self.pid)):
-                shutil.rmtree(self.folder, ignore_errors=True)
+    def _stop(self) -> str:
+        """Gives the way in which it ended, if that says anything."""
+        self.release()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_STOP_SECONDS)
+        self._process.kill()  # It may be deaf inside XLA.
+        if (code := self._reap()) < 0:
+            return f" ({signal.Signals(-code).name})"
+        return f" (exit status {code})" * (code > 1)
 
-
-def _is_dead(pid: int) -> bool:
-    """`waitpid` says so only once the last of its threads has gone."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
-        return status.read().rpartition(b") ")[2].startswith(b"Z")
-    return False
+    def _reap(self) -> int:
+        if code := self._process.wait():  # Then it may not have cleaned up.
+            shutil.rmtree(self._folder, ignore_errors=True)
+        return code
 
 
 def prefix(pid: int) -> str:
     return f"pathways-{pid}-"
 
 
-def temporary_folders() -> list[str]:
-    """Those in which a socket's path is short enough, and means nothing special to ssh."""
-    room = MAX_SOCKET_PATH_BYTES - _FOLDER_NAME_BYTES - len(SOCKET)
-    folders = dict.fromkeys([tempfile.gettempdir(), "/tmp"])
-    return [f for f in folders if len(os.fsencode(f)) <= room and not re.search(r"[:%$\\]", f)]
+def _release_all() -> None:
+    """In a fork, which would otherwise keep its parent's helpers alive."""
+    for helper in _in_use.copy():
+        helper.release()
 
 
-def _spawn(
-    command: list[str], environment: Mapping[str, str], needs_terminal: bool
-) -> tuple[int, int]:
-    with contextlib.ExitStack() as closing:
-        reader, low_writer = os.pipe()
-        # Above the descriptors that the child's are copied onto.
-        writer = fcntl.fcntl(low_writer, fcntl.F_DUPFD_CLOEXEC, PARENT_STDERR + 1)
-        closing.callback(os.close, low_writer)
-        closing.callback(os.close, writer)
-        actions = [
-            (os.POSIX_SPAWN_DUP2, 2, PARENT_STDERR)
-            if sys.__stderr__
-            else (os.POSIX_SPAWN_OPEN, PARENT_STDERR, os.devnull, os.O_WRONLY, 0),
-            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-            (os.POSIX_SPAWN_DUP2, writer, 1),
-            (os.POSIX_SPAWN_DUP2, writer, 2),
-        ]
-        pid = os.posix_spawn(
-            command[0],
-            command,
-            environment,
-            file_actions=actions,
-            setsid=not needs_terminal,
-            setsigmask=[signal.SIGINT] * needs_terminal,
-        )
-    return reader, pid
+class _AfterExitHandlers:
+    """The program's exit handlers, and JAX's, may still use a helper. `atexit` drops its handlers
+    only after it has run them all, so this one's destructor comes last."""
+
+    def __call__(self) -> None:
+        pass
+
+    def __del__(self) -> None:
+        for helper in _in_use.copy():
+            helper.finish()
+
+
+os.register_at_fork(after_in_child=_release_all)
+atexit.register(_AfterExitHandlers())

@@ -6,6 +6,7 @@ upload. Here it only runs a plugin program. See wire/lanes.py for the format.
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -49,6 +50,10 @@ class Lanes:
             else:  # After Ctrl-C, an answer would be taken for the next one's.
                 lane.close()
 
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
     def relays_upload(self, size: int) -> bool:
         return self._server_relays and size >= lanes.MIN_RELAYED_BYTES
 
@@ -70,7 +75,7 @@ class Lane:
         self._stream = rpc.Stream(server, lanes.METHOD, metadata, chunked=True)
         self.close = self._stream.close
         self._unread = memoryview(b"")
-        greeting = self._take(self._header()[1])
+        greeting = self.next_answer()
         self.number, self.server_can_pull = lanes.GREETING.unpack_from(greeting)
         self._server_process = peer_memory.find(greeting[lanes.GREETING.size :].decode())
         self.is_in_step = True
@@ -136,6 +141,15 @@ class Lane:
             self._header()
         self.is_in_step = True
         return result
+
+    def time_round_trip(self) -> float:
+        start = time.monotonic()
+        self._stream.send(lanes.RETURN)  # With nothing lent, it is only answered.
+        self._header()
+        return time.monotonic() - start
+
+    def next_answer(self) -> bytearray:
+        return self._take(self._header()[1])
 
     def _copy_lent(self, process: int, address: int, target: memoryview) -> None:
         try:

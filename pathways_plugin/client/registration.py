@@ -2,25 +2,43 @@
 
 from typing import Any
 
+from pathways_plugin import config, versions
 from pathways_plugin.compat import proxy
 
 
 def register() -> None:
     proxy.register(_make_client)
-    if proxy.configured_target().strip() and proxy.NAME not in proxy.selected_platforms():
-        from pathways_plugin import config
-        from pathways_plugin.log import logger
+    warn_if_bypassed()
 
-        logger.warning(
-            "%s is %r, but this program runs on local devices. Set JAX_PLATFORMS=proxy to use it.",
-            config.TARGET,
-            config.target(proxy.configured_target()),
+
+def warn_if_bypassed() -> None:
+    """For a program that was pointed at a server, and is about to use local devices."""
+    selected, target = proxy.selected_platforms(), config.target(proxy.configured_target())
+    if proxy.is_server or selected[0] == proxy.NAME:
+        return
+    if any(text.split(",")[0] == proxy.NAME for text in config.platforms()):
+        _warn(
+            f"JAX_PLATFORMS was set to proxy, but JAX's jax_platforms is {','.join(selected)!r}, "
+            "so this program runs on local devices. Look for code that changes either of them, or "
+            "that sets the variable after importing JAX."
         )
+    elif target and proxy.NAME not in selected:
+        _warn(
+            f"{config.TARGET} is {target!r}, but this program runs on local devices. Set "
+            "JAX_PLATFORMS=proxy to use it."
+        )
+
+
+def _warn(message: str) -> None:
+    from pathways_plugin.log import logger
+
+    logger.warning("%s", message)
 
 
 def _make_client() -> Any:
     if proxy.NAME not in proxy.selected_platforms():
         raise RuntimeError("It is used only when selected: set JAX_PLATFORMS=proxy.")
+    versions.check_operating_system()
     from pathways_plugin.client import backend
 
     return backend.make_client()

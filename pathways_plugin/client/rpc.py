@@ -16,6 +16,7 @@ from typing import Any
 
 import ngh2
 
+from pathways_plugin import socket_folder
 from pathways_plugin.address import Address, UnixAddress
 from pathways_plugin.client.endpoint import Endpoint
 from pathways_plugin.errors import Code, StatusError
@@ -60,6 +61,8 @@ class Stream:
     ) -> None:
         """With `chunked`, `receive` gives the data of HostBufferChunks piece by piece."""
         try:
+            if server.is_private and isinstance(server.address, UnixAddress):
+                socket_folder.wait_for(server.address.path)
             self._socket = open_socket(server.address, timeout)
         except (OSError, UnicodeError) as error:
             raise StatusError(
@@ -117,13 +120,18 @@ class Stream:
         try:
             self._socket.sendall(self._h2.data_to_send(_WINDOW_BYTES))
         except (OSError, ngh2.NGH2Error) as error:
-            self._end(Code.UNAVAILABLE, f"the connection failed ({error})")
+            self._fail(error)
 
     def _read(self) -> None:
         try:
             self._take_in(self._buffer[: self._socket.recv_into(self._buffer)])
         except (OSError, ngh2.NGH2Error) as error:
-            self._end(Code.UNAVAILABLE, f"the connection failed ({error})")
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self._end(Code.UNAVAILABLE, f"the connection failed ({error})")
+        if isinstance(error, OSError) and error.errno is None:
+            raise error  # Not the socket's: a signal handler raised it, as TimeoutError often is.
 
     def _is_readable_by(self, deadline: float) -> bool:
         readable, seconds = select.poll(), deadline - time.monotonic()

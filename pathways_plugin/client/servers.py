@@ -1,23 +1,30 @@
 """The servers in use that announce our extensions, by their clients."""
 
+import os
 import threading
 from typing import Any
 
 import jax
 
+from pathways_plugin.client.connections import Connections
 from pathways_plugin.client.endpoint import Endpoint
 from pathways_plugin.client.lanes import Lanes
-from pathways_plugin.wire import extensions
+from pathways_plugin.client.throttle import Throttle
+from pathways_plugin.wire import extensions, marks
 
 
 class Server:
-    def __init__(self, client: Any, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
+    def __init__(self, client: Any, endpoint: Endpoint, embedded_cache: str | None) -> None:
+        self.endpoint, self.embedded_cache = endpoint, embedded_cache
+        self._key = id(client)
+        self.sockets = Connections(endpoint.address)
         self.session_id: int = getattr(client, extensions.SESSION_ATTRIBUTE)
         self.has_our_jaxlib = getattr(client, extensions.JAXLIB_ATTRIBUTE) == jax.lib.__version__
         self.lanes = Lanes(
             endpoint, self.session_id, bool(getattr(client, extensions.RELAY_ATTRIBUTE, 0))
         )
+        limit = getattr(client, marks.LIMIT_ATTRIBUTE, 0)
+        self.throttle = Throttle(endpoint, self.session_id, limit) if limit else None
         self._callbacks: Any = None
         self._lock = threading.Lock()
 
@@ -28,18 +35,39 @@ class Server:
             self._callbacks = self._callbacks or CallbackChannel(self.endpoint, self.session_id)
             return self._callbacks
 
+    def close(self) -> None:
+        """After the session has ended. Our threads notice that, and close their own streams."""
+        del _by_client[self._key]
+        self.lanes.close()
+        if self.throttle:
+            self.throttle.close()
+        self.endpoint.close()
 
-_by_session: dict[int, Server] = {}
+
+_by_client: dict[int, Server] = {}  # By `id`, which keeps no client alive.
 
 
-def add(client: Any, endpoint: Endpoint) -> Server | None:
+def _disown_all() -> None:
+    for server in _by_client.values():
+        server.sockets.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
+
+
+def add(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> Server | None:
     if getattr(client, extensions.VERSION_ATTRIBUTE, 0) < extensions.VERSION:
         return None
-    server = Server(client, endpoint)
-    _by_session[server.session_id] = server
+    server = Server(client, endpoint, embedded_cache)
+    _by_client[id(client)] = server
     return server
 
 
 def of(client: Any) -> Server | None:
     """None for a local backend, and for another maker's server."""
-    return _by_session.get(getattr(client, extensions.SESSION_ATTRIBUTE, 0))
+    return _by_client.get(id(client))
+
+
+def throttle_of(client: Any) -> Throttle | None:
+    server = _by_client.get(id(client))
+    return server.throttle if server else None

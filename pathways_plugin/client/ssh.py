@@ -43,20 +43,23 @@ def open_tunnel(target: SshTarget, cpu_devices: int, timeout: float) -> Endpoint
     }
     what = f"The server at {target}"
     keeper = Helper(what, "client.ssh_keeper", [json.dumps(plan)], needs_terminal=True)
-    return Endpoint(keeper.wait_until_ready(), "", str(target), keeper.stop)
+    return Endpoint(keeper.wait_until_ready(), "", str(target), keeper.release)
 
 
 def _advice(target: SshTarget, login: str) -> dict[int, str]:
     """By ssh's exit status."""
-    wanted = f"'pathways-plugin>={versions.installed()['pathways-plugin']}'"
     command, setting = config.ssh_command(), config.SSH_COMMAND
+    install = (
+        f"copy this project's source there (this client has {versions.summary()}) and run "
+        "`pip install .` in it"
+    )
     missing = (
-        f'{target.host} cannot run `{command}`. Install it with `{login} "pip install {wanted}"`, '
-        f"or name it, as in {setting}='~/venv/bin/pathways'."
+        f"{target.host} cannot run `{command}`. If it is installed there, name it, as in "
+        f"{setting}='~/venv/bin/pathways'. If not, {install}."
     )
     return {
-        2: f"If that names an argument, `{command}` on {target.host} is too old. Upgrade it with "
-        f'`{login} "pip install --upgrade {wanted}"`, or the pip of its virtual environment.',
+        2: f"If that names an argument, `{command}` on {target.host} is too old. To upgrade it, "
+        f"{install}.",
         126: missing,
         127: missing,
         255: f"ssh could not log in. Check that `{login} true` works.",

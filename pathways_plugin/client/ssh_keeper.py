@@ -15,13 +15,15 @@ from typing import IO
 
 from pathways_plugin import config
 from pathways_plugin.errors import SetupError
-from pathways_plugin.lifeline import PARENT_STDERR, Lifeline
+from pathways_plugin.lifeline import JOB_SIGNALS, Lifeline
 from pathways_plugin.wire import extensions
 
 _HEARTBEAT_SECONDS = 1.0
 _POLL_SECONDS = 0.02
 _GOODBYE_SECONDS = 2.0
 _REMEMBERED_LINES = 20
+# Unlike SIGKILL, it lets ssh put the terminal back in order if it is asking for a password.
+_STOP_SIGNAL = signal.SIGALRM
 
 
 class _Keeper:
@@ -29,7 +31,8 @@ class _Keeper:
         self._lifeline, self._plan = lifeline, json.loads(lifeline.arguments[0])
         self._said: collections.deque[bytes] = collections.deque(maxlen=_REMEMBERED_LINES)
         self._ready = threading.Event()
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # ssh inherits this, and respects it.
+        for number in set(JOB_SIGNALS) - {_STOP_SIGNAL}:
+            signal.signal(number, signal.SIG_IGN)  # ssh inherits this, and respects it.
         tunnel = f"{lifeline.socket_path}:{self._plan['far_socket']}"
         command = ["ssh", "-L", tunnel, *self._plan["arguments"]]
         pipe = subprocess.PIPE
@@ -73,7 +76,7 @@ class _Keeper:
             else:
                 self._said.append(line)
                 with contextlib.suppress(OSError):
-                    os.write(PARENT_STDERR, line)
+                    os.write(self._lifeline.stderr, line)
 
     def _beat(self) -> None:
         with contextlib.suppress(OSError, ValueError):
@@ -89,7 +92,7 @@ class _Keeper:
             self._ssh.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._ssh.wait(_GOODBYE_SECONDS * self._ready.is_set())
-        self._ssh.terminate()
+        self._ssh.send_signal(_STOP_SIGNAL)
 
 
 def _start(lifeline: Lifeline) -> None:

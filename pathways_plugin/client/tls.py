@@ -46,7 +46,8 @@ def open_tunnel(target: TlsTarget, token: str, ca_file: str, timeout: float) -> 
         raise SetupError(f"No `pathways serve` answers at {target}: {error}") from None
     arguments = [server.host, str(server.port), ca_file]
     forwarder = Helper("The TLS forwarder", "client.tls_forwarder", arguments)
-    return Endpoint(forwarder.wait_until_ready(), token, str(target), forwarder.stop)
+    near_end = forwarder.wait_until_ready()
+    return Endpoint(near_end, token, str(target), forwarder.release, is_private=True)
 
 
 def is_spoken_at(server: TcpAddress, timeout: float) -> bool:

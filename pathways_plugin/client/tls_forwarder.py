@@ -45,11 +45,16 @@ def _start(lifeline: Lifeline) -> None:
     host, port, ca_file = lifeline.arguments
     forward = functools.partial(_forward, host, int(port), tls.context(ca_file))
     loop = asyncio.new_event_loop()
-    listening = asyncio.start_unix_server(
-        forward, lifeline.socket_path, limit=_READ_BYTES, backlog=socket.SOMAXCONN
-    )
-    loop.run_until_complete(listening)
     threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def listen() -> None:
+        listening = asyncio.start_unix_server(
+            forward, lifeline.socket_path, limit=_READ_BYTES, backlog=socket.SOMAXCONN
+        )
+        asyncio.run_coroutine_threadsafe(listening, loop).result()
+
+    listen()
+    lifeline.listen_again = listen
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ _LARGE_UPLOAD_BYTES = 2**20
 
 class ClusterDriver:
     upload_cost = 1  # Or a slow worker would let uploads pile up in the head.
+    has_cheap_completions = False  # Each takes a message from every worker.
 
     def __init__(self, cluster: "Cluster") -> None:
         self._cluster, self._sequencer, self._layout = cluster, cluster.sequencer, cluster.layout
@@ -49,7 +50,7 @@ class ClusterDriver:
                 "program that called it. Compute with numpy there, or pass the value in.",
             )
         devices, count = facts.signature.devices, len(facts.signature.outputs)
-        is_mark = not nested and self._pacer.before_launch(devices, len(ranks))
+        is_mark = not nested and self._pacer.before_launch(program, devices, len(ranks))
         with contextlib.ExitStack() as until_it_ends:
             if facts.has_callbacks and not nested:
                 until_it_ends.enter_context(sequencer.putting_off_parking())

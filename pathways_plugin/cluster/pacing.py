@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import dataclasses
 import time
+import weakref
 
 from pathways_plugin.cluster.sequencer import Answers
 
@@ -18,29 +19,30 @@ _MAX_STRIDE = 128
 @dataclasses.dataclass
 class _Pace:
     marks: collections.deque[Answers] = dataclasses.field(default_factory=collections.deque)
-    stride: int = 1  # Launches from one mark to the next.
-    launches: int = 0
+    progress: float = 0.0  # Towards the next mark, which is due at 1.
     last_mark: float = 0.0
 
 
 class Pacer:
     def __init__(self) -> None:
         self._paces: dict[tuple[int, ...], _Pace] = collections.defaultdict(_Pace)
+        # Launches from one mark to the next. A long program must not inherit a short one's.
+        self._strides = weakref.WeakKeyDictionary[object, int]()
 
-    def before_launch(self, devices: tuple[int, ...], workers: int) -> bool:
+    def before_launch(self, program: object, devices: tuple[int, ...], workers: int) -> bool:
         """Whether this launch should be a mark. It waits if too many are under way."""
-        pace = self._paces[devices]
-        pace.launches += 1
-        if pace.launches < pace.stride:
+        pace, stride = self._paces[devices], self._strides.get(program, 1)
+        pace.progress += 1 / stride
+        if pace.progress < 1:
             return False
         if len(pace.marks) >= _MARKS_AHEAD:
             concurrent.futures.wait([pace.marks.popleft()])
             wanted = max(_MARK_SECONDS, _SECONDS_PER_ANSWER * workers)
             if (seconds := time.monotonic() - pace.last_mark) > 2 * wanted:
-                pace.stride = max(int(pace.stride * wanted / seconds), 1)
+                self._strides[program] = max(int(stride * wanted / seconds), 1)
             elif seconds < wanted / 2:
-                pace.stride = min(pace.stride + 1 + pace.stride // 4, _MAX_STRIDE)
-        pace.launches, pace.last_mark = 0, time.monotonic()
+                self._strides[program] = min(stride + 1 + stride // 4, _MAX_STRIDE)
+        pace.progress, pace.last_mark = 0.0, time.monotonic()
         return True
 
     def mark(self, devices: tuple[int, ...], ended: Answers) -> None:

@@ -6,6 +6,7 @@ it, and the client's program names them by an address that means nothing on the 
 
 import functools
 import itertools
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from jax._src.lib import xla_client
 from jax._src.lib.mlir import ir
 
 from pathways_plugin.compat import hook_codec
+from pathways_plugin.errors import Code, StatusError
 from pathways_plugin.specs import DType, Shape
 
 AskClient = Callable[[str, bytes], bytes]  # Calls a compiler hook in the client, by name.
@@ -28,6 +30,9 @@ _HOST_CALLBACKS = tuple(
     for platform in ("cpu", "gpu")
 )
 _INSPECT, _PARTITION = "InspectSharding", "CustomSPMDPartitioning"
+# How jaxlib names every custom call that runs a Python function. Each holds an address in the
+# client, or an index into its functions, so one that we do not serve would crash the server.
+_CALLS_PYTHON = re.compile(rb"xla_\w{0,40}python\w{0,40}callback")
 _REMOTE_PARTITION = "PathwaysClientPartitioning"
 
 _partition_rules: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
@@ -35,7 +40,8 @@ _rule_numbers = itertools.count()
 
 
 def may_be_in(artifact: bytes) -> bool:
-    return any(name.encode() in artifact for name in (*_HOST_CALLBACKS, _INSPECT, _PARTITION))
+    hooks = (name.encode() in artifact for name in (_INSPECT, _PARTITION))
+    return any(hooks) or _CALLS_PYTHON.search(artifact) is not None
 
 
 class ClientCalls:
@@ -44,9 +50,16 @@ class ClientCalls:
     def __init__(self, module: Any, ask: AskClient) -> None:
         self.callback_results: dict[int, ResultTypes] = {}
         self.hooks: list[Callable[..., Any]] = []
-        self._ask = ask
+        self._ask, self._unknown = ask, set[str]()
         with module.context:
             module.operation.walk(self._visit)
+        if self._unknown:
+            raise StatusError(
+                Code.UNIMPLEMENTED,
+                f"The custom call {', '.join(sorted(self._unknown))} points into the client's "
+                "process, and this server cannot forward it. Use jax.pure_callback or io_callback, "
+                "or a newer pathways-plugin in the client.",
+            )
 
     def _visit(self, op: Any) -> Any:
         if op.name == "stablehlo.custom_call":
@@ -57,6 +70,8 @@ class ClientCalls:
                 self._redirect_inspection(op)
             elif target == _PARTITION:
                 self._redirect_partitioning(op)
+            elif _CALLS_PYTHON.match(target.encode()):
+                self._unknown.add(target)
         return ir.WalkResult.ADVANCE
 
     def _note_callback(self, op: Any) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax._src import compiler
-from jax._src.lib import _jax, xla_client
+from jax._src.lib import _jax, cuda_path, xla_client
 from jax._src.lib import version as jaxlib_version
 
+from pathways_plugin.compat import proxy, settings
 from pathways_plugin.errors import SetupError
 from pathways_plugin.specs import Attributes, Device, DType, Platform, Shape
 
@@ -16,7 +16,7 @@ JAXLIB_VERSION: str = jax.lib.__version__
 
 # What JAX reads from a client to decide how to lower, and from a device to lay out a mesh.
 _CLIENT_ATTRIBUTES = ("xla_version", "stablehlo_current_version", "pjrt_c_api_major_version",
-                      "pjrt_c_api_minor_version")  # fmt: skip
+                      "pjrt_c_api_minor_version", "serialize_with_sdy")  # fmt: skip
 _DEVICE_ATTRIBUTES = ("compute_capability", "coords", "core_on_chip", "core_count", "num_cores",
                       "device_vendor", "device_memory_bytes_limit",
                       "shared_memory_per_block_optin")  # fmt: skip
@@ -44,10 +44,8 @@ def configure(platform: str | None, cpu_devices: int | None) -> None:
     jax.config.update("jax_backend_target", "")
     if cpu_devices is not None:
         jax.config.update("jax_num_cpu_devices", cpu_devices)
-    jax.config.update("jax_enable_x64", True)  # Or 64-bit uploads would be narrowed.
-    jax.config.update("jax_transfer_guard", "allow")
-    jax.config.update("jax_debug_nans", False)
-    jax.config.update("jax_debug_infs", False)
+    settings.reset_for_a_server()
+    proxy.is_server = True
     _jax.set_tracebacks_enabled(False)
 
 
@@ -102,8 +100,12 @@ def launches_can_starve(backend: Any) -> bool:
 
 
 def default_compile_options() -> bytes:
-    """Compile options that carry this process's XLA flags and library paths."""
-    return bytes(compiler.get_compile_options(1, 1).SerializeAsString())
+    """Compile options that carry this process's XLA flags and library paths, and none of JAX's
+    settings: those are each client's own."""
+    options = _jax.CompileOptions()
+    if cuda_path is not None:
+        options.executable_build_options.debug_options.xla_gpu_cuda_data_dir = cuda_path
+    return bytes(options.SerializeAsString())
 
 
 def default_layout(device: Any, dtype: DType, shape: Shape) -> str:

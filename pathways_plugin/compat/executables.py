@@ -1,6 +1,7 @@
 """Compiling on the server's own backend, and reading what the compiler made."""
 
 import re
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -176,11 +177,16 @@ def _memory_stats(executable: Executable) -> dict[str, int | bytes] | None:
 class Completion:
     """The end of one execution, with the two methods of an array that waiting needs."""
 
-    def __init__(self, token: Any) -> None:
+    def __init__(self, token: Any, outputs: list[Any]) -> None:
         self.block_until_ready = token.block_until_ready
+        self._output = weakref.ref(outputs[0]) if outputs else lambda: None
 
     def is_ready(self) -> bool:
-        return False  # jaxlib can only wait for a token.
+        """jaxlib can only wait for a token, so this asks an output that is still there."""
+        try:
+            return (output := self._output()) is not None and bool(output.is_ready())
+        except jax.errors.JaxRuntimeError:  # It was donated.
+            return False
 
 
 def execute(
@@ -190,5 +196,5 @@ def execute(
     results = executable.execute_sharded(arguments, with_completion)
     outputs: list[Any] = results.consume_with_handlers(handlers)
     if with_completion:
-        outputs.append(Completion(results.consume_token()))
+        outputs.append(Completion(results.consume_token(), outputs))
     return outputs

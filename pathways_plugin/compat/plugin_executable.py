@@ -32,6 +32,10 @@ class PluginExecutable:
         results = self._executable.execute_sharded(arguments)
         return results.consume_with_handlers(self._handlers) if self._handlers else []
 
+    def start_with_token(self) -> Any:
+        """For a program with no arguments and no outputs. The token is ready when it has ended."""
+        return self._executable.execute_sharded([], with_tokens=True).consume_token()
+
     def run(self, *arguments: Any) -> list[Any]:
         """Waits for the program's end, and raises if it failed."""
         results = self._executable.execute_sharded(arguments, with_tokens=True)

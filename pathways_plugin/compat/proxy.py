@@ -9,6 +9,7 @@ from jax._src import xla_bridge
 from jax._src.lib import _jax, ifrt_proxy
 
 NAME = "proxy"
+is_server = False  # Then JAX_PLATFORMS=proxy was meant for its clients.
 
 
 def register(factory: Callable[[], Any]) -> None:
@@ -29,10 +30,15 @@ def configured_cpu_devices() -> int:
     return int(jax.config.jax_num_cpu_devices)
 
 
-def configured_cache_folder() -> str:
-    """Where plain JAX would keep compiled programs, if that is a local folder."""
-    folder = os.fspath(jax.config.jax_compilation_cache_dir or "")
-    return folder if "://" not in folder and jax.config.jax_enable_compilation_cache else ""
+def configured_cache() -> str:
+    """Where plain JAX would keep compiled programs: a folder, a URL or nothing."""
+    place = os.fspath(jax.config.jax_compilation_cache_dir or "")
+    return place if jax.config.jax_enable_compilation_cache else ""
+
+
+def cpu_is_local(client: Any) -> bool:
+    """Whether "cpu" names this process's own CPU, and not that client's."""
+    return client.platform != "cpu" or "cpu" in selected_platforms()
 
 
 def get_client(url: str, retry_seconds: int, data: dict[str, bytes]) -> Any:

@@ -26,7 +26,7 @@ _launch_order_ids = itertools.count(1)
 
 
 class LocalDriver:
-    upload_cost, staging = 0, None
+    upload_cost, staging, has_cheap_completions = 0, None, True
 
     def __init__(self, machine: "Machine", make_functions: Callable[[], Functions]) -> None:
         self._machine, self._shards, self._make_functions = machine, machine.shards, make_functions

@@ -76,6 +76,7 @@ class Driver(Protocol):
     later, and false if it has done its work already."""
 
     upload_cost: int  # What a byte on its way to the devices adds to the session's backlog.
+    has_cheap_completions: bool  # Whether every launch can afford one.
 
     @property
     def staging(self) -> Staging | None:

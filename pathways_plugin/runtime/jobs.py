@@ -100,6 +100,10 @@ class JobQueue:
     def is_idle(self) -> bool:
         return not self._backlog
 
+    def count_ordered(self) -> int:
+        """Those that have not started."""
+        return len(self._ordered)
+
     def has_ordered_work(self) -> bool:
         """Whether another ordered job could run at once. Only the one that is running may ask."""
         return bool(self._ordered) and not self._ordered[0].missing

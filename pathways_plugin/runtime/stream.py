@@ -5,6 +5,7 @@ reads them. Dropping the last reference to an array frees it.
 """
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 
 from pathways_plugin.compat import devices
@@ -15,6 +16,7 @@ from pathways_plugin.runtime.jobs import Job, JobQueue
 from pathways_plugin.runtime.tasks import Done, Task
 from pathways_plugin.runtime.turns import Seat
 from pathways_plugin.specs import TOKEN, ArraySpec, HostArray
+from pathways_plugin.timers import call_later
 
 # The backlog is counted in bytes: those uploaded for programs that have not started, and a nominal
 # size for each job.
@@ -34,7 +36,8 @@ class Stream:
         """`admit` hears of the bytes that new arrays will take, and may raise to refuse them."""
         self._driver, self._seat, self._admit = driver, seat, admit
         self.jobs = JobQueue(queued_steps * _PROGRAM_COST, driver.before_launch)
-        self.steps = 0
+        self.submitted = self.steps = 0  # Programs that have been queued, and started.
+        self._last_end: Array | None = None  # The completion of the last program in order.
         self._sequences: dict[int, Job] = {}  # The last task of each.
         self._bytes_for_next_program = 0
         self.load_function, self.staging = driver.load_function, driver.staging
@@ -107,8 +110,11 @@ class Stream:
         self._bytes_for_next_program = 0
         job = Job(cost, in_order)
         results = [Array(spec, job) for spec in signature.outputs]
-        if with_completion:
-            results.append(Array(COMPLETION, job))
+        results.append(Array(COMPLETION, job))
+        if in_order:
+            self.submitted += 1
+            self._last_end = results[-1]
+        completes = with_completion or self._driver.has_cheap_completions
 
         def action() -> None:
             inputs = [argument.value for argument in arguments]
@@ -119,7 +125,7 @@ class Stream:
                     self.jobs.has_ordered_work,
                 )
             else:
-                values = self._driver.launch(program, inputs, with_completion, not in_order)
+                values = self._driver.launch(program, inputs, completes, not in_order)
             self.steps += 1
             for result, value in zip(results, values):  # noqa: B905 (a keyword slows this down)
                 result.value = value
@@ -134,7 +140,11 @@ class Stream:
         if not in_order:
             self._note_reader(job, arguments, None)
         self.jobs.submit(job, {argument.job for argument in arguments}, readers)
-        return results
+        return results if with_completion else results[:-1]
+
+    def when_programs_end(self, on_end: OnEnd) -> None:
+        """Those queued so far. Without cheap completions, it is when they have started."""
+        self.when_ready([self._last_end] if self._last_end else [], on_end)
 
     def when_ready(self, arrays: Sequence[Array], on_end: OnEnd) -> None:
         self._read(
@@ -196,6 +206,14 @@ class Stream:
         job.action = lambda: function is None
         self.jobs.submit(job, (), list(self._sequences.values()))
 
+    def wait_for_sequences(self, seconds: float) -> None:
+        """The one method that waits: for the tasks that have been given a sequence so far."""
+        job, finished = Job(), threading.Event()
+        job.on_end = lambda error: finished.set()
+        self.jobs.submit(job, (), list(self._sequences.values()))
+        call_later(0, self.jobs.run)  # Not here, as it may run other work for any length of time.
+        finished.wait(seconds)
+
     def promise(self) -> tuple[Array, OnEnd]:
         """An array that is ready, or fails, when the function is called."""
         completion = Array(COMPLETION, Job())
@@ -204,6 +222,7 @@ class Stream:
 
     def close(self) -> None:
         self.jobs.close()
+        self._last_end = None
         if self._seat:
             self._seat.leave()
         self._driver.close()

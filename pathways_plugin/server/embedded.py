@@ -1,29 +1,55 @@
-"""The embedded server's process: a helper whose arguments are CACHE_FOLDER and CPU_DEVICES."""
+"""The embedded server's process: a helper whose arguments are CACHE_FOLDER and JAX_SETTINGS."""
 
+import functools
 import gc
+import json
 import pathlib
+from typing import TYPE_CHECKING
 
-from pathways_plugin import config
+from pathways_plugin import config, exit_handlers
 from pathways_plugin.address import UnixAddress
-from pathways_plugin.lifeline import Lifeline
+from pathways_plugin.lifeline import SETTINGS, Lifeline
+
+if TYPE_CHECKING:
+    from pathways_plugin.server.session import Host
+
+# Plain JAX would have finished them before it went on to exit.
+_COLOCATED_CALLS_SECONDS = 10.0
 
 
 def _start(lifeline: Lifeline) -> None:
-    gc.disable()  # Collecting would only slow the imports down. `start` turns it back on.
-    from pathways_plugin.server import startup
+    gc.disable()  # Collecting would only slow the imports down. `new_host` turns it back on.
+    from pathways_plugin.compat import settings
+    from pathways_plugin.server import service, startup
     from pathways_plugin.server.transport.listener import Listener
 
-    cache_folder, cpu_devices = lifeline.arguments
+    cache_folder, jax_settings = lifeline.arguments[0], json.loads(lifeline.arguments[1])
+    settings.apply(jax_settings)
+    described = json.dumps({**config.device_variables(), **jax_settings})
     options = startup.Options(
-        cpu_devices=int(cpu_devices) if int(cpu_devices) >= 0 else None,
         preload=config.preloaded_modules(),
         cache_dir=pathlib.Path(cache_folder, "pathways") if cache_folder else None,
         allow_python=True,
         private=True,
     )
-    listener = Listener(UnixAddress(lifeline.socket_path), options.limits.link_timeout)
-    listener.listen()
-    startup.start(listener, options)
+    host = startup.new_host(startup.open_machine(options), options)
+
+    def listen() -> None:
+        pathlib.Path(lifeline.folder, SETTINGS).write_text(described)
+        listener = Listener(UnixAddress(lifeline.socket_path), options.limits.link_timeout)
+        listener.listen()
+        listener.start(functools.partial(service.route, host))
+
+    listen()
+    lifeline.listen_again, lifeline.count_users = listen, lambda: len(host.sessions)
+    lifeline.finish_work = functools.partial(_finish_work, host)
+    lifeline.before_stopping = exit_handlers.run
+
+
+def _finish_work(host: "Host") -> None:
+    for session in host.sessions.copy().values():
+        session.stream.wait_for_sequences(_COLOCATED_CALLS_SECONDS)
+    exit_handlers.run()
 
 
 if __name__ == "__main__":

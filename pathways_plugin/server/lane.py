@@ -31,6 +31,7 @@ class Lane:
         self._client = peer_memory.find(beacon)
         # The nth upload belongs to the nth claim, whichever comes first.
         self._arrived, self._claimed = (itertools.count(number << 64) for _ in range(2))
+        self.mark_numbers = itertools.count(1)
         self._lent: Bytes | None = None
         self._relay: Relay | None = None
         self._relay_lock, self._is_closed = threading.Lock(), False

@@ -12,7 +12,7 @@ from pathways_plugin.server import program_requests as programs
 from pathways_plugin.server.replies import body
 from pathways_plugin.server.session import Session
 from pathways_plugin.specs import Attributes
-from pathways_plugin.wire import extensions, handshake, messages
+from pathways_plugin.wire import extensions, handshake, marks, messages
 
 # A handler replies exactly once, now or later, or raises without having replied.
 Handler = Callable[[Session, int, Any], None]
@@ -24,6 +24,7 @@ def _init(session: Session, op_id: int, request: Any) -> None:
         extensions.SESSION_ATTRIBUTE: session.id,
         extensions.JAXLIB_ATTRIBUTE: devices.JAXLIB_VERSION,
         extensions.RELAY_ATTRIBUTE: int(session.stream.staging is not None),
+        marks.LIMIT_ATTRIBUTE: session.host.limits.max_queued_steps,
     }
     response = handshake.init_response(session.host.machine.platform, session.id, extras)
     session.replies.succeed(op_id, body(init_response=response))

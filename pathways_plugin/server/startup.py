@@ -32,20 +32,25 @@ class Options:
     limits: Limits = dataclasses.field(default_factory=Limits)
 
 
-def start(listener: Listener, options: Options) -> Host:
-    """With this process's devices."""
+def open_machine(options: Options) -> Machine:
+    """This process's devices."""
     flags.FLAGS.mark_as_parsed()  # Or absl's logging warns that they are not.
     roots, cache = Roots(options.storage_roots), opening.new_cache(options.cache_dir)
     backend = devices.open_backend(options.platform, options.cpu_devices)
     opening.preload(options.preload)
-    return serve(listener, Machine(backend, cache, roots), options)
+    return Machine(backend, cache, roots)
+
+
+def new_host(machine: Devices, options: Options) -> Host:
+    host = Host(machine, options.limits, options.allow_python, options.private, options.token)
+    gc.freeze()  # Or every full collection would walk all of JAX's modules.
+    gc.enable()
+    return host
 
 
 def serve(
     listener: Listener, machine: Devices, options: Options, takes_workers: bool = False
 ) -> Host:
-    host = Host(machine, options.limits, options.allow_python, options.private, options.token)
-    gc.freeze()  # Or every full collection would walk all of JAX's modules.
-    gc.enable()
+    host = new_host(machine, options)
     listener.start(functools.partial(service.route, host, takes_workers=takes_workers))
     return host

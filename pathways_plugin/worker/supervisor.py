@@ -19,6 +19,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import psutil
 from absl import logging
 
 from pathways_plugin import versions
@@ -66,10 +67,8 @@ class _DeviceProcess:
             self._control.sendall(json.dumps(message).encode() + b"\n")
 
     def is_frozen(self) -> bool:
-        with contextlib.suppress(ChildProcessError):
-            return bool(
-                os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
-            )
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return bool(psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED)
         return False
 
     def kill(self) -> None:

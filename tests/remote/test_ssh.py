@@ -25,6 +25,9 @@ def test_a_program_runs_there_outlives_ctrl_c_and_opens_no_port(launch, start_ss
     assert psutil.CONN_LISTEN not in [one.status for one in sockets]
     folders = {os.path.dirname(one.laddr) for one in sockets if "/pathways-" in str(one.laddr)}
     assert [stat.S_IMODE(os.stat(folder).st_mode) for folder in folders] == [0o700] * 2
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):  # As a scheduler would.
+        for helper in client.children():
+            helper.send_signal(number)
     os.killpg(client.pid, signal.SIGINT)
     assert client.read_line() == "True"
     assert "pathways: using 2 cpu devices of the server at ssh://GpuBox" in client.succeeds().stderr
@@ -39,11 +42,10 @@ def test_each_failure_has_its_cause_and_its_cure(launch, start_sshd, tmp_path):
         return launch.program("jax.devices()", **{**sshd.client, **changes}).fails().stderr
 
     missing = error(PATHWAYS_SSH_COMMAND="/no/pathways")
-    assert 'cannot run `/no/pathways`. Install it with `ssh GpuBox "pip install ' in missing
+    assert "cannot run `/no/pathways`. If it is installed there, name it" in missing
+    assert "run `pip install .` in it" in missing
     old = "sh -c 'echo unrecognized arguments: --attached >&2; exit 2'"
-    assert 'too old. Upgrade it with `ssh GpuBox "pip install --up' in error(
-        PATHWAYS_SSH_COMMAND=old
-    )
+    assert "too old. To upgrade it, copy this project's source" in error(PATHWAYS_SSH_COMMAND=old)
     silent = error(
         PATHWAYS_SSH_COMMAND="cat >/dev/null #", PATHWAYS_PROXY_CONNECTION_TIMEOUT_SECS=1
     )

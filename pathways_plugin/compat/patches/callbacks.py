@@ -61,7 +61,7 @@ def install(open_channel: Callable[[Any], Channel | None]) -> None:
     @wrap(xla_bridge, "local_devices")
     def local_devices(original: Any, *args: Any, **kwargs: Any) -> Any:
         # JAX puts a callback's arguments on this device, and they have only just left the server.
-        if kwargs.get("backend") == "cpu" and getattr(_thread, "runs_callbacks", False):
+        if kwargs.get("backend") == "cpu" and is_dedicated_thread():
             return [local_cpu()]
         return original(*args, **kwargs)
 
@@ -96,6 +96,10 @@ def _with_current_x64(function: Function) -> Function:
 def dedicate_thread(execution_stream_id: int) -> None:
     _thread.runs_callbacks = True
     _jax.set_execution_stream_id(execution_stream_id)
+
+
+def is_dedicated_thread() -> bool:
+    return getattr(_thread, "runs_callbacks", False)
 
 
 def run_compiler_hook(name: str, data: bytes) -> bytes:

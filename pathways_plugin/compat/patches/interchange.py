@@ -16,6 +16,7 @@ from pathways_plugin.compat.patches import is_proxy, is_proxy_array, wrap
 from pathways_plugin.compat.patches.platforms import local_cpu
 
 _ELSEWHERE = "The array lives in the Pathways server's process"
+_BUFFER_ERROR = "_pathways_buffer_error"
 
 
 def install_dlpack() -> None:
@@ -73,19 +74,39 @@ def install_buffer_protocol() -> None:
     if sys.version_info < (3, 12):
         return
 
-    @wrap(ArrayImpl, "__buffer__")
-    def buffer(original: Any, self: Any, flags: int) -> Any:
-        if not is_proxy_array(self):
-            return original(self, flags)
-        if self.platform() != "cpu" or self.sharding.num_devices > 1:
-            raise BufferError("The buffer protocol is only for arrays on a single CPU device.")
-        if self.dtype.isbuiltin != 1:
-            # numpy comes here first for every read, so this must be cheap.
-            name = _xla_name(self.dtype)
-            raise BufferError(
-                f"Buffers of type {name} are not supported by the Python buffer protocol."
-            )
-        return self._value.__buffer__(flags)
+    stock_buffer = ArrayImpl.__buffer__
+
+    def buffer(self: Any, flags: int) -> Any:
+        try:
+            return _buffer(self, flags) if is_proxy_array(self) else stock_buffer(self, flags)
+        except BufferError:
+            raise
+        except BaseException as error:
+            # numpy tries this first, and drops whatever it raises, be that a KeyboardInterrupt.
+            self.__dict__[_BUFFER_ERROR] = error
+            raise
+
+    @wrap(ArrayImpl, "__array__")
+    def as_numpy(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        error = self.__dict__.pop(_BUFFER_ERROR, None)
+        # An error that reached the caller, as from memoryview, has the caller's frame on top.
+        if error and error.__traceback__ and error.__traceback__.tb_frame.f_code is buffer.__code__:
+            raise error
+        return original(self, *args, **kwargs)
+
+    ArrayImpl.__buffer__ = buffer
+
+
+def _buffer(array: Any, flags: int) -> Any:
+    if array.platform() != "cpu" or array.sharding.num_devices > 1:
+        raise BufferError("The buffer protocol is only for arrays on a single CPU device.")
+    if array.dtype.isbuiltin != 1:
+        # numpy comes here first for every read, so this must be cheap.
+        name = _xla_name(array.dtype)
+        raise BufferError(
+            f"Buffers of type {name} are not supported by the Python buffer protocol."
+        )
+    return array._value.__buffer__(flags)
 
 
 def _xla_name(dtype: Any) -> str:

@@ -22,8 +22,8 @@ _INFO, _ERROR, _FATAL = 0, 2, 3
 
 
 @contextlib.contextmanager
-def while_connecting() -> Iterator[None]:
-    """Hides XLA's warnings for those moments, in which no backend exists yet to have any."""
+def without_warnings() -> Iterator[None]:
+    """Hides XLA's warnings for the moment in which a client connects or disconnects."""
     level = _log_level()
     utils.absl_set_min_log_level(level if level == _INFO else max(level, _ERROR))
     try:

@@ -15,7 +15,7 @@ from pathways_plugin.wire import host_data
 from pathways_plugin.wire.plugin_text import Fields
 
 
-def _lane(session: Session, fields: Fields) -> Lane:
+def find_lane(session: Session, fields: Fields) -> Lane:
     number = fields.get("lane", int)
     if number not in session.lanes:
         raise invalid(f"{fields.path}.lane is {number}, and this session has no such lane.")
@@ -23,7 +23,7 @@ def _lane(session: Session, fields: Fields) -> Lane:
 
 
 def read(session: Session, fields: Fields) -> Plugin:
-    lane, may_lend = _lane(session, fields), fields.get("may_lend", bool, False)
+    lane, may_lend = find_lane(session, fields), fields.get("may_lend", bool, False)
 
     def on_end(error: StatusError | None) -> None:
         if error:
@@ -45,7 +45,7 @@ def read(session: Session, fields: Fields) -> Plugin:
 
 
 def upload(session: Session, fields: Fields) -> Plugin:
-    lane, spec = _lane(session, fields), read_array(session, fields)
+    lane, spec = find_lane(session, fields), read_array(session, fields)
     # For each device, which of the upload's equal parts it gets.
     places = fields.integers("parts")
     count = len(set(places))

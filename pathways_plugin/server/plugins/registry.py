@@ -3,10 +3,19 @@
 from collections.abc import Callable
 
 from pathways_plugin.errors import Code, StatusError
-from pathways_plugin.server.plugins import Plugin, checkpoints, lanes, profile, questions, reshard
+from pathways_plugin.server.plugins import (
+    Plugin,
+    checkpoints,
+    lanes,
+    marks,
+    profile,
+    questions,
+    reshard,
+)
 from pathways_plugin.server.session import Session
 from pathways_plugin.wire import extensions, plugin_text
 from pathways_plugin.wire import lanes as lane_format
+from pathways_plugin.wire import marks as mark_format
 
 PROGRAMS: dict[str, Callable[[Session, plugin_text.Fields], Plugin]] = {
     # What Orbax and pathwaysutils send to Google's server.
@@ -26,6 +35,7 @@ PROGRAMS: dict[str, Callable[[Session, plugin_text.Fields], Plugin]] = {
     extensions.LIVENESS_REQUEST: questions.liveness,
     lane_format.READ_REQUEST: lanes.read,
     lane_format.UPLOAD_REQUEST: lanes.upload,
+    mark_format.REQUEST: marks.mark,
 }
 
 _BY_PLAIN_KEY = {plugin_text.plain(key): load for key, load in PROGRAMS.items()}

@@ -1,0 +1,90 @@
+"""Warns, once each, of the settings that plain JAX would honour and that have no effect here."""
+
+import functools
+from typing import Any
+
+from pathways_plugin import config
+from pathways_plugin.compat import proxy, settings
+from pathways_plugin.log import logger
+
+_OWN_CACHE = "the server has a compile cache of its own"
+# Each with the test for a value that we do not honour, and the reason.
+_NEVER_HONOURED: dict[str, tuple[Any, str]] = {
+    "jax_enable_pgle": (bool, "it would profile this process, and the devices are in another"),
+    "jax_compilation_cache_expect_pgle": (bool, _OWN_CACHE),
+    "jax_compilation_cache_check_contents": (bool, _OWN_CACHE),
+    "jax_raise_persistent_cache_errors": (bool, f"{_OWN_CACHE}, and logs its errors"),
+    "jax_compilation_cache_max_size": (lambda size: size != -1, f"{_OWN_CACHE}, of up to 8 GiB"),
+    "jax_persistent_cache_min_compile_time_secs": (
+        lambda seconds: seconds > 1,
+        f"{_OWN_CACHE}, which keeps every program",
+    ),
+    "jax_persistent_cache_min_entry_size_bytes": (
+        lambda size: size > 0,
+        f"{_OWN_CACHE}, which keeps every program",
+    ),
+    "jax_persistent_cache_enable_xla_caches": (
+        lambda kinds: kinds not in (None, "", "none", "xla_gpu_per_fusion_autotune_cache_dir"),
+        "name XLA's caches in the server's XLA_FLAGS instead",
+    ),
+}
+
+
+@functools.cache
+def warn(name: str, reason: str) -> None:
+    logger.warning("%s has no effect: %s.", name, reason)
+
+
+def check_at_start(client: Any, is_embedded: bool) -> None:
+    """For those that JAX reads only as it opens its devices."""
+    if client.platform == "cpu" and not settings.value("jax_cpu_enable_async_dispatch"):
+        warn(
+            "jax_cpu_enable_async_dispatch=False",
+            "a call to a server returns before its result is ready. Use jax.block_until_ready",
+        )
+    if (count := settings.process_count()) > 1:
+        warn(
+            f"Joining {count} processes with jax.distributed.initialize",
+            "each is a client of its own, and sees none of the others. Run one process against a "
+            "cluster instead",
+        )
+    for name in ("jax_platform_name", "jax_xla_backend"):
+        if settings.value(name) == "cpu" and proxy.cpu_is_local(client):
+            warn(
+                "JAX_PLATFORMS=proxy",
+                f"{name} is 'cpu', which makes this process's own CPU the default device. Unset it",
+            )
+    if not is_embedded:
+        _check_devices_of_a_running_server(client)
+
+
+def _check_devices_of_a_running_server(client: Any) -> None:
+    if flags := config.xla_flags():
+        logger.warning(
+            "the server does not see this program's XLA_FLAGS (%s). Set them where "
+            "`pathways serve` runs, or pass them to jax.jit as compiler_options.",
+            ", ".join(flags),
+        )
+    changed = settings.changed_for_devices()
+    wanted, count = changed.pop("jax_num_cpu_devices", None), client.device_count()
+    if client.platform != "cpu":
+        for name in (*changed, *config.accelerator_variables()):
+            warn(name, "the server opened its own devices. Set it where `pathways serve` runs")
+    elif wanted not in (None, count) and not proxy.cpu_is_local(client):
+        warn(f"jax_num_cpu_devices={wanted}", f"the server has {count}, from its --cpu-devices")
+
+
+def check_at_compile(cache_in_use: str | None) -> None:
+    """`cache_in_use` is the embedded server's folder, which may be empty, or None for another."""
+    for name, (is_unused, reason) in _NEVER_HONOURED.items():
+        if (now := settings.value(name)) is not None and is_unused(now):
+            warn(f"{name}={now}", reason)
+    wanted = proxy.configured_cache()
+    if cache_in_use is None:
+        reason = "the server keeps compiled programs in memory, and in its --cache-dir"
+    elif "://" in wanted:
+        reason = "the embedded server can keep compiled programs only in a local folder"
+    else:
+        reason = "the embedded server chose its cache when JAX first used a device. Set it earlier"
+    if wanted != (cache_in_use or ""):
+        warn(f"jax_compilation_cache_dir={wanted}" if wanted else "Turning the cache off", reason)

@@ -1,0 +1,74 @@
+"""JAX's settings that act where the devices and the compiler are, and so not in the client.
+
+All the others act while JAX traces and lowers a program, or travel in its compile options.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax._src import distributed
+from jax._src.lib import _jax
+
+# What JAX reads as it opens devices, with its defaults. A test compares this with JAX's own flags.
+DEVICE_DEFAULTS: dict[str, Any] = {
+    "jax_num_cpu_devices": -1,
+    "jax_cuda_visible_devices": "all",
+    "jax_rocm_visible_devices": "all",
+    "jax_oneapi_visible_devices": "all",
+    "jax_pjrt_client_create_options": None,
+    "jax_mock_gpu_topology": "",
+    "mock_num_gpu_processes": 0,
+}
+
+# Guards and debugging aids that are meant for a program, and would stop a server that inherited
+# them from the program's environment.
+_SERVER_VALUES: dict[str, Any] = {
+    "jax_enable_x64": True,  # Or 64-bit uploads would be narrowed.
+    "jax_transfer_guard": "allow",
+    "jax_array_garbage_collection_guard": "allow",
+    **dict.fromkeys(("jax_debug_nans", "jax_debug_infs", "jax_enable_checks"), False),
+    **dict.fromkeys(("jax_disable_jit", "jax_no_tracing", "jax_no_execution"), False),
+    **dict.fromkeys(("jax_thread_guard", "jax_debug_leaked_clients_on_clear_backends"), False),
+}
+
+# XLA's options that say where things are on this machine, or how they are used.
+_LOCAL_OPTION = re.compile("_(dir|file|cache_mode)$")
+
+
+def value(name: str) -> Any:
+    """None for one that this JAX does not have."""
+    holder = jax.config._value_holders.get(name)
+    return None if holder is None else holder.value
+
+
+def for_devices() -> dict[str, Any]:
+    return {name: value(name) for name in DEVICE_DEFAULTS if name in jax.config._value_holders}
+
+
+def changed_for_devices() -> dict[str, Any]:
+    return {name: now for name, now in for_devices().items() if now != DEVICE_DEFAULTS[name]}
+
+
+def apply(values: Mapping[str, Any]) -> None:
+    for name, wanted in values.items():
+        if name in jax.config._value_holders:
+            jax.config.update(name, wanted)
+
+
+def reset_for_a_server() -> None:
+    apply(_SERVER_VALUES)
+
+
+def process_count() -> int:
+    """As `jax.distributed.initialize` was told."""
+    return int(distributed.global_state.num_processes)
+
+
+def debug_options_set_by_jax(options: Any) -> dict[str, Any]:
+    """Those in which JAX's compile options differ from what XLA's defaults and flags give."""
+    untouched = _jax.CompileOptions()
+    ours, stock = (o.executable_build_options.debug_options for o in (options, untouched))
+    names = [n for n in dir(type(ours)) if n.startswith("xla_") and not _LOCAL_OPTION.search(n)]
+    return {n: getattr(ours, n) for n in names if getattr(ours, n) != getattr(stock, n)}
