@@ -76,6 +76,7 @@ def install_patches() -> None:
         "Lowered.cost_analysis": lambda: _patch("introspection").install_lowered_cost_analysis(),
         "hlo_modules": lambda: _patch("introspection").install_hlo_modules(),
         "a late pathwaysutils.initialize()": lambda: _patch("platforms").allow_registering_again(),
+        "Orbax's safetensors and saves on preemption": lambda: _patch("orbax_features").install(),
         "a silent exit": lambda: _patch("quiet").install_silent_exit(),
     }
     for feature, install in patches.items():

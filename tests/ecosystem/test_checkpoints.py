@@ -158,3 +158,39 @@ def test_orbaxs_limits_bound_the_workers_memory(launch):
         assert peak_memory(server.pid) - before < 160 * 2**20, stage  # The state is 384 MiB.
     program.resume()
     program.succeeds()
+
+
+def test_orbaxs_features_that_it_turns_off_for_pathways(launch, server):
+    code = """
+        import json, signal, socket, struct
+        from orbax.checkpoint import CheckpointManager, CheckpointManagerOptions, args, v1
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        jax.distributed.initialize(address, 1, 0, coordinator_bind_address=address)
+
+        values = np.arange(12, dtype="<i4").reshape(4, 3)
+        header = json.dumps({"t": {"dtype": "I32", "shape": [4, 3], "data_offsets": [0, 48]}})
+        with open("m.safetensors", "wb") as file:
+            file.write(struct.pack("<Q", len(header)) + header.encode() + values.tobytes())
+        context = v1.Context()
+        context.checkpoint_layout = v1.options.CheckpointLayout.SAFETENSORS
+        with context:  # The first load comes before JAX has started.
+            assert np.array_equal(v1.load(os.path.abspath("m.safetensors"))["t"], values)
+            like = sharded(np.zeros((4, 3), np.float32))
+            state = v1.load(os.path.abspath("m.safetensors"), {"t": like})
+        assert np.array_equal(state["t"], values)
+        assert (state["t"].sharding, state["t"].dtype) == (like.sharding, like.dtype)
+
+        options = CheckpointManagerOptions(save_interval_steps=10**6)
+        with CheckpointManager(os.path.abspath("run"), options=options) as manager:
+            assert manager.save(0, args=args.StandardSave(state))
+            assert not manager.save(1, args=args.StandardSave(state))
+            os.kill(os.getpid(), signal.SIGTERM)
+            for step in range(2, 1000):
+                if manager.save(step, args=args.StandardSave(state)):
+                    break
+                time.sleep(0.02)
+            manager.wait_until_finished()
+            assert manager.all_steps() == [0, step]
+    """
+    assert "pass through" not in launch.program(code, target=server.target).succeeds().stderr
