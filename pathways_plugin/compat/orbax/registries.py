@@ -44,6 +44,7 @@ def register(workers: Workers, replace_any: bool) -> None:
         return _original_chooser(use_single_replica_array_handler, checkpointing_impl, **options)
 
     pathways_handler_registry.get_pathways_array_handler = choose
+    # v1 would turn no choice into PERSISTENCE, whose name is only for programs that ask for it.
     registration.resolve_pathways_checkpointing_impl = lambda context: (
         context.pathways_options.checkpointing_impl or CheckpointingImpl.NO_DISPATCHER
     )
@@ -98,9 +99,10 @@ def warn_of_bypasses() -> None:
         return original(infos, args, shardings, *rest)
 
     @wrap(safetensors_layout, "_plan_sharded_tensor")
-    def plan(original: Any, *args: Any) -> Any:
-        warn("Orbax reads safetensors files there. Save them in Orbax's format to use the workers")
-        return original(*args)
+    def plan(original: Any, entry: Any, wanted: Any) -> Any:
+        if (sharding := getattr(wanted, "sharding", None)) is None or is_remote(sharding):
+            warn("Orbax reads safetensors files there. The workers read only Orbax's own format")
+        return original(entry, wanted)
 
 
 @functools.cache
