@@ -110,6 +110,20 @@ round_trip("as advised")
     assert not (tmp_path / "as advised" / "_sharding").exists()
 
 
+@pytest.mark.slow
+def test_a_checkpoint_does_not_keep_a_cleared_backend_alive(launch, tmp_path):
+    code = """
+import jax.extend, psutil
+for name in ("first", "second"):
+    round_trip(name)
+    servers = psutil.Process().children(recursive=True)
+    jax.extend.backend.clear_backends()
+    assert servers and not psutil.wait_procs(servers, timeout=20)[1]
+"""
+    launch.program(ROUND_TRIP + code, **ON).succeeds()
+    assert written_by_workers(tmp_path) == ["first", "second"]
+
+
 def test_a_bad_value_of_the_variable_is_named(launch):
     program = launch.program("jax.devices()", ENABLE_PATHWAYS_PERSISTENCE="yes").fails()
     assert "ENABLE_PATHWAYS_PERSISTENCE is 'yes'. Set it to 1 or 0" in program.stderr

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from pathways_plugin.compat import imports
+from pathways_plugin.compat.patches import orbax_caches
 
 _MODULE = "orbax.checkpoint._src.multihost.multihost"
 _REFUSERS = ("reached_preemption", "SafetensorsLayout.__init__")
@@ -15,6 +16,7 @@ _REFUSERS = ("reached_preemption", "SafetensorsLayout.__init__")
 
 def install() -> None:
     imports.when_imported(_MODULE, _patch)
+    orbax_caches.install()
 
 
 def _patch() -> None:
