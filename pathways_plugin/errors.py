@@ -65,6 +65,8 @@ def as_status(error: BaseException) -> StatusError:
         return StatusError(Code.RESOURCE_EXHAUSTED, f"The server is out of host memory. {error}")
     # XLA's errors start with the name of their code.
     name, _, rest = str(error).partition(": ")
+    if "Callback error calling callback" in rest:  # XLA calls a user's exception INTERNAL.
+        return StatusError(Code.UNKNOWN, not_as_slice_loss(rest))
     if name in Code.__members__ and name != "OK":
         return StatusError(Code[name], rest)
     return StatusError(Code.UNKNOWN, f"{type(error).__name__}: {error}")

@@ -18,7 +18,7 @@ from pathways_plugin.errors import SetupError
 from pathways_plugin.lifeline import EXITING, JOB_SIGNALS, READY, SOCKET
 
 _STOP_SECONDS = 3.0
-_FINISH_SECONDS = 30.0
+_FINISH_SECONDS = 10.0
 _READ_BYTES = 2**16
 
 # The helper has to find this very package, without the rest of the program's path ahead of its own.

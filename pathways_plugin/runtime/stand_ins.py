@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from pathways_plugin.compat.client_calls import ResultTypes
-from pathways_plugin.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.errors import Code, StatusError, as_status, invalid, not_as_slice_loss
 from pathways_plugin.specs import DType, HostArray, Shape
 
 Values = Sequence[HostArray | None]  # None stands for a token.
@@ -53,11 +53,10 @@ class StandIns:
             try:
                 return self._checked(index, self._client.call(index, arguments))
             except Exception as error:
-                message = as_status(error).message
+                message = not_as_slice_loss(as_status(error).message)
                 if not self._deferring:
                     raise RuntimeError(message) from None
-                # INTERNAL is what XLA itself makes of a callback's exception.
-                self._failure = StatusError(Code.INTERNAL, message), time.monotonic()
+                self._failure = StatusError(Code.UNKNOWN, message), time.monotonic()
         # The results are thrown away. They change each second, to end a loop that waits on them.
         turn = int(time.monotonic() - self._failure[1])
         return tuple(kind and _filler(*kind, turn) for kind in self._results[index])

@@ -5,7 +5,6 @@ reads them. Dropping the last reference to an array frees it.
 """
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 
 from pathways_plugin.compat import devices
@@ -16,7 +15,6 @@ from pathways_plugin.runtime.jobs import Job, JobQueue
 from pathways_plugin.runtime.tasks import Done, Task
 from pathways_plugin.runtime.turns import Seat
 from pathways_plugin.specs import TOKEN, ArraySpec, HostArray
-from pathways_plugin.timers import call_later
 
 # The backlog is counted in bytes: those uploaded for programs that have not started, and a nominal
 # size for each job.
@@ -205,14 +203,6 @@ class Stream:
         job = Job()
         job.action = lambda: function is None
         self.jobs.submit(job, (), list(self._sequences.values()))
-
-    def wait_for_sequences(self, seconds: float) -> None:
-        """The one method that waits: for the tasks that have been given a sequence so far."""
-        job, finished = Job(), threading.Event()
-        job.on_end = lambda error: finished.set()
-        self.jobs.submit(job, (), list(self._sequences.values()))
-        call_later(0, self.jobs.run)  # Not here, as it may run other work for any length of time.
-        finished.wait(seconds)
 
     def promise(self) -> tuple[Array, OnEnd]:
         """An array that is ready, or fails, when the function is called."""

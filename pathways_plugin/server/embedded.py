@@ -4,17 +4,10 @@ import functools
 import gc
 import json
 import pathlib
-from typing import TYPE_CHECKING
 
 from pathways_plugin import config, exit_handlers
 from pathways_plugin.address import UnixAddress
 from pathways_plugin.lifeline import SETTINGS, Lifeline
-
-if TYPE_CHECKING:
-    from pathways_plugin.server.session import Host
-
-# Plain JAX would have finished them before it went on to exit.
-_COLOCATED_CALLS_SECONDS = 10.0
 
 
 def _start(lifeline: Lifeline) -> None:
@@ -42,14 +35,7 @@ def _start(lifeline: Lifeline) -> None:
 
     listen()
     lifeline.listen_again, lifeline.count_users = listen, lambda: len(host.sessions)
-    lifeline.finish_work = functools.partial(_finish_work, host)
-    lifeline.before_stopping = exit_handlers.run
-
-
-def _finish_work(host: "Host") -> None:
-    for session in host.sessions.copy().values():
-        session.stream.wait_for_sequences(_COLOCATED_CALLS_SECONDS)
-    exit_handlers.run()
+    lifeline.finish_work = lifeline.before_stopping = exit_handlers.run
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from pathways_plugin.errors import as_status, invalid
+from pathways_plugin.errors import StatusError, as_status, invalid
 from pathways_plugin.runtime.arrays import Array
+from pathways_plugin.runtime.interface import Executable
 from pathways_plugin.server.plugins import Outcome
 from pathways_plugin.server.program_requests import find_program
 from pathways_plugin.server.replies import body
@@ -22,14 +23,17 @@ def execute(session: Session, op_id: int, request: Any) -> None:
     # Until one call has succeeded, the client waits to be told the outputs' handles and specs.
     first_call = awaited = not handles and not status_handle
     table.check_unused(handles)
+    thread, in_order = options.execution_stream_id, False
     try:
         if plugin := session.plugins.get(request.loaded_executable_handle):
-            outputs, completion = plugin.run(request.args_handles[:], options.execution_stream_id)
+            outputs, completion = plugin.run(request.args_handles[:], thread)
             # With no outputs and no status, every call looks like the first.
             awaited = first_call and (not plugin.has_run or bool(outputs) or with_status)
             plugin.has_run = True
         else:
-            outputs, completion = _start(session, request, with_status)
+            program = find_program(session, request)
+            in_order = _runs_in_order(session, thread, program.signature)
+            outputs, completion = _start(session, program, request, with_status, in_order)
         if not first_call and len(handles) != len(outputs):
             raise invalid(f"{len(handles)} handles were given for {len(outputs)} outputs.")
     except Exception as error:
@@ -48,14 +52,23 @@ def execute(session: Session, op_id: int, request: Any) -> None:
     table.add_fresh(handles, outputs)
     if with_status:
         session.completions[status_handle] = list(completion)
+        if in_order:  # JAX asks for a status when a program has effects.
+            session.calling_back[status_handle] = thread
     session.replies.succeed(op_id, reply, awaited)
 
 
-def _start(session: Session, request: Any, with_status: bool) -> Outcome:
-    program, handles = find_program(session, request), request.args_handles[:]
+def _runs_in_order(session: Session, thread: int, signature: Signature) -> bool:
+    if len(signature.devices) > 1:  # Only a callback's own thread risks finding them held.
+        return thread != extensions.CALLBACK_STREAM_ID
+    return not session.may_be_inside_a_callback(thread)
+
+
+def _start(
+    session: Session, program: Executable, request: Any, with_status: bool, in_order: bool
+) -> Outcome:
+    handles = request.args_handles[:]
     signature, arguments = program.signature, session.arrays.get(handles)
     _check_arguments(signature, arguments)
-    in_order = request.execute_options.execution_stream_id != extensions.CALLBACK_STREAM_ID
     results = session.stream.execute(program, arguments, with_status, in_order)
     if signature.donated:
         session.arrays.delete([handles[index] for index in signature.donated])
@@ -95,4 +108,10 @@ def await_completion(session: Session, op_id: int, request: Any) -> None:
     if not isinstance(completion, list):
         unknown = invalid(f"No execution has the handle {request.result_status_handle}.")
         raise completion or unknown
-    session.stream.when_ready(completion, session.replies.when_done(op_id, _COMPLETED))
+    reply, handle = session.replies.when_done(op_id, _COMPLETED), request.result_status_handle
+
+    def on_end(error: StatusError | None) -> None:
+        session.calling_back.pop(handle, None)
+        reply(error)
+
+    session.stream.when_ready(completion, on_end)

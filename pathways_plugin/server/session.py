@@ -25,6 +25,7 @@ from pathways_plugin.server.lane import Lane
 from pathways_plugin.server.limits import HOST_MEMORY_BYTES, Limits
 from pathways_plugin.server.plugins import Plugin, Snapshot
 from pathways_plugin.server.replies import Replies, Send
+from pathways_plugin.timers import call_later
 from pathways_plugin.wire import extensions
 from pathways_plugin.wire.arrays import SpecReader
 
@@ -123,9 +124,11 @@ class Session:
         self.programs: dict[int, Executable] = {}
         self.plugins: dict[int, Plugin] = {}
         self.completions: dict[int, list[Array] | StatusError] = {}
+        # The client's thread for each unfinished program that may call back, by its status handle.
+        self.calling_back: dict[int, int] = {}
         self.host_buffers = HostBuffers(self.stream.jobs, limits)
         self.compiling, self.downloading, self._rate = Meter(), Meter(), Rate()
-        self.callbacks = CallbackChannel(self.stream.jobs.make_room)
+        self.callbacks = CallbackChannel(self._on_slow_callback)
         self.snapshots: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()
         self.is_tracing = False  # Through a plugin program.
         self.lanes: dict[int, Lane] = {}
@@ -139,6 +142,21 @@ class Session:
 
     def new_handles(self, count: int) -> list[int]:
         return list(itertools.islice(self._handles, count))
+
+    def may_be_inside_a_callback(self, thread: int) -> bool:
+        """Whether a callback may be waiting for the work of that thread of the client's, which then
+        must not queue behind the callback's own program. Plain JAX on CPU orders no thread behind
+        another, so a callback can hand work to a pool."""
+        if thread == extensions.CALLBACK_STREAM_ID:
+            return True
+        if not self.calling_back or self.host.machine.platform.name != "cpu":
+            return False
+        return thread not in self.calling_back.copy().values()
+
+    def _on_slow_callback(self) -> None:
+        """It may be waiting for a request that is held back, or for a job that has no thread."""
+        self.stream.jobs.make_room()
+        call_later(0, self.run)
 
     def reply_later(self, op_id: int, make_reply: Callable[[], bytes]) -> None:
         """For slow work, such as compiling."""

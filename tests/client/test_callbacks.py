@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.custom_partitioning import custom_partitioning
 from oracle import assert_same, split
 from processes import wait_until
@@ -203,3 +204,60 @@ def test_a_client_that_dies_inside_a_callback_does_not_wedge_the_devices(launch,
     assert client.read_line() == "inside"
     os.kill(client.pid, signal.SIGKILL)
     assert jax.device_put(VALUES, split(remote, "x")).sum() == 28
+
+
+def test_buffer_callbacks_match_plain_jax(remote, local):
+    def add(context, out, x, *, y):
+        assert (x.writeable, out["sum"].writeable, x.shape) == (False, True, (4,))
+        np.asarray(out["sum"])[...] = np.from_dlpack(x) + np.asarray(y)
+
+    def in_place(context, out, x):
+        np.asarray(out)[0] = 9
+
+    def program(devices):
+        x = jax.device_put(np.arange(4, dtype=np.float32), split(devices, "x"))
+        like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        summed = buffer_callback(add, {"sum": like}, vmap_method="sequential")
+        aliased = buffer_callback(in_place, like, input_output_aliases={0: 0})
+        batch = jax.vmap(lambda x: summed(x, y=x))(jnp.ones((2, 4)))
+        return jax.jit(lambda x: (summed(x, y=x * 2), aliased(x)))(x), batch
+
+    assert_same(program, remote, local)
+
+
+@pytest.mark.parametrize("name", ["xla_buffer_python_cpu_callback", "xla_python_new_callback"])
+def test_a_call_into_the_client_that_we_do_not_serve_is_refused_by_name(remote, name):
+    x = jnp.ones(2)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"{name} points into the client's"):
+        jax.ffi.ffi_call(name, jax.typeof(x))(x, index=np.uint64(0))
+    assert float(x.sum()) == 2
+
+
+def test_a_callback_can_hand_jax_work_to_threads_that_wait_for_each_other(launch):
+    program = launch.program("""
+        import concurrent.futures, threading
+        both = threading.Barrier(2)
+        meet = jax.jit(lambda x: jax.pure_callback(lambda x: (both.wait(60), x)[1], x, x))
+        def count(start):
+            x = meet(jnp.int32(start))
+            for _ in range(80): x += 1  # Further than a thread may run ahead.
+            return int(x)
+        def outer(x):
+            with concurrent.futures.ThreadPoolExecutor(2) as pool:
+                return np.int32(sum(pool.map(count, [1, 2])))
+        print(jax.pure_callback(outer, jnp.int32(0), 0))
+    """)
+    assert program.succeeds().stdout == "163\n"
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_callbacks_exception_is_not_taken_for_a_lost_slice(remote, count):
+    from pathwaysutils.elastic.elastic import is_error_due_to_slice_down
+
+    def fail(x):
+        raise ValueError("NOT_FOUND: no such data set")
+
+    x = jax.device_put(VALUES, split(remote[:count], "x"))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="no such data set") as caught:
+        jax.jit(lambda x: jax.pure_callback(fail, x, x).sum())(x).block_until_ready()
+    assert not is_error_due_to_slice_down(caught.value)

@@ -227,3 +227,11 @@ def test_a_rerun_compiles_nothing_even_after_a_restart(launch, tmp_path):
         assert counts[1]["misses"] == counts[0]["misses"]
         assert bool(counts[0]["misses"]) == first_life
         assert counts[1]["hits"] > counts[0]["hits"]
+
+
+def test_an_exported_function_matches_plain_jax(remote, local):
+    def program(devices):
+        any_length = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
+        return jax.export.export(jax.jit(jnp.cumsum))(any_length).call(jnp.arange(3.0))
+
+    assert_same(program, remote, local)

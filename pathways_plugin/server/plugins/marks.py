@@ -14,9 +14,12 @@ def mark(session: Session, fields: Fields) -> Plugin:
     lane, stream = find_lane(session, fields), session.stream
     submitted, unanswered, last_end = stream.submitted, set[int](), 0.0
 
-    def run(handles: list[int], _: int) -> Outcome:
+    def run(handles: list[int], thread: int) -> Outcome:
         nonlocal submitted
         number, arrival = next(lane.mark_numbers), time.monotonic()
+        if session.may_be_inside_a_callback(thread):
+            lane.answer_data(marks.ANSWER.pack(number, 0, 0), False)
+            return [], []
         # Only steps that are known to lie ahead can be timed: all those since the previous mark if
         # that is still waiting, or else those that have not started, and at least the last.
         ahead = stream.submitted - submitted if unanswered else stream.jobs.count_ordered()

@@ -1,0 +1,126 @@
+"""Ctrl-C works, and leaves little to wait for."""
+
+import json
+import sys
+
+import pytest
+from processes import REPOSITORY, Server
+
+SPIN = """
+spin = jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda _, x: jnp.sin(x) + 1, x))
+x = spin(jnp.ones(1000), 1).block_until_ready()
+def turns_for(seconds):
+    start = time.monotonic(); spin(x, 5000).block_until_ready()
+    return int(5000 * seconds / (time.monotonic() - start))
+"""
+# Counts on the server, so that no figure depends on the machine's speed.
+LEAD = f"""{SPIN}
+import json
+from pathways_plugin.client import rpc, servers
+from pathways_plugin.wire import extensions, messages
+def started():
+    server = servers.of(jax.devices()[0].client).endpoint
+    report = messages.StatusReport.FromString(rpc.call(server, extensions.STATUS_METHOD, b"", 30))
+    (session,) = json.loads(report.json)["sessions"]
+    return session["steps"]
+def unstarted(step, count):
+    global x
+    x = step(x).block_until_ready(); before = started()
+    for _ in range(count): x = step(x)
+    return before + count - started()
+"""
+
+
+def test_no_wait_swallows_what_a_signal_handler_raises(launch):
+    program = launch.program(
+        SPIN
+        + """
+import signal
+n = turns_for(0.4)
+calling_back = jax.jit(lambda x: jax.pure_callback(lambda x: x, x, x))
+calling_back(x)
+waits = {
+    "asarray": np.asarray,
+    "array of arrays": lambda y: np.array([y, y]),
+    "ufunc": np.negative,
+    "tolist": lambda y: y.tolist(),
+    "device_get": jax.device_get,
+    "block_until_ready": jax.block_until_ready,
+    "callback": calling_back,
+    "running ahead": lambda y: [spin(y, 1) for _ in range(200)],
+}
+def fail(*_): raise kind
+signal.signal(signal.SIGALRM, fail)
+for name, wait in waits.items():
+    for kind in (KeyboardInterrupt, SystemExit, TimeoutError)[: 3 if name == "asarray" else 1]:
+        y = spin(x, n)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.02)
+            wait(y); time.sleep(0.1)
+            print(name, "swallowed", kind)
+        except kind:
+            assert np.asarray(y).shape == (1000,)  # It is raised once.
+"""
+    )
+    assert program.succeeds().stdout == ""
+
+
+@pytest.mark.parametrize("flags", [[], ["--max-queued-steps", 4], ["--local-workers", 2]], ids=str)
+def test_long_steps_run_no_further_ahead_than_on_plain_jax(launch, flags):
+    server = launch.server(*flags)
+    program = launch.program(
+        LEAD
+        + """
+n, tiny = turns_for(0.01), jax.jit(jnp.negative)
+compiled = spin.lower(x, n).compile()
+unstarted(tiny, 1000)  # Their lead must not carry over.
+leads = [unstarted(lambda x: spin(x, n), 120)]
+with jax.debug_nans(False):  # JAX resets the hook that we count with.
+    leads.append(unstarted(lambda x: compiled(x, n), 120))
+print(max(leads))
+""",
+        target=server.target,
+    )
+    assert int(program.succeeds().stdout) <= (8 if 4 in flags else 64)
+
+
+def test_short_steps_fill_a_slow_link_and_long_ones_do_not(launch):
+    server = launch.server()
+    relay = REPOSITORY / "benchmarks/slow_link.py", server.target.rpartition(":")[2], 0.2
+    link = launch.command(sys.executable, *relay, kind=Server).wait_until_ready()
+    program = launch.program(
+        LEAD
+        + """
+throttle, tiny, n = servers.throttle_of(jax.devices()[0].client), jax.jit(jnp.negative), 5000
+def most_ahead(step, count):
+    global x
+    most = 0
+    for _ in range(count):
+        x = step(x)
+        most = max(most, sum(len(mark.steps) for mark in throttle._marks))
+    return most
+short = most_ahead(tiny, 1500)
+throttle.close()
+print(json.dumps([short, most_ahead(lambda x: spin(x * 1, n), 50)]))
+""",
+        target=link.target,
+        PATHWAYS_TOKEN=server.token,
+    )
+    short, long = json.loads(program.succeeds().stdout)
+    assert short > 300
+    assert long < 100
+
+
+def test_a_long_chain_keeps_few_threads_and_no_arrays(launch, server):
+    program = launch.program(
+        """
+        import psutil
+        step, x = jax.jit(lambda x: x + 1), jnp.zeros(())
+        for _ in range(10_011): x = step(x)
+        print(int(x), len(jax.live_arrays()), psutil.Process().num_threads())
+        """,
+        target=server.target,
+    )
+    total, alive, threads = map(int, program.succeeds().stdout.split())
+    assert (total, alive) == (10_011, 1)
+    assert threads < 250
