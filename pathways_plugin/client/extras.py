@@ -42,6 +42,7 @@ def switch_on(client: Any, server: Endpoint, embedded_cache: str | None) -> None
 def install_patches() -> None:
     memory = _question(extensions.MEMORY_STATS_REQUEST)
     liveness = _question(extensions.LIVENESS_REQUEST)
+    lanes = _of_server(lambda server: server.lanes)
     # Of two patches on one function, the later runs first.
     patches: dict[str, Callable[[], None]] = {
         "results that match to the last bit": lambda: _patch("exact_programs").install(
@@ -53,7 +54,7 @@ def install_patches() -> None:
         "a limit on running ahead": lambda: _patch("dispatch").install(
             marks.REQUEST, servers.throttle_of
         ),
-        "clear_backends": lambda: _patch("lifetime").install(_after_clear_backends),
+        "clear_backends": lambda: _patch("lifetime").install(registration.warn_if_bypassed),
         "host callbacks": lambda: _patch("callbacks").install(_of_server(servers.Server.callbacks)),
         "buffer_callback": lambda: _patch("buffer_callbacks").install(),
         "errors for compiler passes": lambda: _patch("compiler_passes").install(),
@@ -61,8 +62,8 @@ def install_patches() -> None:
         "copies to and from local devices": lambda: _patch(
             "platforms"
         ).allow_copies_between_backends(),
-        "fast reads": lambda: _patch("reads").install(servers.lanes_of),
-        "fast uploads": lambda: _patch("uploads").install(servers.lanes_of),
+        "fast reads": lambda: _patch("reads").install(lanes),
+        "fast uploads": lambda: _patch("uploads").install(lanes),
         "resharding on the server": lambda: _patch("moves").install(
             extensions.MOVE_REQUEST, servers.of
         ),
@@ -80,11 +81,6 @@ def install_patches() -> None:
     }
     for feature, install in patches.items():
         _attempt(feature, install)
-
-
-def _after_clear_backends() -> None:
-    servers.retire_all()
-    registration.warn_if_bypassed()
 
 
 def _patch(name: str) -> Any:

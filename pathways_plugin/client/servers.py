@@ -25,7 +25,6 @@ class Server:
         )
         limit = getattr(client, marks.LIMIT_ATTRIBUTE, 0)
         self.throttle = Throttle(endpoint, self.session_id, limit) if limit else None
-        self.is_retired = False
         self._callbacks: Any = None
         self._lock = threading.Lock()
 
@@ -67,18 +66,6 @@ def add(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> Server |
 def of(client: Any) -> Server | None:
     """None for a local backend, and for another maker's server."""
     return _by_client.get(id(client))
-
-
-def retire_all() -> None:
-    """After `clear_backends`. The program may still read the arrays that it holds."""
-    for server in list(_by_client.values()):
-        server.is_retired = True
-
-
-def lanes_of(client: Any) -> Lanes | None:
-    """None once it is retired, as the programs that we cache for lanes would keep it alive."""
-    server = _by_client.get(id(client))
-    return server.lanes if server and not server.is_retired else None
 
 
 def throttle_of(client: Any) -> Throttle | None:

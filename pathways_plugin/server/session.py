@@ -25,7 +25,6 @@ from pathways_plugin.server.lane import Lane
 from pathways_plugin.server.limits import HOST_MEMORY_BYTES, Limits
 from pathways_plugin.server.plugins import Plugin, Snapshot
 from pathways_plugin.server.replies import Replies, Send
-from pathways_plugin.timers import call_later
 from pathways_plugin.wire import extensions
 from pathways_plugin.wire.arrays import SpecReader
 
@@ -128,7 +127,7 @@ class Session:
         self.calling_back: dict[int, int] = {}
         self.host_buffers = HostBuffers(self.stream.jobs, limits)
         self.compiling, self.downloading, self._rate = Meter(), Meter(), Rate()
-        self.callbacks = CallbackChannel(self._on_slow_callback)
+        self.callbacks = CallbackChannel(self.stream.jobs.make_room)
         self.snapshots: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()
         self.is_tracing = False  # Through a plugin program.
         self.lanes: dict[int, Lane] = {}
@@ -152,11 +151,6 @@ class Session:
         if not self.calling_back or self.host.machine.platform.name != "cpu":
             return False
         return thread not in self.calling_back.copy().values()
-
-    def _on_slow_callback(self) -> None:
-        """It may be waiting for a request that is held back, or for a job that has no thread."""
-        self.stream.jobs.make_room()
-        call_later(0, self.run)
 
     def reply_later(self, op_id: int, make_reply: Callable[[], bytes]) -> None:
         """For slow work, such as compiling."""

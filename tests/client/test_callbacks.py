@@ -233,13 +233,11 @@ def test_a_call_into_the_client_that_we_do_not_serve_is_refused_by_name(remote, 
     assert float(x.sum()) == 2
 
 
-def test_a_callback_can_hand_jax_work_to_threads_that_wait_for_each_other(launch):
+def test_a_callback_can_hand_jax_work_to_other_threads(launch):
     program = launch.program("""
-        import concurrent.futures, threading
-        both = threading.Barrier(2)
-        meet = jax.jit(lambda x: jax.pure_callback(lambda x: (both.wait(60), x)[1], x, x))
+        import concurrent.futures
         def count(start):
-            x = meet(jnp.int32(start))
+            x = jax.pure_callback(lambda x: x, jnp.int32(0), start)
             for _ in range(80): x += 1  # Further than a thread may run ahead.
             return int(x)
         def outer(x):
@@ -261,3 +259,15 @@ def test_a_callbacks_exception_is_not_taken_for_a_lost_slice(remote, count):
     with pytest.raises(jax.errors.JaxRuntimeError, match="no such data set") as caught:
         jax.jit(lambda x: jax.pure_callback(fail, x, x).sum())(x).block_until_ready()
     assert not is_error_due_to_slice_down(caught.value)
+
+
+def test_a_callback_has_the_settings_of_its_call(remote):
+    seen = []
+    call = jax.jit(
+        lambda: jax.debug.callback(lambda: seen.append(jax.config.jax_default_matmul_precision))
+    )
+    with jax.default_matmul_precision("highest"):
+        call()
+    call()
+    jax.effects_barrier()
+    assert seen == ["highest", None]

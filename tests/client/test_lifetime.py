@@ -127,7 +127,7 @@ def test_clear_backends_gives_everything_back_unless_an_array_is_held(launch):
         held = jax.device_put(np.float32(7))
         jax.extend.backend.clear_backends()
         assert float(held) == 7
-        del held; gc.collect()
+        del held; jax.clear_caches(); gc.collect()  # Reading it filled one, as on plain JAX.
         assert eventually(lambda: not servers())
         """)
     ).succeeds()

@@ -9,10 +9,11 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import jax
-from jax._src import compiler, custom_partitioning, xla_bridge
+from jax._src import compiler, config, custom_partitioning, xla_bridge
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax, xla_client
 
@@ -47,7 +48,7 @@ def install(open_channel: Callable[[Any], Channel | None]) -> None:
         channel = open_channel(backend) if uses_python else None
         # On TPU they are opaque capsules, which are left for the client to refuse.
         if channel and host_callbacks and all(map(callable, host_callbacks)):
-            name, key = channel.offer([_with_current_x64(f) for f in host_callbacks])
+            name, key = channel.offer([_with_current_context(f) for f in host_callbacks])
             options = proxy.with_compile_option(options, name, key)
             host_callbacks = []
         return original(backend, module, executable_devices, options, host_callbacks)
@@ -82,12 +83,26 @@ def install(open_channel: Callable[[Any], Channel | None]) -> None:
         original(self, token_bufs, token)
 
 
-def _with_current_x64(function: Function) -> Function:
-    """The callback runs on another thread, which a `with jax.enable_x64()` does not reach."""
-    enabled = jax.config.jax_enable_x64
+def _with_current_context(function: Function) -> Function:
+    """The callback runs on another thread, which a `with jax.enable_x64()` does not reach.
+
+    These are the settings for which JAX compiles a program again, so they hold at all its calls.
+    """
+    holders = config.config._value_holders
+    names = {*config.config_ext.trace_context_names()} & holders.keys() - {"jax_default_device"}
+    changed = [holders[name] for name in names]
+    contexts = [
+        partial(h, h.value) for h in changed if h.get_local() is not config.config_ext.unset
+    ]
+    # A mesh with no axes only names a kind of device, for Pallas's interpreter to imitate. In
+    # jax 0.10, its callbacks read that.
+    if (mesh := jax.sharding.get_abstract_mesh()).abstract_device and not mesh.axis_names:
+        contexts.append(partial(jax.sharding.use_abstract_mesh, mesh))
 
     def call(*arguments: Any) -> Any:
-        with jax.enable_x64(enabled):
+        with contextlib.ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context())
             return function(*arguments)
 
     return call
