@@ -68,7 +68,7 @@ class Lifeline:
         except SetupError as error:
             print(error, flush=True)
             self.stop(1)
-        self._stop_keeping_folder = socket_folder.keep(self.socket_path, self.listen_again)
+        self._keep_folder()
         sys.stdout.flush()
         _redirect(self._stdout, 1)
         _redirect(self.stderr, 2)
@@ -84,6 +84,10 @@ class Lifeline:
         finally:
             os._exit(code)  # A normal exit would wait for whatever XLA is compiling or running.
 
+    def _keep_folder(self) -> None:
+        self._stop_keeping_folder()
+        self._stop_keeping_folder = socket_folder.keep(self.socket_path, self.listen_again)
+
     def _remove_folder(self) -> None:
         self._stop_keeping_folder()
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -98,6 +102,7 @@ class Lifeline:
         if not self._falls_idle_within(_SHARED_POLL_SECONDS):
             # Another program is using it. Whoever reads the first one's output waits for its end.
             _silence(1, 2, self._stdout, self.stderr)
+            self._keep_folder()  # Again, in case it joined just as the first one was exiting.
             while self.count_users():
                 time.sleep(_SHARED_POLL_SECONDS)
         self.stop()

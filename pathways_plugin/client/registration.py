@@ -1,5 +1,6 @@
 """Registers the backend. This runs in every JAX process on the machine, so it imports little."""
 
+import functools
 from typing import Any
 
 from pathways_plugin import config, versions
@@ -29,6 +30,7 @@ def warn_if_bypassed() -> None:
         )
 
 
+@functools.cache
 def _warn(message: str) -> None:
     from pathways_plugin.log import logger
 

@@ -94,7 +94,7 @@ def run_pytest(variables, file, report):
 def run_tests(platform, arguments, work):
     outcomes = {}
     for name in arguments.files:
-        report = work / f"{name}-{platform}.xml"
+        report = work / f"{name.replace('/', '-')}-{platform}.xml"
         if platform == "proxy" or not report.exists():
             run_pytest(
                 environment(platform, arguments.target),
