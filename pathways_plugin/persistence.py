@@ -2,6 +2,8 @@
 
 import datetime
 
+from pathways_plugin import versions
+
 __all__ = ["register"]
 
 
@@ -14,6 +16,7 @@ def register(timeout: datetime.timedelta | float = datetime.timedelta(hours=1)) 
     seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < 1e9:
         raise ValueError(f"timeout is {timeout!r}. Give a positive timedelta or number of seconds.")
+    versions.check_operating_system()
     from pathways_plugin.client import checkpoints
 
     checkpoints.register(seconds)
