@@ -21,8 +21,9 @@ from pathways_plugin.wire import marks
 SendMark = Callable[[int], Callable[[], None]]
 
 _PLAIN_LEAD = 32
-# For steps so short that 32 would leave the server idle while an answer travels. A higher number
-# would cost the client threads, and time when a function's steps suddenly grow long.
+# For steps so short that 32 would leave the server idle while an answer travels. So many go from
+# one mark to the next, behind as many again. A higher number would cost the client threads, and
+# time when a function's steps suddenly grow long.
 _QUICK_LEAD = 64
 _MARKS_IN_A_LEAD = 4
 _ROUND_TRIPS = 2  # Of work on the link: steps and answers travel in bursts.
@@ -61,7 +62,7 @@ class Throttle:
         self._unmarked.append(function)
         self._unmarked_seconds += self._seconds.get(function, _UNKNOWN_SECONDS)
         self.is_in_a_quick_run = quick = self._unmarked_seconds <= _MARK_SECONDS
-        return len(self._unmarked) >= (self._lead if quick else self._gap)
+        return len(self._unmarked) >= (self._quick_lead if quick else self._gap)
 
     def mark_and_wait(self, send_mark: SendMark) -> None:
         with self._lock:
@@ -89,6 +90,8 @@ class Throttle:
         if not self._lane:
             self._lane = Lane(self._server, self._session_id)
             self._round_trip = self._lane.time_round_trip()
+            if self._round_trip < _MARK_SECONDS:  # A busy machine can look like a slow link.
+                self._round_trip = min(self._lane.time_round_trip() for _ in range(3))
         self._marks_sent += 1
         wait_for_reply = send_mark(self._lane.number)
         self._marks.append(
@@ -108,7 +111,7 @@ class Throttle:
             for function, count in mark.counts.items()
         )
         on_the_link = _ROUND_TRIPS * self._round_trip * lead / seconds
-        return lead <= on_the_link + self._quick_lead * (seconds <= _MARK_SECONDS)
+        return lead <= max(on_the_link, self._quick_lead * (seconds <= _MARK_SECONDS))
 
     def _take_answer(self, number: int, timed: int, each: float) -> None:
         if len(self._seconds) > _REMEMBERED_FUNCTIONS:
