@@ -42,8 +42,12 @@ def _use_embedded() -> Any:
     inherited = {**settings.for_devices(), "jax_logging_level": settings.value("jax_logging_level")}
     server = embedded.start(inherited, cache, _import_the_rest)
     connect, extras = _import_the_rest()
-    client = connect.in_plaintext(server)
-    extras.switch_on(client, server, cache)
+    try:
+        client = connect.in_plaintext(server)
+        extras.switch_on(client, server, cache)
+    except BaseException:  # Such as Ctrl-C, after which JAX starts afresh.
+        server.close()
+        raise
     _announce(client, f"an embedded server (set {config.TARGET} to use another)")
     return client
 

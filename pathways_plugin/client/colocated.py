@@ -24,11 +24,14 @@ from pathways_plugin.log import logger
 from pathways_plugin.wire import extensions
 
 _RECENT_STATES = 4  # For each function, beside its first. Any other state costs a round trip.
+_MAX_UNFINISHED_CALLS = 16  # Of one thread. After Ctrl-C, the program has to wait for them.
 
 _embedded = weakref.WeakSet[servers.Server]()
 _numbers = itertools.count(1)
-# For each thread and server, the process that made its last call, and that call's token.
-_last_calls: dict[tuple[int, int], tuple[int, Any]] = {}
+# The tokens of the last calls, for each process, thread and server.
+_last_calls = collections.defaultdict[tuple[int, int, int], collections.deque[Any]](
+    collections.deque
+)
 
 
 def switch_on() -> None:
@@ -57,8 +60,10 @@ class _Executable:
     def execute_sharded(self, arguments: Any, with_tokens: bool) -> Any:
         results = self._for_this_state().execute_sharded(arguments, with_tokens=True)
         _wait_at_exit()
-        caller = threading.get_ident(), self._server.session_id
-        _last_calls[caller] = os.getpid(), results.consume_token()
+        caller = os.getpid(), threading.get_ident(), self._server.session_id
+        (tokens := _last_calls[caller]).append(results.consume_token())
+        if len(tokens) > _MAX_UNFINISHED_CALLS:
+            _wait_for(tokens.popleft())
         return results
 
     def _for_this_state(self) -> Any:
@@ -148,6 +153,11 @@ def _warn_once(message: str) -> None:
     logger.warning("%s", message)
 
 
+def _wait_for(token: Any) -> None:
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # Its results carry the error.
+        token.block_until_ready()
+
+
 @functools.cache
 def _wait_at_exit() -> None:
     """Plain JAX runs each call at once, so programs do not wait for one that only has effects."""
@@ -156,13 +166,12 @@ def _wait_at_exit() -> None:
     def wait() -> None:
         if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
             return
-        tokens = [token for pid, token in list(_last_calls.values()) if pid == os.getpid()]
+        tokens = [last[-1] for (pid, *_), last in _last_calls.copy().items() if pid == os.getpid()]
         # jaxlib's wait is deaf to Python's own handler.
         handler = signal.getsignal(signal.SIGINT)
         if handler is signal.default_int_handler:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
         for token in tokens:
-            with contextlib.suppress(jax.errors.JaxRuntimeError):  # Its results carry the error.
-                token.block_until_ready()
+            _wait_for(token)
         if handler is signal.default_int_handler:
             signal.signal(signal.SIGINT, handler)

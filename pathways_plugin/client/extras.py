@@ -1,6 +1,5 @@
 """Switches on what our client layer adds to jaxlib's client."""
 
-import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -20,13 +19,18 @@ from pathways_plugin.client.endpoint import Endpoint
 from pathways_plugin.log import logger
 from pathways_plugin.wire import extensions, marks
 
+_attempted = set[str]()
+
 
 def switch_on(client: Any, server: Endpoint, embedded_cache: str | None) -> None:
     """`embedded_cache` is an embedded server's cache folder, which may be empty, or else None."""
     features = config.features()
+    ours = servers.add(client, server, embedded_cache)
+    close = ours.close if ours else server.close
+    _attempt("clear_backends", lambda: _patch("lifetime").when_dropped(client, close))
     if features.cloud_logging:
         importlib.import_module("pathways_plugin.client.cloud_logging").start()
-    if ours := servers.add(client, server, embedded_cache):
+    if ours:
         monitor.start(ours, ours.sockets, is_embedded=embedded_cache is not None)
         if features.persistence:  # If this fails, checkpoints must not quietly take another way.
             importlib.import_module("pathways_plugin.client.checkpoints").switch_on()
@@ -34,11 +38,8 @@ def switch_on(client: Any, server: Endpoint, embedded_cache: str | None) -> None
             _attempt("profiles of the workers", lambda: profiling.switch_on(ours, _attempt))
     install_patches()
     _attempt("platforms by name", lambda: _patch("platforms").add_names(client))
-    close = ours.close if ours else server.close
-    _attempt("clear_backends", lambda: _patch("lifetime").when_dropped(client, close))
 
 
-@functools.cache
 def install_patches() -> None:
     memory = _question(extensions.MEMORY_STATS_REQUEST)
     liveness = _question(extensions.LIVENESS_REQUEST)
@@ -80,7 +81,9 @@ def install_patches() -> None:
         "a silent exit": lambda: _patch("quiet").install_silent_exit(),
     }
     for feature, install in patches.items():
-        _attempt(feature, install)
+        if feature not in _attempted:  # One at a time, as Ctrl-C may end this loop.
+            _attempt(feature, install)
+            _attempted.add(feature)
 
 
 def _patch(name: str) -> Any:
@@ -91,6 +94,8 @@ def _patch(name: str) -> Any:
 def _attempt(feature: str, install: Callable[[], None]) -> None:
     try:
         install()
+    except TimeoutError:  # A signal handler's.
+        raise
     except Exception as error:
         logger.warning(
             "%s will not work with jax %s (%r); everything else will. Use a tested version.",

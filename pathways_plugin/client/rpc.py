@@ -130,8 +130,9 @@ class Stream:
 
     def _fail(self, error: Exception) -> None:
         self._end(Code.UNAVAILABLE, f"the connection failed ({error})")
-        if isinstance(error, OSError) and error.errno is None:
-            raise error  # Not the socket's: a signal handler raised it, as TimeoutError often is.
+        # The socket's own errors come from no deeper Python frame, and a signal handler's do.
+        if isinstance(error, OSError) and error.__traceback__ and error.__traceback__.tb_next:
+            raise error
 
     def _is_readable_by(self, deadline: float) -> bool:
         readable, seconds = select.poll(), deadline - time.monotonic()

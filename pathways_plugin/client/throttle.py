@@ -119,6 +119,6 @@ class Throttle:
         while self._marks and self._marks[0].number <= number:
             if (mark := self._marks.popleft()).number == number:
                 seconds = max(each, _SHORTEST_SECONDS)
-                self._seconds.update(dict.fromkeys(mark.steps[::-1][:timed], seconds))
+                self._seconds.update(dict.fromkeys(mark.steps[-timed:], seconds))
                 # jaxlib starts a thread for every reply in a backlog, and keeps them all.
                 mark.wait_for_reply()

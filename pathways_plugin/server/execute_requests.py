@@ -10,7 +10,7 @@ from pathways_plugin.server.program_requests import find_program
 from pathways_plugin.server.replies import body
 from pathways_plugin.server.session import Session
 from pathways_plugin.specs import Signature
-from pathways_plugin.wire import extensions, programs
+from pathways_plugin.wire import programs
 
 _STARTED = body(loaded_executable_execute_response={})
 _COMPLETED = body(loaded_executable_fetch_execute_result_response={})
@@ -23,7 +23,7 @@ def execute(session: Session, op_id: int, request: Any) -> None:
     # Until one call has succeeded, the client waits to be told the outputs' handles and specs.
     first_call = awaited = not handles and not status_handle
     table.check_unused(handles)
-    thread, in_order = options.execution_stream_id, False
+    thread, caller = options.execution_stream_id, None
     try:
         if plugin := session.plugins.get(request.loaded_executable_handle):
             outputs, completion = plugin.run(request.args_handles[:], thread)
@@ -32,8 +32,13 @@ def execute(session: Session, op_id: int, request: Any) -> None:
             plugin.has_run = True
         else:
             program = find_program(session, request)
-            in_order = _runs_in_order(session, thread, program.signature)
-            outputs, completion = _start(session, program, request, with_status, in_order)
+            devices = len(program.signature.devices)
+            if session.may_overtake(thread, devices):
+                outputs, completion = _start(session, program, request, True, in_order=False)
+                session.overtaking[thread] = completion[0]
+            else:
+                outputs, completion = _start(session, program, request, with_status, in_order=True)
+                caller = thread, devices
         if not first_call and len(handles) != len(outputs):
             raise invalid(f"{len(handles)} handles were given for {len(outputs)} outputs.")
     except Exception as error:
@@ -52,15 +57,9 @@ def execute(session: Session, op_id: int, request: Any) -> None:
     table.add_fresh(handles, outputs)
     if with_status:
         session.completions[status_handle] = list(completion)
-        if in_order:  # JAX asks for a status when a program has effects.
-            session.calling_back[status_handle] = thread
+        if caller:  # JAX asks for a status when a program has effects.
+            session.calling_back[status_handle] = caller
     session.replies.succeed(op_id, reply, awaited)
-
-
-def _runs_in_order(session: Session, thread: int, signature: Signature) -> bool:
-    if len(signature.devices) > 1:  # Only a callback's own thread risks finding them held.
-        return thread != extensions.CALLBACK_STREAM_ID
-    return not session.may_be_inside_a_callback(thread)
 
 
 def _start(
@@ -112,6 +111,8 @@ def await_completion(session: Session, op_id: int, request: Any) -> None:
 
     def on_end(error: StatusError | None) -> None:
         session.calling_back.pop(handle, None)
+        if not session.calling_back:
+            session.overtaking.clear()
         reply(error)
 
     session.stream.when_ready(completion, on_end)

@@ -123,8 +123,12 @@ class Session:
         self.programs: dict[int, Executable] = {}
         self.plugins: dict[int, Plugin] = {}
         self.completions: dict[int, list[Array] | StatusError] = {}
-        # The client's thread for each unfinished program that may call back, by its status handle.
-        self.calling_back: dict[int, int] = {}
+        # For each unfinished program that may call back, by its status handle: the client's thread,
+        # and the number of its devices.
+        self.calling_back: dict[int, tuple[int, int]] = {}
+        self.overtaking: dict[
+            int, Array
+        ] = {}  # The end of each thread's last program out of order.
         self.host_buffers = HostBuffers(self.stream.jobs, limits)
         self.compiling, self.downloading, self._rate = Meter(), Meter(), Rate()
         self.callbacks = CallbackChannel(self.stream.jobs.make_room)
@@ -142,15 +146,18 @@ class Session:
     def new_handles(self, count: int) -> list[int]:
         return list(itertools.islice(self._handles, count))
 
-    def may_be_inside_a_callback(self, thread: int) -> bool:
-        """Whether a callback may be waiting for the work of that thread of the client's, which then
-        must not queue behind the callback's own program. Plain JAX on CPU orders no thread behind
+    def may_overtake(self, thread: int, devices: int = 1) -> bool:
+        """Whether a callback may be waiting for a program from that thread of the client's, which
+        then must not queue behind the callback's own. Plain JAX on CPU orders no thread behind
         another, so a callback can hand work to a pool."""
         if thread == extensions.CALLBACK_STREAM_ID:
             return True
         if not self.calling_back or self.host.machine.platform.name != "cpu":
             return False
-        return thread not in self.calling_back.copy().values()
+        callers = self.calling_back.copy().values()
+        # An unrelated thread's program must not fail for devices or workers that are held.
+        is_safe = devices == 1 or not (self.stream.staging or any(n > 1 for _, n in callers))
+        return is_safe and all(thread != caller for caller, _ in callers)
 
     def reply_later(self, op_id: int, make_reply: Callable[[], bytes]) -> None:
         """For slow work, such as compiling."""
@@ -195,6 +202,7 @@ class Session:
         while self.plugins:
             self.plugins.popitem()[1].on_destruct()
         self.completions.clear()
+        self.overtaking.clear()
         del self.host.sessions[self.id]
         for callback in self.on_close.copy():
             callback()

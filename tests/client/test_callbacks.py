@@ -210,6 +210,7 @@ def test_buffer_callbacks_match_plain_jax(remote, local):
     def add(context, out, x, *, y):
         assert (x.writeable, out["sum"].writeable, x.shape) == (False, True, (4,))
         np.asarray(out["sum"])[...] = np.from_dlpack(x) + np.asarray(y)
+        x.__dlpack__()
 
     def in_place(context, out, x):
         np.asarray(out)[0] = 9
@@ -234,17 +235,20 @@ def test_a_call_into_the_client_that_we_do_not_serve_is_refused_by_name(remote, 
 
 
 def test_a_callback_can_hand_jax_work_to_other_threads(launch):
-    program = launch.program("""
+    program = launch.program(
+        """
         import concurrent.futures
         def count(start):
             x = jax.pure_callback(lambda x: x, jnp.int32(0), start)
             for _ in range(80): x += 1  # Further than a thread may run ahead.
-            return int(x)
+            return int(x + sharded(np.zeros(2, np.int32)).sum().item())
         def outer(x):
             with concurrent.futures.ThreadPoolExecutor(2) as pool:
                 return np.int32(sum(pool.map(count, [1, 2])))
         print(jax.pure_callback(outer, jnp.int32(0), 0))
-    """)
+    """,
+        JAX_NUM_CPU_DEVICES=2,
+    )
     assert program.succeeds().stdout == "163\n"
 
 

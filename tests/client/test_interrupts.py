@@ -49,10 +49,10 @@ waits = {
     "callback": calling_back,
     "running ahead": lambda y: [spin(y, 1) for _ in range(200)],
 }
-def fail(*_): raise kind
+def fail(*_): raise kind(62, "Timer expired")
 signal.signal(signal.SIGALRM, fail)
 for name, wait in waits.items():
-    for kind in (KeyboardInterrupt, SystemExit, TimeoutError)[: 3 if name == "asarray" else 1]:
+    for kind in (KeyboardInterrupt, SystemExit, TimeoutError)[:: 1 if name == "asarray" else 2]:
         y = spin(x, n)
         try:
             signal.setitimer(signal.ITIMER_REAL, 0.02)
@@ -82,6 +82,48 @@ print(max(leads))
         target=server.target,
     )
     assert int(program.succeeds().stdout) <= (8 if 4 in flags else 64)
+
+
+def test_nor_do_colocated_calls_or_steps_beside_a_callback(launch):
+    program = launch.program(
+        SPIN
+        + """
+import threading
+from jax.experimental.colocated_python import colocated_python
+def unfinished(step, count):
+    results = [x]
+    for _ in range(count): results.append(step(results[-1]))
+    results[count // 2].is_ready(); time.sleep(0.2)  # The first question only asks the server.
+    return not results[count // 2].is_ready()
+print(unfinished(colocated_python(lambda x: time.sleep(0.03) or x), 50))
+n, entered, leave = turns_for(0.015), threading.Event(), threading.Event()
+threading.Thread(target=jax.debug.callback, args=[lambda: (entered.set(), leave.wait(60))]).start()
+entered.wait()  # Steps now skip the order, in case that callback is waiting for them.
+print(unfinished(lambda x: spin(x, n), 140))
+leave.set()
+"""
+    )
+    assert program.succeeds().stdout == "False\nFalse\n"
+
+
+def test_ctrl_c_as_jax_starts_leaves_nothing_half_done(launch):
+    program = launch.program("""
+        import gc, psutil
+        from pathways_plugin.client import extras
+        def interrupt(name, stock=extras._patch):
+            if name == "moves":
+                extras._patch = stock
+                raise KeyboardInterrupt
+            return stock(name)
+        extras._patch = interrupt
+        try: jax.devices()
+        except KeyboardInterrupt: print("interrupted")
+        print([int(jax.jit(jnp.negative)(np.array(i))) for i in range(3)])
+        gc.collect()
+        while len(psutil.Process().children()) > 1: time.sleep(0.1)
+    """).succeeds()
+    assert program.stdout == "interrupted\n[0, -1, -2]\n"
+    assert len(program.stderr.splitlines()) == 1, program.stderr
 
 
 def test_short_steps_fill_a_slow_link_and_long_ones_do_not(launch):

@@ -36,6 +36,9 @@ for size in (64, 2**19, 2**21):
             buffer.fill(value); sent.append(send(buffer)); buffer.fill(-1)
         if any((np.asarray(x) != value).any() for value, x in enumerate(sent)):
             print(name, size)
+copy(np.float32(0)); scalar = np.zeros((), np.float32)  # These share an entry in jit's cache.
+sent = [scalar.fill(value) or copy(scalar) for value in range(30)]
+assert list(map(int, sent)) == list(range(30))
 """,
         target=server.target,
     )

@@ -41,6 +41,7 @@ def test_eight_clients_get_right_answers_while_two_more_are_killed(launch):
     # It stops itself once its upload has begun, and so is killed with that half done.
     uploading = launch.program(
         "from pathways_plugin import peer_memory; peer_memory.beacon = str\n"  # As if remote.
+        "jax._src.array.ArrayImpl.block_until_ready = id\n"  # Or it would wait for the upload.
         "x = jax.device_put(np.zeros(2**28, np.float32)); time.sleep(0.1)\n"
         f"os.kill(os.getpid(), {int(signal.SIGSTOP)})",
         target=server.target,
@@ -151,8 +152,9 @@ def test_a_long_compile_blocks_neither_its_client_nor_others(launch, server):
     slow.succeeds()
 
 
-def test_a_client_that_runs_far_ahead_is_held_back(launch, tmp_path):
-    server = launch.server()
+def test_a_client_that_does_not_limit_its_lead_is_held_back(launch, tmp_path):
+    no_marks = "from pathways_plugin.wire import marks; marks.LIMIT_ATTRIBUTE = 'unknown'"
+    server = launch.server(setup=no_marks)
     client = launch.program(
         SPIN + f"x = spin(spin(1.0, 0), {FOREVER}); print('started')\n"
         "n = jnp.int32(0)\n"

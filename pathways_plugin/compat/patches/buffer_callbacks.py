@@ -21,7 +21,11 @@ class _Buffer:
         self._data = data.view()
         self._data.flags.writeable = self.writeable = writeable
         self.dtype, self.ndim, self.shape = data.dtype, data.ndim, data.shape
-        self.__dlpack__, self.__dlpack_device__ = self._data.__dlpack__, data.__dlpack_device__
+        self.__dlpack_device__ = data.__dlpack_device__
+
+    def __dlpack__(self, **options: Any) -> Any:
+        # For an older consumer, numpy exports only what may be written to.
+        return (self._data if self.writeable else self._data.copy()).__dlpack__(**options)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self._data, dtype, copy=copy)

@@ -78,13 +78,15 @@ def install_buffer_protocol() -> None:
 
     def buffer(self: Any, flags: int) -> Any:
         try:
-            return _buffer(self, flags) if is_proxy_array(self) else stock_buffer(self, flags)
+            if is_proxy_array(self):
+                return _buffer(self, flags)
         except BufferError:
             raise
         except BaseException as error:
             # numpy tries this first, and drops whatever it raises, be that a KeyboardInterrupt.
             self.__dict__[_BUFFER_ERROR] = error
             raise
+        return stock_buffer(self, flags)
 
     @wrap(ArrayImpl, "__array__")
     def as_numpy(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -98,9 +100,10 @@ def install_buffer_protocol() -> None:
 
 
 def _buffer(array: Any, flags: int) -> Any:
+    array._check_if_deleted()
     if array.platform() != "cpu" or array.sharding.num_devices > 1:
         raise BufferError("The buffer protocol is only for arrays on a single CPU device.")
-    if array.dtype.isbuiltin != 1:
+    if array.dtype.isbuiltin != 1 or array.dtype.hasobject:
         # numpy comes here first for every read, so this must be cheap.
         name = _xla_name(array.dtype)
         raise BufferError(
@@ -112,7 +115,7 @@ def _buffer(array: Any, flags: int) -> Any:
 def _xla_name(dtype: Any) -> str:
     if dtype.kind == "T":
         return "STRING"
-    return str(xla_client.Shape.scalar_shape(dtype).xla_element_type().name)
+    return str(xla_client.Shape.scalar_shape(dtype)).removesuffix("[]").upper()
 
 
 def install_pointer_errors() -> None:

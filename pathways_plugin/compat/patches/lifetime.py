@@ -17,13 +17,12 @@ from jax._src import xla_bridge
 from pathways_plugin.compat.patches import quiet, wrap
 
 _after_collection = contextlib.ExitStack()
+gc.callbacks.append(lambda phase, details: _after_collection.close())
 
 
 def install(after_clearing: Callable[[], None]) -> None:
     is_exiting: list[bool] = []
     atexit.register(is_exiting.append, True)  # JAX clears its backends then too.
-
-    gc.callbacks.append(lambda phase, details: _after_collection.close())
 
     @wrap(xla_bridge, "_clear_backends")
     def clear(original: Any) -> None:

@@ -99,7 +99,8 @@ def _is_one_proxy_device(devices: Any) -> bool:
 
 
 def _is_plain_numpy(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype != dtypes.float0
+    """A scalar too: jit's C++ path takes a later array of no dimensions for the same call."""
+    return isinstance(value, np.ndarray | np.generic) and value.dtype != dtypes.float0
 
 
 def _send(

@@ -17,9 +17,6 @@ def mark(session: Session, fields: Fields) -> Plugin:
     def run(handles: list[int], thread: int) -> Outcome:
         nonlocal submitted
         number, arrival = next(lane.mark_numbers), time.monotonic()
-        if session.may_be_inside_a_callback(thread):
-            lane.answer_data(marks.ANSWER.pack(number, 0, 0), False)
-            return [], []
         # Only steps that are known to lie ahead can be timed: all those since the previous mark if
         # that is still waiting, or else those that have not started, and at least the last.
         ahead = stream.submitted - submitted if unanswered else stream.jobs.count_ordered()
@@ -33,7 +30,11 @@ def mark(session: Session, fields: Fields) -> Plugin:
             each = (last_end - start) / steps
             lane.answer_data(marks.ANSWER.pack(number, steps, each), False)
 
-        stream.when_programs_end(answer)
+        if session.may_overtake(thread):  # The programs in order may be waiting for this thread.
+            own = session.overtaking.get(thread)
+            stream.when_ready([own] if own else [], answer)
+        else:
+            stream.when_programs_end(answer)
         return [], []
 
     return Plugin(run=run)
