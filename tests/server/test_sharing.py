@@ -41,7 +41,7 @@ def test_eight_clients_get_right_answers_while_two_more_are_killed(launch):
     # It stops itself once its upload has begun, and so is killed with that half done.
     uploading = launch.program(
         "from pathways_plugin import peer_memory; peer_memory.beacon = str\n"  # As if remote.
-        "jax._src.array.ArrayImpl.block_until_ready = id\n"  # Or it would wait for the upload.
+        "jax._src.array.ArrayImpl.block_until_ready = lambda x: x\n"  # Or the upload waits.
         "x = jax.device_put(np.zeros(2**28, np.float32)); time.sleep(0.1)\n"
         f"os.kill(os.getpid(), {int(signal.SIGSTOP)})",
         target=server.target,

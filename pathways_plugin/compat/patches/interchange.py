@@ -113,7 +113,7 @@ def _buffer(array: Any, flags: int) -> Any:
 
 
 def _xla_name(dtype: Any) -> str:
-    if dtype.kind == "T":
+    if dtype.hasobject:
         return "STRING"
     return str(xla_client.Shape.scalar_shape(dtype)).removesuffix("[]").upper()
 
