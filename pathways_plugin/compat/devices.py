@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax._src.lib import _jax, cuda_path, xla_client
+from jax._src import compiler
+from jax._src.lib import _jax, xla_client
 from jax._src.lib import version as jaxlib_version
 
 from pathways_plugin.compat import proxy, settings
@@ -100,11 +101,12 @@ def launches_can_starve(backend: Any) -> bool:
 
 
 def default_compile_options() -> bytes:
-    """Compile options that carry this process's XLA flags and library paths, and none of JAX's
+    """Compile options that carry this process's XLA flags and paths, and none of JAX's other
     settings: those are each client's own."""
-    options = _jax.CompileOptions()
-    if cuda_path is not None:
-        options.executable_build_options.debug_options.xla_gpu_cuda_data_dir = cuda_path
+    options, untouched = compiler.get_compile_options(1, 1), _jax.CompileOptions()
+    ours, stock = (o.executable_build_options.debug_options for o in (options, untouched))
+    for name in settings.debug_options_set_by_jax(options):
+        setattr(ours, name, getattr(stock, name))
     return bytes(options.SerializeAsString())
 
 
