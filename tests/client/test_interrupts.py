@@ -65,7 +65,11 @@ for name, wait in waits.items():
     assert program.succeeds().stdout == ""
 
 
-@pytest.mark.parametrize("flags", [[], ["--max-queued-steps", 4], ["--local-workers", 2]], ids=str)
+@pytest.mark.parametrize(
+    "flags",
+    [[], ["--max-queued-steps", 4], pytest.param(["--local-workers", 2], marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_long_steps_run_no_further_ahead_than_on_plain_jax(launch, flags):
     server = launch.server(*flags)
     program = launch.program(
@@ -84,6 +88,7 @@ print(max(leads))
     assert int(program.succeeds().stdout) <= (8 if 4 in flags else 64)
 
 
+@pytest.mark.slow
 def test_nor_do_colocated_calls_or_steps_beside_a_callback(launch):
     program = launch.program(
         SPIN
@@ -126,6 +131,7 @@ def test_ctrl_c_as_jax_starts_leaves_nothing_half_done(launch):
     assert len(program.stderr.splitlines()) == 1, program.stderr
 
 
+@pytest.mark.slow
 def test_short_steps_fill_a_slow_link_and_long_ones_do_not(launch):
     server = launch.server()
     relay = REPOSITORY / "benchmarks/slow_link.py", server.target.rpartition(":")[2], 0.2

@@ -21,7 +21,7 @@ def eventually(condition):
 """
 
 
-@pytest.mark.parametrize("route", ["embedded", "tls"])
+@pytest.mark.parametrize("route", ["embedded", pytest.param("tls", marks=pytest.mark.slow)])
 def test_helpers_outlive_a_jobs_signals_and_the_loss_of_their_folder(launch, route):
     target = launch.server("--tls-self-signed").target if route == "tls" else None
     program = launch.program(

@@ -1,5 +1,6 @@
 """A numpy input is sent as of the call, when the server cannot copy it from our memory."""
 
+import pytest
 from processes import REPOSITORY
 
 AS_IF_REMOTE = """
@@ -45,6 +46,7 @@ assert list(map(int, sent)) == list(range(30))
     assert program.succeeds().stdout == ""
 
 
+@pytest.mark.slow
 def test_it_takes_little_extra_memory(launch, server):
     program = launch.program(
         AS_IF_REMOTE
