@@ -68,9 +68,9 @@ def main(contender, *settings):
         jax.config.update("jax_num_cpu_devices", 1)
         distributed.join(settings[0], int(settings[1]), 2, "127.0.0.1")
     if contender == "socket":  # As if the server were on another machine.
-        from pathways_plugin import peer_memory
+        from pathways_plugin.transfers import shared_memory
 
-        peer_memory.beacon = str
+        shared_memory.beacon = str
     loaded = remote = None
     results = open(os.dup(1), "w")  # noqa: SIM115
     os.dup2(2, 1)  # Gloo prints there.

@@ -7,10 +7,10 @@ outputs, and waits for uploads. Every read is zeros, of the size of the last pro
 import functools
 
 from pathways_plugin.cli.main import main
-from pathways_plugin.runtime.jobs import Job
+from pathways_plugin.protocol import programs
+from pathways_plugin.runtime.operations import Operation
 from pathways_plugin.server import execute_requests, requests
 from pathways_plugin.server.replies import body
-from pathways_plugin.wire import programs
 
 zeros = functools.cache(bytes)
 MADE = body(make_array_from_host_buffer_response={})
@@ -46,14 +46,16 @@ def acknowledge(kind):
 
 def make_array(session, op_id, request):
     upload = session.host_buffers.claim(request.host_buffer_handle)
-    session.uploading = upload.job
+    session.uploading = upload.operation
     session.replies.succeed(op_id, MADE, awaited=False)
 
 
 def check_ready(session, op_id, request):
-    job = Job()
+    job = Operation()
     job.on_end = session.replies.when_done(op_id, READY)
-    session.stream.jobs.submit(job, [session.uploading] if hasattr(session, "uploading") else [])
+    session.dispatcher.queue.submit(
+        job, [session.uploading] if hasattr(session, "uploading") else []
+    )
 
 
 requests.HANDLERS["loaded_executable_execute_request"] = execute

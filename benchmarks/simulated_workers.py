@@ -13,14 +13,16 @@ import sys
 import threading
 import time
 
-from pathways_plugin import address, config, versions
-from pathways_plugin.client import probe, rpc
-from pathways_plugin.client.endpoint import Endpoint
+from pathways_plugin.client import probe
+from pathways_plugin.cluster import frames as cluster
+from pathways_plugin.common import address, config, versions
+from pathways_plugin.common.address import Endpoint
+from pathways_plugin.common.specs import ProgramFacts
 from pathways_plugin.compat import devices
+from pathways_plugin.rpc import client as rpc
+from pathways_plugin.rpc import framing
 from pathways_plugin.runtime import opening
 from pathways_plugin.runtime.machine import Machine
-from pathways_plugin.specs import ProgramFacts
-from pathways_plugin.wire import cluster, framing
 
 head, count = Endpoint(address.parse_target(sys.argv[1], ""), config.token()), int(sys.argv[2])
 machine = Machine(devices.open_backend("cpu", count), opening.new_cache(None))

@@ -2,7 +2,7 @@
 
 import datetime
 
-from pathways_plugin import versions
+from pathways_plugin.common import versions
 
 __all__ = ["register"]
 
@@ -17,6 +17,6 @@ def register(timeout: datetime.timedelta | float = datetime.timedelta(hours=1)) 
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < 1e9:
         raise ValueError(f"timeout is {timeout!r}. Give a positive timedelta or number of seconds.")
     versions.check_operating_system()
-    from pathways_plugin.client import checkpoints
+    from pathways_plugin.checkpoints import client as checkpoints
 
     checkpoints.register(seconds)

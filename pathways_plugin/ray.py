@@ -13,11 +13,10 @@ import ray
 from ray.util import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from pathways_plugin import config
-from pathways_plugin.address import TcpAddress
 from pathways_plugin.client import probe
-from pathways_plugin.client.endpoint import Endpoint
-from pathways_plugin.worker import restarts
+from pathways_plugin.common import config
+from pathways_plugin.common.address import Endpoint, TcpAddress
+from pathways_plugin.deploy import restarts
 
 __all__ = ["Cluster", "start"]
 

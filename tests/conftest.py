@@ -5,9 +5,23 @@ import hypothesis
 import jax
 import processes
 import pytest
+from peer import Peer
+
+from pathways_plugin.runtime.cache import ProgramCache
+from pathways_plugin.runtime.machine import Machine
+from pathways_plugin.server.limits import Limits
+from pathways_plugin.server.session import Host
 
 DEVICES = 4
 SLOW_TEST_SECONDS = 300  # CI runs three at once, and each is several processes.
+COUNT_BYTES = """
+    import sys
+    from pathways_plugin.rpc.connection import Connection
+    def on_data(self, event, original=Connection._on_data):
+        sys.stderr.write(f"received {len(event.data)}\\n" * (len(event.data) > 999))
+        original(self, event)
+    Connection._on_data = on_data
+"""
 
 # A shell ignores Ctrl-C for a background job, and the programs that we start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -78,6 +92,46 @@ def local(remote):
     devices = jax.devices("cpu")
     assert not devices[0].client.runtime_type.startswith("proxy")
     return devices
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """Two slices, each one worker with two devices. Many tests share it."""
+    with contextlib.closing(processes.Launcher(tmp_path_factory.mktemp("cluster"))) as launcher:
+        yield launcher.server(
+            "--local-workers",
+            2,
+            "--slices",
+            2,
+            "--cpu-devices",
+            2,
+            "--allow-python",
+            setup=COUNT_BYTES,
+        )
+
+
+@pytest.fixture(scope="session")
+def machine(local):
+    return Machine(local[0].client, ProgramCache(2**26))
+
+
+@pytest.fixture
+def connect(machine):
+    peers = []
+
+    def connect(on=machine, **limits):
+        peers.append(Peer(Host(on, Limits(**limits))))
+        return peers[-1]
+
+    yield connect
+    for peer in peers:
+        if not peer.session.closed:
+            peer.session.close()
+
+
+@pytest.fixture
+def peer(connect):
+    return connect()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -28,17 +28,19 @@ import psutil
 import raw
 from peer import Peer
 
-from pathways_plugin import address, sizes
-from pathways_plugin.errors import Code, SetupError, StatusError
+from pathways_plugin.common import address, credentials, sizes
+from pathways_plugin.common.errors import Code, SetupError, StatusError
+from pathways_plugin.common.storage import Roots
+from pathways_plugin.front import service
+from pathways_plugin.protocol import extensions, messages, plugin_text
+from pathways_plugin.rpc import framing
+from pathways_plugin.rpc.connection import Connection, Watchdog
 from pathways_plugin.runtime.cache import ProgramCache
 from pathways_plugin.runtime.machine import Machine
-from pathways_plugin.server import requests, service
+from pathways_plugin.server import requests
 from pathways_plugin.server.limits import Limits
 from pathways_plugin.server.session import Host
-from pathways_plugin.server.transport.connection import Connection
-from pathways_plugin.server.transport.watchdog import Watchdog
-from pathways_plugin.storage import Roots
-from pathways_plugin.wire import extensions, framing, lanes, messages, plugin_text
+from pathways_plugin.transfers import wire_format
 
 MEMORY_CAP_BYTES = 2**32
 ALLOWED_GROWTH_BYTES = 2**25
@@ -124,7 +126,7 @@ def fuzz_transport(randomness, host):
     client.initiate_connection()
     with contextlib.closing((peer := Peer(host)).session):
         headers = {":method": "POST", ":scheme": "http", ":authority": "x"}
-        headers |= {extensions.TOKEN_HEADER: f"Bearer {TOKEN}", lanes.BEACON_HEADER: "0:0:0"}
+        headers |= {credentials.TOKEN_HEADER: f"Bearer {TOKEN}", wire_format.BEACON_HEADER: "0:0:0"}
         headers[extensions.SESSION_HEADER] = str(peer.session.id)
         store = messages.StoreMetadata(session_id=peer.session.id, handle=1, buffer_size=3)
         binary = {
@@ -136,8 +138,14 @@ def fuzz_transport(randomness, host):
             messages.HostBufferChunk(data=b"abc").SerializeToString(),
             messages.HostBufferName(session_id=peer.session.id, handle=1).SerializeToString(),
             messages.ReadFromDiskRequest(metadata=store).SerializeToString(),
-            *(lanes.INLINE + b"abcd", lanes.PULL + bytes(16), lanes.RETURN, b"", bytes(5000)),
-            lanes.PIECE + b"abcd",
+            *(
+                wire_format.INLINE + b"abcd",
+                wire_format.PULL + bytes(16),
+                wire_format.RETURN,
+                b"",
+                bytes(5000),
+            ),
+            wire_format.PIECE + b"abcd",
         ]
         # A trace is slow, and a kill would close the session from a thread of its own.
         methods = sorted(set(service.METHODS) - {extensions.PROFILE_METHOD, extensions.KILL_METHOD})
@@ -196,7 +204,7 @@ def plugin_programs(folder):
         {extensions.MEMORY_STATS_REQUEST: {"devices": devices}},
         {extensions.SNAPSHOT_REQUEST: {"number": 1, "arrays": [array]}},
         {extensions.CHECK_FOLDER_REQUEST: {"location": folder, "timeout": {"seconds": 1}}},
-        {lanes.READ_REQUEST: {"lane": 1, "devices": devices}},
+        {wire_format.READ_REQUEST: {"lane": 1, "devices": devices}},
         {
             "persistenceReadRequest": {
                 **stored,

@@ -4,11 +4,11 @@ import threading
 import numpy as np
 import raw
 
-from pathways_plugin.errors import Code
+from pathways_plugin.common.errors import Code
+from pathways_plugin.protocol import messages
 from pathways_plugin.server import requests
 from pathways_plugin.server.activity import Identity
 from pathways_plugin.server.session import Session
-from pathways_plugin.wire import messages
 
 
 class Peer:

@@ -16,8 +16,8 @@ import grpc
 import psutil
 import pytest
 
-from pathways_plugin import address, credentials
-from pathways_plugin.wire import extensions, messages
+from pathways_plugin.common import address, credentials
+from pathways_plugin.protocol import extensions, messages
 
 REPOSITORY = pathlib.Path(__file__).parent.parent
 PATHWAYS = [sys.executable, "-P", "-m", "pathways_plugin"]

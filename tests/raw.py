@@ -7,8 +7,8 @@ from jax._src.interpreters import mlir
 from jax._src.lib import _jax
 from jax._src.lib.mlir.dialects import hlo
 
-from pathways_plugin.specs import ArraySpec
-from pathways_plugin.wire import arrays, messages
+from pathways_plugin.common.specs import ArraySpec
+from pathways_plugin.protocol import arrays, messages
 
 FLOAT = np.dtype(np.float32)
 VERSION = {"protocol_version": 25, "ifrt_serdes_version_number": 3}

@@ -8,17 +8,17 @@ import shutil
 
 from absl import logging
 
-from pathways_plugin import config, socket_folder
-from pathways_plugin.address import TcpAddress, UnixAddress
-from pathways_plugin.cli.security import Security
-from pathways_plugin.cluster.cluster import Cluster
-from pathways_plugin.cluster.roster import Settings
-from pathways_plugin.errors import SetupError
-from pathways_plugin.server import service, startup
+from pathways_plugin.cluster.head.cluster import Cluster
+from pathways_plugin.cluster.head.membership_service import Settings
+from pathways_plugin.common import config, socket_folder
+from pathways_plugin.common.address import TcpAddress, UnixAddress
+from pathways_plugin.common.errors import SetupError
+from pathways_plugin.common.storage import Roots
+from pathways_plugin.deploy.restarts import Restarter
+from pathways_plugin.front import service, startup
+from pathways_plugin.front.security import Security
+from pathways_plugin.rpc.listener import Listener
 from pathways_plugin.server.session import Host
-from pathways_plugin.server.transport.listener import Listener
-from pathways_plugin.storage import Roots
-from pathways_plugin.worker.restarts import Restarter
 
 _POLL_SECONDS = 0.1
 

@@ -3,8 +3,8 @@
 import argparse
 
 from pathways_plugin.cli import targets
-from pathways_plugin.client import rpc
-from pathways_plugin.wire import extensions, messages
+from pathways_plugin.protocol import extensions, messages
+from pathways_plugin.rpc import client as rpc
 
 
 def run(arguments: argparse.Namespace) -> None:

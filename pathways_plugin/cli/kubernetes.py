@@ -5,9 +5,9 @@ import json
 import sys
 from typing import Any
 
-from pathways_plugin import config
 from pathways_plugin.cli import values
-from pathways_plugin.errors import SetupError
+from pathways_plugin.common import config
+from pathways_plugin.common.errors import SetupError
 
 _PORT = 29000
 _RESTARTS = 10**6  # A Job counts its containers' restarts against its limit.

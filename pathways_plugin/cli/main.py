@@ -5,8 +5,8 @@ import importlib
 import sys
 from typing import NoReturn
 
-from pathways_plugin import versions
-from pathways_plugin.errors import SetupError
+from pathways_plugin.common import versions
+from pathways_plugin.common.errors import SetupError
 
 
 def main() -> NoReturn:

@@ -4,10 +4,11 @@ import argparse
 import os
 import time
 
-from pathways_plugin import storage, traces
 from pathways_plugin.cli import targets
-from pathways_plugin.client.worker_traces import WorkerTraces
-from pathways_plugin.errors import SetupError, StatusError
+from pathways_plugin.common import storage
+from pathways_plugin.common.errors import SetupError, StatusError
+from pathways_plugin.profiling import traces
+from pathways_plugin.profiling.worker_traces import WorkerTraces
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -8,20 +8,21 @@ from typing import NoReturn
 
 from absl import logging
 
-from pathways_plugin import address, config
-from pathways_plugin.address import TcpAddress
 from pathways_plugin.cli import values
-from pathways_plugin.cli.security import Security
-from pathways_plugin.cli.shutdown import Shutdown
-from pathways_plugin.errors import SetupError
-from pathways_plugin.server import logs
+from pathways_plugin.common import address, config, logs
+from pathways_plugin.common.address import TcpAddress
+from pathways_plugin.common.errors import SetupError
+from pathways_plugin.front.security import Security
+from pathways_plugin.front.shutdown import Shutdown
+from pathways_plugin.protocol import extensions
+from pathways_plugin.rpc.listener import Listener
 from pathways_plugin.server.limits import Limits
-from pathways_plugin.server.transport.listener import Listener
-from pathways_plugin.wire import extensions
 
 
 def run(flags: argparse.Namespace) -> NoReturn:
-    logs.to_stderr(as_json := flags.log_format == "json", "WARNING" if flags.attached else "INFO")
+    logs.set_up_server(
+        as_json := flags.log_format == "json", "WARNING" if flags.attached else "INFO"
+    )
     try:
         with contextlib.ExitStack() as on_exit:
             _serve(flags, on_exit)
@@ -46,7 +47,7 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
     tcp = listener.address if isinstance(listener.address, TcpAddress) else None
     metrics = None
     if flags.metrics_port is not None:
-        from pathways_plugin.server.metrics import MetricsServer
+        from pathways_plugin.front.metrics import MetricsServer
 
         at = TcpAddress(tcp.host if tcp else "127.0.0.1", flags.metrics_port)
         metrics = MetricsServer(at, security.tls("http/1.1"))
@@ -55,7 +56,7 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
         security.publish(tcp, on_exit)
     listener.listen()  # Only now, so that a client which gets through finds the token.
 
-    from pathways_plugin.server import startup
+    from pathways_plugin.front import startup
 
     options = startup.Options(
         platform=flags.platform,

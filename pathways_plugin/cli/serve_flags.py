@@ -4,8 +4,8 @@ import argparse
 import os
 import pathlib
 
-from pathways_plugin import config, sizes
 from pathways_plugin.cli import values
+from pathways_plugin.common import config, sizes
 from pathways_plugin.server.limits import Limits
 
 _MAX_CPU_DEVICES = 2048  # XLA's limit for one process.

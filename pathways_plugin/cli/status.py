@@ -7,10 +7,10 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pathways_plugin import sizes
 from pathways_plugin.cli import targets
-from pathways_plugin.client import rpc
-from pathways_plugin.wire import extensions, messages
+from pathways_plugin.common import sizes
+from pathways_plugin.protocol import extensions, messages
+from pathways_plugin.rpc import client as rpc
 
 _WATCH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"

@@ -5,10 +5,11 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from pathways_plugin import address, config
-from pathways_plugin.client import probe, routes
-from pathways_plugin.client.endpoint import Endpoint
-from pathways_plugin.errors import Code, SetupError, StatusError
+from pathways_plugin.client import probe
+from pathways_plugin.common import address, config
+from pathways_plugin.common.address import Endpoint
+from pathways_plugin.common.errors import Code, SetupError, StatusError
+from pathways_plugin.link import routes
 
 TIMEOUT_SECONDS = 10
 

@@ -5,8 +5,8 @@ import contextlib
 import re
 from collections.abc import Callable
 
-from pathways_plugin import sizes
-from pathways_plugin.errors import SetupError
+from pathways_plugin.common import sizes
+from pathways_plugin.common.errors import SetupError
 
 
 def whole_number(lowest: int, highest: int) -> Callable[[str], int]:

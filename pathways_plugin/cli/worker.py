@@ -6,15 +6,15 @@ import socket
 import sys
 import time
 
-from pathways_plugin import address, config
-from pathways_plugin.client import probe, routes
-from pathways_plugin.errors import SetupError
-from pathways_plugin.server import logs
-from pathways_plugin.worker.supervisor import Options, Supervisor
+from pathways_plugin.client import probe
+from pathways_plugin.cluster.worker.supervisor import Options, Supervisor
+from pathways_plugin.common import address, config, logs
+from pathways_plugin.common.errors import SetupError
+from pathways_plugin.link import routes
 
 
 def run(flags: argparse.Namespace) -> None:
-    logs.to_stderr(flags.log_format == "json", "INFO")
+    logs.set_up_server(flags.log_format == "json", "INFO")
     target, patience = address.parse_target(flags.head, "--head"), config.connection_timeout()
     if isinstance(target, address.SshTarget):
         raise SetupError(f"--head is {target}, but a worker needs the head's own host and port.")

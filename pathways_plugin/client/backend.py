@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
-from pathways_plugin import address, config, versions
 from pathways_plugin.client import embedded, unused_settings
+from pathways_plugin.common import address, config, versions
+from pathways_plugin.common.errors import SetupError
+from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import proxy, settings
-from pathways_plugin.errors import SetupError
-from pathways_plugin.log import logger
 
 
 def make_client() -> Any:
@@ -24,9 +24,9 @@ def make_client() -> Any:
 
 
 def _use_target(target: address.Target) -> Any:
-    connect, extras = _import_the_rest()
+    connect, activation = _import_the_rest()
     client, server = connect.to_target(target)
-    extras.switch_on(client, server, embedded_cache=None)
+    activation.switch_on(client, server, embedded_cache=None)
     _announce(client, f"the server at {server}")
     return client
 
@@ -34,17 +34,17 @@ def _use_target(target: address.Target) -> Any:
 def _use_embedded() -> Any:
     cache = "" if "://" in proxy.configured_cache() else proxy.configured_cache()
     for server in embedded.find(settings.changed_for_devices()):
-        connect, extras = _import_the_rest()
+        connect, activation = _import_the_rest()
         with contextlib.suppress(SetupError):  # Its own program may just have ended.
             client = connect.in_plaintext(server)
-            extras.switch_on(client, server, cache)
+            activation.switch_on(client, server, cache)
             return client
     inherited = {**settings.for_devices(), "jax_logging_level": settings.value("jax_logging_level")}
     server = embedded.start(inherited, cache, _import_the_rest)
-    connect, extras = _import_the_rest()
+    connect, activation = _import_the_rest()
     try:
         client = connect.in_plaintext(server)
-        extras.switch_on(client, server, cache)
+        activation.switch_on(client, server, cache)
     except BaseException:  # Such as Ctrl-C, after which JAX starts afresh.
         server.close()
         raise
@@ -54,9 +54,9 @@ def _use_embedded() -> Any:
 
 def _import_the_rest() -> tuple[Any, Any]:
     """Late, so that it overlaps the embedded server's own imports."""
-    from pathways_plugin.client import connect, extras
+    from pathways_plugin.client import activation, connect
 
-    return connect, extras
+    return connect, activation
 
 
 def _announce(client: Any, source: str) -> None:

@@ -12,8 +12,8 @@ import queue
 import threading
 from typing import Any
 
-from pathways_plugin import config
-from pathways_plugin.log import logger
+from pathways_plugin.common import config
+from pathways_plugin.common.logs import logger
 
 _MAX_WAITING_RECORDS = 10_000
 _EXIT_SECONDS = 5.0

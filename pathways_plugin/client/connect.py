@@ -13,11 +13,11 @@ from typing import Any
 
 import jax
 
-from pathways_plugin import address, config, versions
-from pathways_plugin.client.endpoint import Endpoint
+from pathways_plugin.common import address, config, versions
+from pathways_plugin.common.address import Endpoint
+from pathways_plugin.common.errors import SetupError
 from pathways_plugin.compat import proxy
-from pathways_plugin.errors import SetupError
-from pathways_plugin.wire import extensions
+from pathways_plugin.protocol import extensions
 
 _HANDSHAKE_SECONDS = 10.0
 _MAX_NAME_CHARACTERS = 100
@@ -31,7 +31,8 @@ _CREDENTIAL_CHOICES = (
 
 
 def to_target(target: address.Target) -> tuple[Any, Endpoint]:
-    from pathways_plugin.client import probe, routes, ssh
+    from pathways_plugin.client import probe
+    from pathways_plugin.link import routes, ssh
 
     timeout = config.connection_timeout()
     deadline = time.monotonic() + timeout

@@ -12,11 +12,10 @@ from typing import Any
 
 import psutil
 
-from pathways_plugin import config, peer_memory, socket_folder
-from pathways_plugin.address import UnixAddress
-from pathways_plugin.client import helpers
-from pathways_plugin.client.endpoint import Endpoint
-from pathways_plugin.lifeline import SETTINGS, SOCKET
+from pathways_plugin.common import child_process, config, socket_folder
+from pathways_plugin.common.address import Endpoint, UnixAddress
+from pathways_plugin.common.parent_watch import SETTINGS, SOCKET
+from pathways_plugin.transfers import shared_memory
 
 
 def find(jax_settings: Mapping[str, Any]) -> Iterator[Endpoint]:
@@ -24,7 +23,9 @@ def find(jax_settings: Mapping[str, Any]) -> Iterator[Endpoint]:
     wanted = {**config.device_variables(), **jax_settings}.items()
     for ancestor in psutil.Process().parents():
         for base in socket_folder.parents():
-            for folder in pathlib.Path(base).glob(f"{glob.escape(helpers.prefix(ancestor.pid))}*"):
+            for folder in pathlib.Path(base).glob(
+                f"{glob.escape(child_process.prefix(ancestor.pid))}*"
+            ):
                 with contextlib.suppress(OSError, ValueError):
                     if socket_folder.is_private(folder) and wanted <= _settings_of(folder).items():
                         yield Endpoint(UnixAddress(str(folder / SOCKET)), is_private=True)
@@ -45,6 +46,8 @@ def start(
     if config.preloaded_modules():  # They are the program's own, so they are on its path.
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     arguments = [cache_folder and os.path.abspath(cache_folder), json.dumps(jax_settings)]
-    server = helpers.Helper("The embedded server", "server.embedded", arguments, environment)
-    peer_memory.allow_child(server.pid)
+    server = child_process.ChildProcess(
+        "The embedded server", "front.embedded", arguments, environment
+    )
+    shared_memory.allow_child(server.pid)
     return Endpoint(server.wait_until_ready(meanwhile), close=server.release, is_private=True)

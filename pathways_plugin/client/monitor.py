@@ -11,13 +11,13 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 
-from pathways_plugin import config, sizes
-from pathways_plugin.client import rpc
-from pathways_plugin.client.connections import Connections
 from pathways_plugin.client.servers import Server
-from pathways_plugin.errors import Code, StatusError
-from pathways_plugin.log import logger
-from pathways_plugin.wire import extensions
+from pathways_plugin.client.sockets import Connections
+from pathways_plugin.common import config, sizes
+from pathways_plugin.common.errors import Code, StatusError
+from pathways_plugin.common.logs import logger
+from pathways_plugin.protocol import extensions
+from pathways_plugin.rpc import client as rpc
 
 _TICK_SECONDS = 1.0
 _FIRST_REPORT_SECONDS, _REPORT_EVERY_SECONDS = 3.0, 5.0

@@ -6,13 +6,12 @@ That client retries every failure in silence for two minutes, and waits for a si
 import dataclasses
 import time
 
-from pathways_plugin import config, versions
-from pathways_plugin.address import Address, TcpAddress
-from pathways_plugin.client import rpc
-from pathways_plugin.client.endpoint import Endpoint
-from pathways_plugin.errors import Code, SetupError, StatusError
-from pathways_plugin.log import logger
-from pathways_plugin.wire import extensions, messages
+from pathways_plugin.common import config, versions
+from pathways_plugin.common.address import Address, Endpoint, TcpAddress
+from pathways_plugin.common.errors import Code, SetupError, StatusError
+from pathways_plugin.common.logs import logger
+from pathways_plugin.protocol import extensions, messages
+from pathways_plugin.rpc import client as rpc
 
 _RETRY_SECONDS = 0.25
 _CONNECT_SECONDS = 1.5  # A host that drops packets is reported as promptly as one that refuses.
@@ -103,7 +102,7 @@ def check_welcome(server: Endpoint, deadline: float) -> None:
 
 
 def refuse_if_tls(server: Endpoint) -> None:
-    from pathways_plugin.client import tls
+    from pathways_plugin.link import tls
 
     if isinstance(server.address, TcpAddress) and tls.is_spoken_at(
         server.address, _CONNECT_SECONDS

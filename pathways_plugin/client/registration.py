@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from pathways_plugin import config, versions
+from pathways_plugin.common import config, versions
 from pathways_plugin.compat import proxy
 
 
@@ -32,7 +32,7 @@ def warn_if_bypassed() -> None:
 
 @functools.cache
 def _warn(message: str) -> None:
-    from pathways_plugin.log import logger
+    from pathways_plugin.common.logs import logger
 
     logger.warning("%s", message)
 

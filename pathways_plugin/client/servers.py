@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 
-from pathways_plugin.client.connections import Connections
-from pathways_plugin.client.endpoint import Endpoint
-from pathways_plugin.client.lanes import Lanes
+from pathways_plugin.client.sockets import Connections
 from pathways_plugin.client.throttle import Throttle
-from pathways_plugin.wire import extensions, marks
+from pathways_plugin.common.address import Endpoint
+from pathways_plugin.protocol import extensions, marks
+from pathways_plugin.transfers.client import Lanes
 
 
 class Server:
@@ -29,7 +29,7 @@ class Server:
         self._lock = threading.Lock()
 
     def callbacks(self) -> Any:
-        from pathways_plugin.client.callbacks import CallbackChannel
+        from pathways_plugin.callbacks.client import CallbackChannel
 
         with self._lock:
             self._callbacks = self._callbacks or CallbackChannel(self.endpoint, self.session_id)

@@ -2,7 +2,7 @@
 
 Nothing can cancel a step once it is sent, so the lead is what an interrupted program has to wait
 for. Like plain JAX, we always allow 32 steps. More may be on their way, if a slow link would
-otherwise stand idle. Every few steps we send a mark (wire/marks.py), whose answer says that the
+otherwise stand idle. Every few steps we send a mark (protocol/marks.py), whose answer says that the
 steps before it have ended, and how long they took.
 """
 
@@ -11,10 +11,10 @@ import dataclasses
 import threading
 from collections.abc import Callable, Hashable
 
-from pathways_plugin.client.endpoint import Endpoint
-from pathways_plugin.client.lanes import Lane
-from pathways_plugin.errors import StatusError
-from pathways_plugin.wire import marks
+from pathways_plugin.common.address import Endpoint
+from pathways_plugin.common.errors import StatusError
+from pathways_plugin.protocol import marks
+from pathways_plugin.transfers.client import Lane
 
 # Starts the plugin program for the lane of that number. Gives the function that waits until jaxlib
 # has read the server's reply to it.

@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
-from pathways_plugin import config
+from pathways_plugin.common import config
+from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import proxy, settings
-from pathways_plugin.log import logger
 
 _OWN_CACHE = "the server has a compile cache of its own"
 # Each with the test for a value that we do not honour, and the reason.

@@ -1,1 +1,1 @@
-"""The head's side of a cluster: many workers behind the interface of one machine."""
+"""Many machines' devices as one. Start with messages.py, which both sides share."""

@@ -17,9 +17,9 @@ from jax._src.interpreters import mlir
 from jax._src.lib import xla_client
 from jax._src.lib.mlir import ir
 
+from pathways_plugin.common.errors import Code, StatusError
+from pathways_plugin.common.specs import DType, Shape
 from pathways_plugin.compat import hook_codec
-from pathways_plugin.errors import Code, StatusError
-from pathways_plugin.specs import DType, Shape
 
 AskClient = Callable[[str, bytes], bytes]  # Calls a compiler hook in the client, by name.
 ResultTypes = list[tuple[DType, Shape] | None]  # None stands for a token.

@@ -12,7 +12,7 @@ from jax._src import core
 from jax._src.array import ArrayImpl
 from jax.experimental.colocated_python import func_backend, obj_backend, serialization
 
-from pathways_plugin.errors import StatusError, as_status, invalid
+from pathways_plugin.common.errors import StatusError, as_status, invalid
 
 
 class _Objects(obj_backend._ObjectStore):  # type: ignore[misc]

@@ -9,9 +9,9 @@ from jax._src import compiler
 from jax._src.lib import _jax, xla_client
 from jax._src.lib import version as jaxlib_version
 
+from pathways_plugin.common.errors import SetupError
+from pathways_plugin.common.specs import Attributes, Device, DType, Platform, Shape
 from pathways_plugin.compat import proxy, settings
-from pathways_plugin.errors import SetupError
-from pathways_plugin.specs import Attributes, Device, DType, Platform, Shape
 
 JAXLIB_VERSION: str = jax.lib.__version__
 

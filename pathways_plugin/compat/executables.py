@@ -11,8 +11,8 @@ from jax._src.interpreters import mlir
 from jax._src.lib import _jax, xla_client
 from jax._src.lib import version as jaxlib_version
 
-from pathways_plugin.errors import invalid
-from pathways_plugin.specs import TOKEN, ArraySpec, Signature
+from pathways_plugin.common.errors import invalid
+from pathways_plugin.common.specs import TOKEN, ArraySpec, Signature
 
 Executable = Any
 Callbacks = Sequence[Callable[..., Any]]

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax._src.lib import xla_client
 
-from pathways_plugin.specs import dtype_named
+from pathways_plugin.common.specs import dtype_named
 
 INSPECT, PROPAGATE, PARTITION, INFER = "inspect", "propagate", "partition", "infer"
 

@@ -18,7 +18,7 @@ from jax._src.layout import Format, Layout
 from jax._src.lib import _jax, xla_client
 from jax._src.sharding_impls import GSPMDSharding
 
-from pathways_plugin.specs import TOKEN, ArraySpec, DType, HostArray, Shape
+from pathways_plugin.common.specs import TOKEN, ArraySpec, DType, HostArray, Shape
 
 Value = Any  # A jax.Array on the server's own backend.
 Tile = tuple[tuple[int, int], ...]  # Where a shard starts and stops along each axis.

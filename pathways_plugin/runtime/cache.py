@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from absl import logging
 
-from pathways_plugin.errors import SetupError
+from pathways_plugin.common.errors import SetupError
 from pathways_plugin.runtime.program import Program
 
 _SUFFIX = ".pathways-program"

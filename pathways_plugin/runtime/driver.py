@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from pathways_plugin.colocated.functions import Functions, FunctionSource
+from pathways_plugin.common.errors import as_status
+from pathways_plugin.common.specs import ArraySpec, HostArray
 from pathways_plugin.compat import devices, profiler
-from pathways_plugin.errors import as_status
-from pathways_plugin.runtime import launch_order
-from pathways_plugin.runtime.functions import Functions, FunctionSource
+from pathways_plugin.runtime import program as launch_order
 from pathways_plugin.runtime.interface import OnEnd, Value
 from pathways_plugin.runtime.tasks import Task, Workplace
-from pathways_plugin.specs import ArraySpec, HostArray
 
 if TYPE_CHECKING:
     from pathways_plugin.runtime.machine import Machine

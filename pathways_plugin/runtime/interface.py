@@ -4,14 +4,10 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-from pathways_plugin import traces
-from pathways_plugin.errors import StatusError
-from pathways_plugin.runtime.functions import FunctionSource
-from pathways_plugin.runtime.stand_ins import ClientFunctions
-from pathways_plugin.runtime.tasks import Task
-from pathways_plugin.runtime.tracer import TraceOptions
-from pathways_plugin.runtime.turns import Turns
-from pathways_plugin.specs import (
+from pathways_plugin.callbacks.stubs import ClientFunctions
+from pathways_plugin.colocated.functions import FunctionSource
+from pathways_plugin.common.errors import StatusError
+from pathways_plugin.common.specs import (
     ArraySpec,
     Attributes,
     DType,
@@ -20,7 +16,11 @@ from pathways_plugin.specs import (
     Shape,
     Signature,
 )
-from pathways_plugin.storage import Roots
+from pathways_plugin.common.storage import Roots
+from pathways_plugin.profiling import traces
+from pathways_plugin.profiling.tracer import TraceOptions
+from pathways_plugin.runtime.fair_share import Scheduler
+from pathways_plugin.runtime.tasks import Task
 
 Value = Any  # A driver's own handle on an array, which may not be computed yet.
 OnEnd = Callable[[StatusError | None], None]
@@ -127,7 +127,7 @@ class Tracing(Protocol):
 class Devices(Protocol):
     platform: Platform
     roots: Roots
-    turns: Turns
+    scheduler: Scheduler
     default_options: bytes
 
     @property

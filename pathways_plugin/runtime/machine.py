@@ -6,19 +6,19 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from pathways_plugin.callbacks.stubs import CallbackStubs, ClientFunctions
+from pathways_plugin.colocated.functions import BeforeMaking, Functions
+from pathways_plugin.common.errors import Code, StatusError, as_status
+from pathways_plugin.common.specs import DType, Shape
+from pathways_plugin.common.storage import Roots
 from pathways_plugin.compat import client_calls, devices, executables, kernels, profiler
 from pathways_plugin.compat.shards import Shards
-from pathways_plugin.errors import Code, StatusError, as_status
+from pathways_plugin.profiling.tracer import Tracer
 from pathways_plugin.runtime.cache import ProgramCache, Recipe
 from pathways_plugin.runtime.driver import LocalDriver
-from pathways_plugin.runtime.functions import BeforeMaking, Functions
+from pathways_plugin.runtime.fair_share import CPU_PATIENCE_SECONDS, Scheduler
 from pathways_plugin.runtime.interface import Source
 from pathways_plugin.runtime.program import Program
-from pathways_plugin.runtime.stand_ins import ClientFunctions, StandIns
-from pathways_plugin.runtime.tracer import Tracer
-from pathways_plugin.runtime.turns import CPU_PATIENCE_SECONDS, Turns
-from pathways_plugin.specs import DType, Shape
-from pathways_plugin.storage import Roots
 
 _MISSING_TARGET = ("No FFI handler registered", "No registered implementation for")
 _PRELOAD_ADVICE = (
@@ -48,9 +48,9 @@ class Machine:
         self._devices = cluster_devices or [*backend.local_devices(), *cpus]
         self._identity = devices.compiler_identity(backend)
         self._one_at_a_time = devices.launches_can_starve(backend)
-        self.turns = Turns()
+        self.scheduler = Scheduler()
         if backend.platform == "cpu":
-            self.turns = Turns(CPU_PATIENCE_SECONDS, room=os.cpu_count() or 1)
+            self.scheduler = Scheduler(CPU_PATIENCE_SECONDS, room=os.cpu_count() or 1)
         self.shards = Shards(self._devices)
         self._launch_locks = {
             i: threading.Lock() for i in self.shards.own(range(len(self._devices)))
@@ -95,13 +95,13 @@ class Machine:
         if source.is_compiled:
             loaded = executables.deserialize(source.module, source.options or None, targets, [])
             return self._program(loaded, source.devices, None)
-        module = calls = stand_ins = None
+        module = calls = stubs = None
         if client_calls.may_be_in(source.module):
             module = executables.parse(source.module)
             calls = client_calls.ClientCalls(module, client.call_compiler_hook)
             if calls.callback_results:
-                stand_ins = StandIns(client, calls.callback_results)
-        callbacks = stand_ins.callables() if stand_ins else []
+                stubs = CallbackStubs(client, calls.callback_results)
+        callbacks = stubs.callables() if stubs else []
 
         def compile_program() -> Program:
             parsed = module or executables.parse(source.module)
@@ -109,11 +109,11 @@ class Machine:
                 executable = executables.compile_module(parsed, source.options, targets, callbacks)
             except Exception as error:
                 raise _with_advice(as_status(error)) from None
-            return self._program(executable, source.devices, stand_ins)
+            return self._program(executable, source.devices, stubs)
 
         def load(data: bytes) -> Program:
             executable = executables.deserialize(data, source.options, targets, callbacks)
-            return self._program(executable, source.devices, stand_ins)
+            return self._program(executable, source.devices, stubs)
 
         if calls and calls.hooks:  # The result depends on code in the client.
             return self.cache.bypass(compile_program)
@@ -125,7 +125,9 @@ class Machine:
     def memory_stats(self, device: int) -> dict[str, int] | None:
         return self._devices[device].memory_stats()  # type: ignore[no-any-return]
 
-    def _program(self, executable: Any, ids: tuple[int, ...], calls: StandIns | None) -> Program:
+    def _program(
+        self, executable: Any, ids: tuple[int, ...], calls: CallbackStubs | None
+    ) -> Program:
         return Program(
             executable, ids, self.shards, self.launch_locks(ids), calls, self._one_at_a_time
         )

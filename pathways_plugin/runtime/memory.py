@@ -3,14 +3,14 @@
 import ctypes
 import gc
 
+from pathways_plugin.common.threads import call_later, carry_on
 from pathways_plugin.compat import devices
-from pathways_plugin.timers import call_later
 
 _DELAY_SECONDS = 0.2  # Lets an ended session's queued work fail first.
 
 
 def release_soon() -> None:
-    call_later(_DELAY_SECONDS, _release)
+    call_later(_DELAY_SECONDS, _release, carry_on)
 
 
 def _release() -> None:

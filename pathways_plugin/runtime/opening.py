@@ -4,7 +4,7 @@ import importlib
 import pathlib
 from collections.abc import Sequence
 
-from pathways_plugin.errors import SetupError
+from pathways_plugin.common.errors import SetupError
 from pathways_plugin.runtime.cache import Folder, ProgramCache
 
 _CACHE_MEMORY_BYTES = 2**28

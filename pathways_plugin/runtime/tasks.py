@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pathways_plugin.common.storage import Roots
 from pathways_plugin.compat.shards import Shards
-from pathways_plugin.storage import Roots
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The front door: transport, sessions and their handle tables."""
+"""One client's session: its handles, and the handler of each request."""

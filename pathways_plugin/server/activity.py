@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 
-from pathways_plugin import config
-from pathways_plugin.errors import invalid
-from pathways_plugin.wire import extensions
+from pathways_plugin.common import config
+from pathways_plugin.common.errors import invalid
+from pathways_plugin.protocol import extensions
 
 _MAX_NAME_CHARACTERS = 100
 _RATE_SECONDS = 1.0

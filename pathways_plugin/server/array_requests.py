@@ -5,14 +5,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pathways_plugin.errors import Code, StatusError, invalid
-from pathways_plugin.runtime.arrays import Array
+from pathways_plugin.common.errors import Code, StatusError, invalid
+from pathways_plugin.common.specs import TOKEN, ArraySpec, HostArray
+from pathways_plugin.protocol import arrays, host_data, messages, remap
+from pathways_plugin.runtime.dispatcher import Array
 from pathways_plugin.runtime.interface import Staged
-from pathways_plugin.server.host_buffers import Upload
 from pathways_plugin.server.replies import body
 from pathways_plugin.server.session import READY_FUTURE, Session
-from pathways_plugin.specs import TOKEN, ArraySpec, HostArray
-from pathways_plugin.wire import arrays, host_data, messages, remap
+from pathways_plugin.transfers.host_buffers import Upload
 
 _READY = body(check_value_ready_response={})
 _COPIED = body(copy_to_host_buffer_response={})
@@ -100,7 +100,7 @@ def _put(
             shards.update(dict.fromkeys(places, part))
         return [shards[index] for index in range(len(shards))]
 
-    return session.stream.put(spec, [upload.job for upload, _, _ in sources], parts)
+    return session.dispatcher.put(spec, [upload.operation for upload, _, _ in sources], parts)
 
 
 def make_error_arrays(session: Session, op_id: int, request: Any) -> None:
@@ -162,7 +162,7 @@ def _regroup(
 ) -> list[Array]:
     for spec, picks in outputs:
         _check_shards_fit(spec, picks)
-    results = [session.stream.regroup(spec, picks) for spec, picks in outputs]
+    results = [session.dispatcher.regroup(spec, picks) for spec, picks in outputs]
     # Plain JAX shares the shards even under ALWAYS_COPY, which jaxlib 0.12 sends for every read.
     _give_away_if_donated(session, handles, request)
     return results
@@ -196,7 +196,7 @@ def copy(session: Session, request: Any) -> list[Array]:
         kind = request.memory_kind if request.HasField("memory_kind") else source.spec.memory_kind
         kind = specs.checked_memory_kind(kind, devices[0])
         spec = dataclasses.replace(source.spec, devices=devices, memory_kind=kind)
-        results.append(session.stream.copy(source, spec, may_share))
+        results.append(session.dispatcher.copy(source, spec, may_share))
     _give_away_if_donated(session, handles, request)
     return results
 
@@ -213,7 +213,7 @@ def reshard(session: Session, request: Any) -> list[Array]:
         same_array = (spec.dtype, spec.shape) == (source.spec.dtype, source.spec.shape)
         if not same_array or None in (spec.tiling, source.spec.tiling):
             raise invalid(f"{source.spec} cannot be resharded to {spec}.")
-        results.append(session.stream.reshard(source, spec))
+        results.append(session.dispatcher.reshard(source, spec))
     _give_away_if_donated(session, handles, request)
     return results
 
@@ -227,7 +227,7 @@ def copy_to_host(session: Session, op_id: int, request: Any) -> None:
         raise invalid(f"{array.spec} is tiled, so it has to be read shard by shard.")
     if array.spec.dtype == TOKEN:
         downloads[handle] = b""
-        session.stream.when_ready([array], reply)
+        session.dispatcher.when_ready([array], reply)
         return
 
     def store(data: host_data.Bytes | Staged) -> None:
@@ -239,14 +239,14 @@ def copy_to_host(session: Session, op_id: int, request: Any) -> None:
             session.host_buffers.release(handle)
         reply(error)
 
-    if strides or not session.stream.stage(array, store, reply):
+    if strides or not session.dispatcher.stage(array, store, reply):
         session.host_buffers.reserve(handle, array.spec.shard_bytes)
-        session.stream.fetch(array, lambda v: store(host_data.to_buffer(v, strides)), on_end)
+        session.dispatcher.fetch(array, lambda v: store(host_data.to_buffer(v, strides)), on_end)
 
 
 def check_ready(session: Session, op_id: int, request: Any) -> None:
     values = session.arrays.get(request.value_handles[:])
-    session.stream.when_ready(values, session.replies.when_done(op_id, _READY))
+    session.dispatcher.when_ready(values, session.replies.when_done(op_id, _READY))
 
 
 def is_deleted(session: Session, op_id: int, request: Any) -> None:
@@ -256,11 +256,11 @@ def is_deleted(session: Session, op_id: int, request: Any) -> None:
 
 def delete(session: Session, op_id: int, request: Any) -> None:
     session.arrays.delete(request.array_handle[:])
-    session.stream.release_host_memory()
+    session.dispatcher.release_host_memory()
     session.replies.succeed_batched(op_id, _DELETED)
 
 
 def destruct(session: Session, op_id: int, request: Any) -> None:
     session.arrays.forget(request.array_handle[:])
-    session.stream.release_host_memory()
+    session.dispatcher.release_host_memory()
     session.replies.succeed_batched(op_id, _DESTRUCTED)

@@ -7,9 +7,9 @@ earlier keeps its own reference.
 import collections
 from collections.abc import Iterable, Sequence
 
-from pathways_plugin import sizes
-from pathways_plugin.errors import Code, StatusError, as_status, invalid
-from pathways_plugin.runtime.arrays import Array, Buffer
+from pathways_plugin.common import sizes
+from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.runtime.dispatcher import Array, Buffer
 from pathways_plugin.server.limits import Limits
 
 _DELETED = invalid("Buffer has been deleted or donated.")  # XLA's wording, which tests match.
@@ -108,7 +108,7 @@ class ArrayTable:
         totals: collections.Counter[tuple[int, str]] = collections.Counter()
         counted: set[Buffer] = set()
         for array in self._arrays.copy().values():
-            if array.job.error:
+            if array.operation.error:
                 continue
             spec, buffers = array.spec, array.buffers
             for index, device in enumerate(spec.devices):

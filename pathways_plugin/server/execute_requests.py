@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from pathways_plugin.errors import StatusError, as_status, invalid
-from pathways_plugin.runtime.arrays import Array
+from pathways_plugin.common.errors import StatusError, as_status, invalid
+from pathways_plugin.common.specs import Signature
+from pathways_plugin.protocol import programs
+from pathways_plugin.runtime.dispatcher import Array
 from pathways_plugin.runtime.interface import Executable
 from pathways_plugin.server.plugins import Outcome
 from pathways_plugin.server.program_requests import find_program
 from pathways_plugin.server.replies import body
 from pathways_plugin.server.session import Session
-from pathways_plugin.specs import Signature
-from pathways_plugin.wire import programs
 
 _STARTED = body(loaded_executable_execute_response={})
 _COMPLETED = body(loaded_executable_fetch_execute_result_response={})
@@ -68,7 +68,7 @@ def _start(
     handles = request.args_handles[:]
     signature, arguments = program.signature, session.arrays.get(handles)
     _check_arguments(signature, arguments)
-    results = session.stream.execute(program, arguments, with_status, in_order)
+    results = session.dispatcher.execute(program, arguments, with_status, in_order)
     if signature.donated:
         session.arrays.delete([handles[index] for index in signature.donated])
     return (results[:-1], results[-1:]) if with_status else (results, ())
@@ -115,4 +115,4 @@ def await_completion(session: Session, op_id: int, request: Any) -> None:
             session.overtaking.clear()
         reply(error)
 
-    session.stream.when_ready(completion, on_end)
+    session.dispatcher.when_ready(completion, on_end)

@@ -3,8 +3,8 @@
 import dataclasses
 import os
 
-from pathways_plugin import config, sizes
-from pathways_plugin.errors import Code, StatusError
+from pathways_plugin.common import config, sizes
+from pathways_plugin.common.errors import Code, StatusError
 
 HOST_MEMORY_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 

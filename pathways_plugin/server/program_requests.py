@@ -5,14 +5,16 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from pathways_plugin import versions
-from pathways_plugin.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.colocated import server as python
+from pathways_plugin.common import versions
+from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.protocol import arrays, extensions, handshake, messages, plugin_text, programs
 from pathways_plugin.runtime.interface import Executable, Source
-from pathways_plugin.runtime.jobs import Job
-from pathways_plugin.server.plugins import Plugin, python, registry
+from pathways_plugin.runtime.operations import Operation
+from pathways_plugin.server import plugin_table
+from pathways_plugin.server.plugins import Plugin
 from pathways_plugin.server.replies import body, status
 from pathways_plugin.server.session import READY_FUTURE, Session
-from pathways_plugin.wire import arrays, extensions, handshake, messages, plugin_text, programs
 
 _DESTRUCTED = body(loaded_executable_destruct_response={})
 _FUTURE_READY = body(check_future_response={})
@@ -24,7 +26,7 @@ _CPU_COLLECTIVE_TIMEOUT = "xla_cpu_collective_call_terminate_timeout_seconds"
 def compile_program(session: Session, op_id: int, request: Any) -> None:
     kind = request.program.type_name
     if kind == plugin_text.TYPE_NAME:
-        plugin = registry.load(session, request.program.data)
+        plugin = plugin_table.load(session, request.program.data)
         session.replies.succeed(op_id, _admit_plugin(session, plugin))
         return
     if kind == python.TYPE_NAME:
@@ -124,9 +126,9 @@ def deserialize(session: Session, op_id: int, request: Any) -> None:
         else:
             session.reply_later(op_id, load)
 
-    job = Job()
-    job.on_end = on_upload
-    session.stream.jobs.submit(job, [upload.job])
+    operation = Operation()
+    operation.on_end = on_upload
+    session.dispatcher.queue.submit(operation, [upload.operation])
 
 
 def _admit(session: Session, program: Executable) -> Any:

@@ -11,8 +11,8 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from pathways_plugin.errors import StatusError
-from pathways_plugin.wire import messages
+from pathways_plugin.common.errors import StatusError
+from pathways_plugin.protocol import messages
 
 # Sends a message: at once if the flag is set, or else together with whatever comes next.
 Send = Callable[[bytes, bool], None]

@@ -1,21 +1,28 @@
 """The one table from each kind of request to its handler."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from pathways_plugin import sizes
+from absl import logging
+
+from pathways_plugin.common import credentials, sizes
+from pathways_plugin.common.errors import Code, StatusError, invalid
+from pathways_plugin.common.specs import Attributes
 from pathways_plugin.compat import devices
-from pathways_plugin.errors import Code, StatusError, invalid
+from pathways_plugin.protocol import extensions, handshake, marks, messages
+from pathways_plugin.rpc import framing
+from pathways_plugin.rpc.connection import Call, Handler
+from pathways_plugin.runtime import memory
 from pathways_plugin.server import array_requests as arrays
 from pathways_plugin.server import execute_requests
 from pathways_plugin.server import program_requests as programs
+from pathways_plugin.server.activity import Identity
 from pathways_plugin.server.replies import body
-from pathways_plugin.server.session import Session
-from pathways_plugin.specs import Attributes
-from pathways_plugin.wire import extensions, handshake, marks, messages
+from pathways_plugin.server.session import Host, Session
 
 # A handler replies exactly once, now or later, or raises without having replied.
-Handler = Callable[[Session, int, Any], None]
+RequestHandler = Callable[[Session, int, Any], None]
 
 
 def _init(session: Session, op_id: int, request: Any) -> None:
@@ -23,14 +30,14 @@ def _init(session: Session, op_id: int, request: Any) -> None:
         extensions.VERSION_ATTRIBUTE: extensions.VERSION,
         extensions.SESSION_ATTRIBUTE: session.id,
         extensions.JAXLIB_ATTRIBUTE: devices.JAXLIB_VERSION,
-        extensions.RELAY_ATTRIBUTE: int(session.stream.staging is not None),
+        extensions.RELAY_ATTRIBUTE: int(session.dispatcher.staging is not None),
         marks.LIMIT_ATTRIBUTE: session.host.limits.max_queued_steps,
     }
     response = handshake.init_response(session.host.machine.platform, session.id, extras)
     session.replies.succeed(op_id, body(init_response=response))
 
 
-HANDLERS: dict[str, Handler] = {
+HANDLERS: dict[str, RequestHandler] = {
     "init_request": _init,
     "make_array_from_host_buffer_request": arrays.make_array,
     "make_arrays_from_host_buffer_shards_request": arrays.make_arrays,
@@ -118,3 +125,42 @@ def handle(session: Session, data: bytes) -> None:
             raise StatusError(Code.UNIMPLEMENTED, f"{kind or 'A request'} is refused: {reason}.")
     except Exception as error:
         session.replies.fail(op_id, messages.as_status(error))
+
+
+class SessionStream(Handler):
+    def __init__(self, host: Host, call: Call) -> None:
+        header = call.header(messages.SESSION_HEADER, required=False)
+        metadata = messages.SessionMetadata.FromString(header)
+        data = {k: v.string_value for k, v in metadata.initialization_data.attributes.items()}
+        credentials.check_token(host.token, data.get(extensions.TOKEN_KEY, b""))
+        call.connection.admit()
+        handshake.agree_on_version(metadata.version, metadata.version)
+        identity = Identity.read(data)
+        with host.door:
+            host.check_room()
+            self._session = session = Session(host, call.send, identity)
+            session.hang_up = lambda: call.abort(StatusError(Code.UNAVAILABLE, session.ending))
+        self._call = call
+        self._reader = framing.MessageReader(
+            functools.partial(handle, session),
+            min(host.limits.max_message_size, host.limits.max_program_size),
+            functools.partial(admit_large, session),
+        )
+        self.when_ready_for_more = session.dispatcher.queue.when_there_is_room  # type: ignore[method-assign]
+        logging.info(
+            "Session %d began: %r, of %r.", session.number, identity.program, identity.user
+        )
+
+    def on_data(self, data: bytes) -> None:
+        self._reader.feed(data)
+        self._call.connection.after_batch(self._session.run)
+
+    def on_end(self) -> None:
+        self._reader.check_complete()
+        self._call.finish()
+
+    def on_close(self) -> None:
+        self._session.close()
+        self._call.connection.after_batch(self._session.run)
+        logging.info("Session %d ended.", self._session.number)
+        memory.release_soon()

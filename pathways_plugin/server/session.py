@@ -12,21 +12,20 @@ import time
 import weakref
 from collections.abc import Callable
 
-from pathways_plugin.errors import Code, StatusError, as_status
-from pathways_plugin.runtime.arrays import Array
+from pathways_plugin.callbacks.server import CallbackChannel
+from pathways_plugin.common.errors import Code, StatusError, as_status
+from pathways_plugin.protocol import extensions
+from pathways_plugin.protocol.arrays import SpecReader
+from pathways_plugin.runtime.dispatcher import Array, Dispatcher
+from pathways_plugin.runtime.fair_share import Share
 from pathways_plugin.runtime.interface import Devices, Executable
-from pathways_plugin.runtime.stream import Stream
-from pathways_plugin.runtime.turns import Seat
 from pathways_plugin.server.activity import Identity, Meter, Rate
 from pathways_plugin.server.array_table import ArrayTable
-from pathways_plugin.server.callback_channel import CallbackChannel
-from pathways_plugin.server.host_buffers import HostBuffers
-from pathways_plugin.server.lane import Lane
 from pathways_plugin.server.limits import HOST_MEMORY_BYTES, Limits
 from pathways_plugin.server.plugins import Plugin, Snapshot
 from pathways_plugin.server.replies import Replies, Send
-from pathways_plugin.wire import extensions
-from pathways_plugin.wire.arrays import SpecReader
+from pathways_plugin.transfers.host_buffers import HostBuffers
+from pathways_plugin.transfers.streams import Lane
 
 # Handles from here on are ours to give out. The first names a future that is always ready,
 # which the client asks after following each delete and each compile.
@@ -113,13 +112,13 @@ class Session:
         limits = host.limits
         self.arrays = ArrayTable(limits)
         admit = self.arrays.admit if limits.session_memory else None
-        self.stream = Stream(
+        self.dispatcher = Dispatcher(
             host.machine.new_driver(),
             limits.max_queued_steps,
-            Seat(host.machine.turns, identity.share),
+            Share(host.machine.scheduler, identity.share),
             admit,
         )
-        self.run = self.stream.jobs.run
+        self.run = self.dispatcher.queue.run
         self.programs: dict[int, Executable] = {}
         self.plugins: dict[int, Plugin] = {}
         self.completions: dict[int, list[Array] | StatusError] = {}
@@ -129,9 +128,9 @@ class Session:
         self.overtaking: dict[
             int, Array
         ] = {}  # The end of each thread's last program out of order.
-        self.host_buffers = HostBuffers(self.stream.jobs, limits)
+        self.host_buffers = HostBuffers(self.dispatcher.queue, limits)
         self.compiling, self.downloading, self._rate = Meter(), Meter(), Rate()
-        self.callbacks = CallbackChannel(self.stream.jobs.make_room)
+        self.callbacks = CallbackChannel(self.dispatcher.queue.make_room)
         self.snapshots: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()
         self.is_tracing = False  # Through a plugin program.
         self.lanes: dict[int, Lane] = {}
@@ -156,7 +155,7 @@ class Session:
             return False
         callers = self.calling_back.copy().values()
         # An unrelated thread's program must not fail for devices or workers that are held.
-        is_safe = devices == 1 or not (self.stream.staging or any(n > 1 for _, n in callers))
+        is_safe = devices == 1 or not (self.dispatcher.staging or any(n > 1 for _, n in callers))
         return is_safe and all(thread != caller for caller, _ in callers)
 
     def reply_later(self, op_id: int, make_reply: Callable[[], bytes]) -> None:
@@ -174,7 +173,7 @@ class Session:
         self._helpers.submit(work)
 
     def steps_per_second(self) -> float:
-        return self._rate.sample(self.stream.steps)
+        return self._rate.sample(self.dispatcher.steps)
 
     def progress(self) -> dict[str, tuple[float, int, int]]:
         uploading = self.host_buffers.uploading
@@ -193,7 +192,7 @@ class Session:
     def close(self) -> None:
         """Frees everything. Call `run` afterwards, to fail the work that is still queued."""
         self.closed = True
-        self.stream.close()
+        self.dispatcher.close()
         self.callbacks.close()
         self.host_buffers.close()
         self._helpers.shutdown(wait=False, cancel_futures=True)

@@ -2,10 +2,11 @@
 
 import json
 
-from pathways_plugin.errors import Code, StatusError
+from pathways_plugin.common.errors import Code, StatusError
+from pathways_plugin.protocol import extensions
+from pathways_plugin.rpc import framing
+from pathways_plugin.rpc.connection import Call, Handler
 from pathways_plugin.server.session import Host
-from pathways_plugin.server.transport.call import Call, Handler
-from pathways_plugin.wire import extensions, framing
 
 UPLOAD_WINDOW_BYTES = 2**26  # Enough for 3 GB/s over a 20 ms round trip.
 

@@ -16,8 +16,9 @@ def turns_for(seconds):
 # Counts on the server, so that no figure depends on the machine's speed.
 LEAD = f"""{SPIN}
 import json
-from pathways_plugin.client import rpc, servers
-from pathways_plugin.wire import extensions, messages
+from pathways_plugin.rpc import client as rpc
+from pathways_plugin.client import servers
+from pathways_plugin.protocol import extensions, messages
 def started():
     server = servers.of(jax.devices()[0].client).endpoint
     report = messages.StatusReport.FromString(rpc.call(server, extensions.STATUS_METHOD, b"", 30))
@@ -114,13 +115,13 @@ leave.set()
 def test_ctrl_c_as_jax_starts_leaves_nothing_half_done(launch):
     program = launch.program("""
         import gc, psutil
-        from pathways_plugin.client import extras
-        def interrupt(name, stock=extras._patch):
+        from pathways_plugin.client import activation
+        def interrupt(name, stock=activation._patch):
             if name == "moves":
-                extras._patch = stock
+                activation._patch = stock
                 raise KeyboardInterrupt
             return stock(name)
-        extras._patch = interrupt
+        activation._patch = interrupt
         try: jax.devices()
         except KeyboardInterrupt: print("interrupted")
         print([int(jax.jit(jnp.negative)(np.array(i))) for i in range(3)])

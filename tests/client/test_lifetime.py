@@ -8,7 +8,7 @@ import psutil
 import pytest
 from processes import is_gone, wait_until
 
-from pathways_plugin import socket_folder
+from pathways_plugin.common import socket_folder
 
 SERVERS = """
 import gc, psutil, jax.extend

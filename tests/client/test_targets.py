@@ -9,11 +9,11 @@ import grpc
 import pytest
 from processes import wait_until
 
-from pathways_plugin import config
-from pathways_plugin.address import TcpAddress
 from pathways_plugin.client import connect
-from pathways_plugin.errors import SetupError
-from pathways_plugin.log import logger
+from pathways_plugin.common import config
+from pathways_plugin.common.address import TcpAddress
+from pathways_plugin.common.errors import SetupError
+from pathways_plugin.common.logs import logger
 
 COUNT = "print(jax.device_count())"
 
@@ -117,7 +117,7 @@ def test_a_server_that_falls_silent_after_its_version(launch, monkeypatch):
 
 def test_a_version_that_the_server_cannot_serve_names_both(launch):
     server = launch.server(
-        setup="import pathways_plugin.wire.handshake as h; h.PROTOCOL_VERSIONS = range(90, 92)"
+        setup="import pathways_plugin.protocol.handshake as h; h.PROTOCOL_VERSIONS = range(90, 92)"
     )
     stderr = launch.program(COUNT, target=server.target).fails().stderr
     assert "The client speaks protocol 16-" in stderr

@@ -8,7 +8,7 @@ import pytest
 from processes import AS_GPU, Server, ask, free_port, is_gone, wait_until
 
 from pathways_plugin.cli.main import _parser
-from pathways_plugin.worker import gpus
+from pathways_plugin.cluster.worker import gpus
 
 
 def test_any_start_order_and_each_refusal(launch, tmp_path):

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pathways_plugin.cluster.membership import Form, Lose, Membership, Open, Park, Reset, State
+from pathways_plugin.cluster.head.membership import Form, Lose, Membership, Open, Park, Reset, State
 
 
 class World:

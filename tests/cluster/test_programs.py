@@ -32,8 +32,8 @@ def test_any_device_put_goes_from_worker_to_worker(launch, cluster):
     client = launch.program(
         """
         import itertools
-        from pathways_plugin import peer_memory
-        peer_memory.beacon = str  # As if on another machine.
+        from pathways_plugin.transfers import shared_memory
+        shared_memory.beacon = str  # As if on another machine.
         d, values = jax.devices(), np.arange(2**20, dtype=np.int32).reshape(1024, 1024)
         def on(ids, *spec):
             mesh = jax.sharding.Mesh(np.array(d)[np.array(ids)], ("a", "b"))
@@ -219,6 +219,7 @@ with pathways_plugin.ray.start(2, serve_flags=["--cpu-devices", "2"]) as cluster
             if set(ours("--rank")) - set(workers) and sharded(np.arange(4)).sum() == 6: break
         except jax.errors.JaxRuntimeError: pass
         time.sleep(0.2)
-    everyone = ours("--rank") + ours("serve") + ours("pathways_plugin.worker.device_process")
+    device_process = "pathways_plugin.cluster.worker.device_process"
+    everyone = ours("--rank") + ours("serve") + ours(device_process)
 wait_until(lambda: all(map(is_gone, everyone)))
 """

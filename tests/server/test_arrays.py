@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from jaxlib import _pathways
 from oracle import assert_same, describe, split
 
-from pathways_plugin.wire.arrays import DTYPE_NAMES
+from pathways_plugin.protocol.arrays import DTYPE_NAMES
 
 DTYPES = [
     name

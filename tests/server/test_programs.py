@@ -8,7 +8,7 @@ from jax.experimental import checkify, serialize_executable
 from jax.experimental.layout import Format, Layout
 from oracle import assert_same, split
 
-from pathways_plugin.wire import handshake
+from pathways_plugin.protocol import handshake
 
 MATRIX = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
 

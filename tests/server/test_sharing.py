@@ -40,7 +40,7 @@ def test_eight_clients_get_right_answers_while_two_more_are_killed(launch):
     )
     # It stops itself once its upload has begun, and so is killed with that half done.
     uploading = launch.program(
-        "from pathways_plugin import peer_memory; peer_memory.beacon = str\n"  # As if remote.
+        "from pathways_plugin.transfers import shared_memory as m; m.beacon = str\n"  # Remote.
         "jax._src.array.ArrayImpl.block_until_ready = lambda x: x\n"  # Or the upload waits.
         "x = jax.device_put(np.zeros(2**28, np.float32)); time.sleep(0.1)\n"
         f"os.kill(os.getpid(), {int(signal.SIGSTOP)})",
@@ -153,7 +153,7 @@ def test_a_long_compile_blocks_neither_its_client_nor_others(launch, server):
 
 
 def test_a_client_that_does_not_limit_its_lead_is_held_back(launch, tmp_path):
-    no_marks = "from pathways_plugin.wire import marks; marks.LIMIT_ATTRIBUTE = 'unknown'"
+    no_marks = "from pathways_plugin.protocol import marks; marks.LIMIT_ATTRIBUTE = 'unknown'"
     server = launch.server(setup=no_marks)
     client = launch.program(
         SPIN + f"x = spin(spin(1.0, 0), {FOREVER}); print('started')\n"

@@ -18,10 +18,10 @@ from orbax.checkpoint._src.serialization.pathways_types import CheckpointingImpl
 from orbax.checkpoint.experimental.v1._src.layout import safetensors_layout
 from orbax.checkpoint.experimental.v1._src.serialization import registration
 
+from pathways_plugin.common.logs import logger
 from pathways_plugin.compat.orbax.handler import CloudPathwaysArrayHandler, WorkerArrayHandler
 from pathways_plugin.compat.orbax.workers import Workers, is_remote
 from pathways_plugin.compat.patches import pathwaysutils_handler, wrap
-from pathways_plugin.log import logger
 
 _S3 = "s3://"
 # Options of other handlers: Google's, and the one that reads once and broadcasts.

@@ -19,8 +19,8 @@ from orbax.checkpoint._src.arrays import numpy_utils
 from orbax.checkpoint._src.serialization import jax_array_handlers as stock
 from orbax.checkpoint._src.serialization import serialization, tensorstore_utils, types
 
+from pathways_plugin.common.specs import StorageFault, StoredArray
 from pathways_plugin.compat.orbax import workers
-from pathways_plugin.specs import StorageFault, StoredArray
 
 Item = tuple[Any, Any, Any]  # Orbax's ParamInfo and RestoreArgs, and a sharding or a Format.
 

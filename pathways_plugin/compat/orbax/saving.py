@@ -19,8 +19,8 @@ from orbax.checkpoint._src.metadata import array_metadata
 from orbax.checkpoint._src.serialization import jax_array_handlers as stock
 from orbax.checkpoint._src.serialization import replica_slices, tensorstore_utils, types
 
+from pathways_plugin.common.specs import StorageFault, StoredArray
 from pathways_plugin.compat.orbax import workers
-from pathways_plugin.specs import StorageFault, StoredArray
 
 _OCDBT_OPTIONS = ("config", "assume_config", "target_data_file_size")
 

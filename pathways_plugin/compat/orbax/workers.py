@@ -8,9 +8,9 @@ import jax
 from jax.experimental.layout import Format
 from orbax.checkpoint._src.serialization import limits
 
+from pathways_plugin.common.specs import StoredArray
 from pathways_plugin.compat.patches import is_proxy
 from pathways_plugin.compat.plugin_executable import client_of
-from pathways_plugin.specs import StoredArray
 
 # Takes where each captured array goes and the limit on bytes in flight, and waits for the writes.
 Write = Callable[[list[StoredArray], float | None], None]

@@ -12,7 +12,7 @@ from jax._src import compiler
 from pathways_plugin.compat import proxy, settings
 from pathways_plugin.compat.patches import is_proxy, wrap
 
-# The server takes these from any client's debug options. See wire/programs.py.
+# The server takes these from any client's debug options. See protocol/programs.py.
 _READ_BY_THE_SERVER = (
     *("xla_detailed_logging", "xla_disable_hlo_passes"),
     *("xla_backend_optimization_level", "xla_llvm_disable_expensive_passes"),

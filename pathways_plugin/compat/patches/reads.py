@@ -11,9 +11,9 @@ import numpy as np
 from jax._src import util
 from jax._src.array import ArrayImpl
 
+from pathways_plugin.common.errors import StatusError
 from pathways_plugin.compat.patches import wrap
 from pathways_plugin.compat.plugin_executable import PluginExecutable, client_of, device_ids
-from pathways_plugin.errors import StatusError
 
 _PREFETCHED = "_pathways_prefetched"
 

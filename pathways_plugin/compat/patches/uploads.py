@@ -13,9 +13,9 @@ import numpy as np
 from jax._src import core, util
 from jax._src.lib import _jax, xla_client
 
+from pathways_plugin.common.errors import StatusError
 from pathways_plugin.compat.patches import wrap
 from pathways_plugin.compat.plugin_executable import PluginExecutable, client_of, describe_array
-from pathways_plugin.errors import StatusError
 
 # A lane's first upload of each kind waits for three round trips, which a batch repays over a run
 # and a model's small weights never would.

@@ -1,0 +1,102 @@
+"""The server's end of the stream over which programs call functions in their client."""
+
+import collections
+import concurrent.futures
+import itertools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pathways_plugin.callbacks import wire_format
+from pathways_plugin.callbacks.stubs import Values
+from pathways_plugin.common.errors import Code, StatusError
+from pathways_plugin.protocol import messages
+
+# A callback may need a request of its own to get through, past a backlog that is waiting for that
+# very callback. So one that takes this long lets another window of requests in.
+_STALL_SECONDS = 1.0
+
+_NO_CHANNEL = (
+    "The program calls Python functions in the client, but the client is gone or does not have "
+    "pathways-plugin installed."
+)
+
+
+class CallbackChannel:
+    def __init__(self, on_stall: Callable[[], None]) -> None:
+        self._on_stall = on_stall
+        self._lock = threading.Lock()
+        self._send: Callable[[bytes], None] | None = None
+        self._waiting: dict[int, concurrent.futures.Future[Any]] = {}
+        self._call_ids = itertools.count(1)
+        self._released: collections.deque[int] = collections.deque()
+
+    def attach(self, send: Callable[[bytes], None]) -> None:
+        with self._lock:
+            if self._send:
+                raise StatusError(Code.ALREADY_EXISTS, "This session has a callback stream.")
+            self._send = send
+        send(b"")
+
+    def functions(self, program_key: int) -> "ProgramFunctions":
+        functions = ProgramFunctions(self, program_key)
+        if program_key:
+            # A finalizer can run under any lock, so it only takes a note.
+            weakref.finalize(functions, self._released.append, program_key)
+        return functions
+
+    def report_released(self) -> None:
+        """Tells the client which programs' callbacks it can let go of."""
+        while self._released and (send := self._send):
+            call = messages.CallbackCall(program_key=self._released.popleft(), released=True)
+            send(call.SerializeToString())
+
+    def call(self, arguments: Values, **target: Any) -> Values:
+        call_id = next(self._call_ids)
+        values = wire_format.dump_values(arguments)
+        data = messages.CallbackCall(
+            call_id=call_id, arguments=values, **target
+        ).SerializeToString()
+        answer: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        with self._lock:
+            if not (send := self._send):
+                raise StatusError(Code.FAILED_PRECONDITION, _NO_CHANNEL)
+            self._waiting[call_id] = answer
+        send(data)
+        while not concurrent.futures.wait([answer], _STALL_SECONDS).done:
+            self._on_stall()
+        returned = answer.result()
+        if returned.HasField("error"):
+            raise StatusError(Code.UNKNOWN, returned.error)
+        return wire_format.load_values(returned.results)
+
+    def receive(self, data: bytes) -> None:
+        returned = messages.CallbackReturn.FromString(data)
+        with self._lock:
+            answer = self._waiting.pop(returned.call_id, None)
+        if answer:
+            answer.set_result(returned)
+
+    def close(self) -> None:
+        with self._lock:
+            self._send, waiting, self._waiting = None, self._waiting, {}
+        for answer in waiting.values():
+            answer.set_result(messages.CallbackReturn(error=_NO_CHANNEL))
+
+
+class ProgramFunctions:
+    """The runtime's `ClientFunctions`. It lives as long as the executable that calls it."""
+
+    def __init__(self, channel: CallbackChannel, program_key: int) -> None:
+        self._channel = channel
+        self._key = program_key
+
+    def call(self, index: int, arguments: Values) -> Values:
+        return self._channel.call(arguments, program_key=self._key, index=index)
+
+    def call_compiler_hook(self, name: str, arguments: bytes) -> bytes:
+        (result,) = self._channel.call([np.frombuffer(arguments, np.uint8)], compiler_hook=name)
+        return b"" if result is None else result.tobytes()

@@ -1,0 +1,1 @@
+"""Saving and restoring Orbax checkpoints where the devices are."""

@@ -1,0 +1,180 @@
+"""Programs that save and restore arrays: Google's, and those of our own Orbax handler."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from pathways_plugin.checkpoints import tasks
+from pathways_plugin.common import storage
+from pathways_plugin.common.errors import invalid
+from pathways_plugin.common.specs import ArraySpec, StoredArray
+from pathways_plugin.protocol import arrays, messages
+from pathways_plugin.protocol.plugin_text import Fields
+from pathways_plugin.runtime.dispatcher import Array
+from pathways_plugin.runtime.tasks import Task
+from pathways_plugin.server import plugin_fields as common
+from pathways_plugin.server.plugins import Outcome, Plugin, Snapshot, check_arguments
+from pathways_plugin.server.session import Session
+
+_TILING = "b64_hlo_sharding_string"
+_OCDBT_OPTIONS = {"config": dict, "assume_config": bool, "target_data_file_size": int}
+
+
+def _perform(
+    session: Session, task: Task, arguments: Sequence[Array] = (), outputs: Sequence[ArraySpec] = ()
+) -> Outcome:
+    *results, completion = session.dispatcher.perform(task, arguments, outputs)
+    return results, [completion]
+
+
+def _capture(session: Session, name: str, handles: list[int], wanted: list[ArraySpec]) -> Snapshot:
+    arguments = session.arrays.get(handles)
+    check_arguments(name, arguments, wanted)
+    specs = [want.with_dtype(got.spec.dtype) for want, got in zip(wanted, arguments, strict=True)]
+    return Snapshot(_perform(session, tasks.Snapshot(specs), arguments, specs)[0])
+
+
+def _location(fields: Fields, name: str, read: Callable[[], str]) -> str:
+    """A local path is resolved later, as the file system may keep us waiting."""
+    location = fields.check(name, read)
+    if storage.is_url(location) or not location.startswith("/"):
+        fields.check(name, lambda: storage.resolve(location))
+    return location
+
+
+def _location_and_name(fields: Fields) -> tuple[str, str]:
+    location = _location(fields, "b64_location", lambda: fields.decoded("b64_location").decode())
+    return location, fields.check("b64_name", lambda: fields.decoded("b64_name").decode())
+
+
+def write(session: Session, fields: Fields) -> Plugin:
+    return _write_all(session, fields.path, [fields])
+
+
+def write_bulk(session: Session, fields: Fields) -> Plugin:
+    return _write_all(session, fields.path, fields.children("write_requests"))
+
+
+def _write_all(session: Session, name: str, requests: list[Fields]) -> Plugin:
+    specs = [
+        common.read_placed(session, r, common.read_shape(r, "shape"), tiling=_TILING)
+        for r in requests
+    ]
+    stored = [
+        tasks.plain_zarr(*_location_and_name(request), spec.shard_shape, spec.shape)
+        for request, spec in zip(requests, specs, strict=True)
+    ]
+    options = _shortest_timeout(requests)
+
+    def run(handles: list[int], stream: int) -> Outcome:
+        taken = _capture(session, name, handles, specs).arrays
+        items = [(array.spec, place) for array, place in zip(taken, stored, strict=True)]
+        return _perform(session, tasks.Write(items, options), taken)
+
+    return Plugin(specs[0].devices if specs else (0,), run)
+
+
+def read(session: Session, fields: Fields) -> Plugin:
+    return _read_all(session, [fields])
+
+
+def read_bulk(session: Session, fields: Fields) -> Plugin:
+    return _read_all(session, fields.children("read_requests"))
+
+
+def _read_all(session: Session, requests: list[Fields]) -> Plugin:
+    items = []
+    for request in requests:
+        spec = _array_to_read(session, request)
+        items.append((spec, StoredArray(*_location_and_name(request), cast=spec.dtype.name)))
+    return _reader(session, items, _shortest_timeout(requests))
+
+
+def _array_to_read(session: Session, fields: Fields) -> ArraySpec:
+    if (old := "b64_shape_proto_string") in fields:
+        proto = fields.check(old, lambda: messages.XlaShape.FromString(fields.decoded(old)))
+        dtype = fields.check(old, lambda: arrays.dtype_of_primitive(proto.element_type))
+        shape = fields.check(old, lambda: arrays.checked_shape(proto.dimensions))
+    else:
+        described, kind = fields.child("shape"), "xla_primitive_type_str"
+        dtype = described.check(kind, lambda: arrays.dtype_with_xla_name(described.get(kind, str)))
+        shape = common.read_shape(described, "dimensions") if "dimensions" in described else ()
+    return common.read_placed(session, fields, shape, dtype, _TILING)
+
+
+def _shortest_timeout(requests: list[Fields]) -> tasks.Options:
+    return tasks.Options(min(map(common.read_timeout, requests), default=1))
+
+
+def _reader(
+    session: Session, items: list[tuple[ArraySpec, StoredArray]], options: tasks.Options
+) -> Plugin:
+    task, specs = tasks.Read(items, options), [spec for spec, _ in items]
+    return Plugin(run=lambda handles, stream: _perform(session, task, outputs=specs))
+
+
+def check_folder(session: Session, fields: Fields) -> Plugin:
+    witness = fields.child("witness", optional=True)
+    task = tasks.CheckFolder(
+        _location(fields, "location", lambda: fields.get("location", str)),
+        witness.get("path", str, ""),
+        witness.get("sha256", str, ""),
+        common.read_timeout(fields),
+    )
+    return Plugin(run=lambda handles, stream: _perform(session, task))
+
+
+def snapshot(session: Session, fields: Fields) -> Plugin:
+    """It holds the values until the client drops the program."""
+    specs = [common.read_array(session, array) for array in fields.children("arrays")]
+    held = session.snapshots[fields.get("number", int)] = Snapshot(())
+
+    def run(handles: list[int], stream: int) -> Outcome:
+        held.arrays = _capture(session, fields.path, handles, specs).arrays
+        return [], []
+
+    return Plugin(specs[0].devices if specs else (0,), run)
+
+
+def save(session: Session, fields: Fields) -> Plugin:
+    requests, options = fields.children("arrays"), _options(fields)
+    taken = [_from_snapshot(session, request) for request in requests]
+    items = [(a.spec, _stored(r)) for a, r in zip(taken, requests, strict=True)]
+    task = tasks.Write(items, options)
+    return Plugin(run=lambda handles, stream: _perform(session, task, taken))
+
+
+def _from_snapshot(session: Session, fields: Fields) -> Array:
+    held, index = session.snapshots.get(fields.get("snapshot", int)), fields.get("index", int)
+    if held is None or not 0 <= index < len(held.arrays):
+        raise invalid(f"{fields.path}.snapshot and index name no array that this session took.")
+    return held.arrays[index]
+
+
+def restore(session: Session, fields: Fields) -> Plugin:
+    items = [(common.read_array(session, r), _stored(r)) for r in fields.children("arrays")]
+    return _reader(session, items, _options(fields))
+
+
+def _options(fields: Fields) -> tasks.Options:
+    if (max_bytes := fields.get("max_bytes", float, math.inf)) <= 0:
+        raise invalid(f"{fields.path}.max_bytes must be positive, not {max_bytes:g}.")
+    original_errors = fields.get("original_errors", bool, False)
+    return tasks.Options(common.read_timeout(fields), max_bytes, original_errors)
+
+
+def _stored(fields: Fields) -> StoredArray:
+    if (driver := fields.get("driver", str)) not in ("zarr", "zarr3"):
+        raise invalid(f"{fields.path}.driver must be zarr or zarr3, not {driver[:40]!r}.")
+    options = fields.child("ocdbt_options", optional=True)
+    return StoredArray(
+        location=_location(fields, "location", lambda: fields.get("location", str)),
+        name=fields.get("name", str),
+        driver=driver,
+        ocdbt=fields.get("ocdbt", bool, False),
+        metadata_key=fields.get("metadata_key", str, ""),
+        cast=fields.get("cast", str, ""),
+        metadata=fields.get("metadata", dict, {}),
+        ocdbt_options={k: options.get(k, t) for k, t in _OCDBT_OPTIONS.items() if k in options},
+        strict=fields.get("strict", bool, True),
+        may_lack_chunks=fields.get("may_lack_chunks", bool, False),
+    )

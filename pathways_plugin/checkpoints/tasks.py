@@ -1,0 +1,334 @@
+"""Tasks that move arrays between the devices and TensorStore, each distinct shard once."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import math
+import posixpath
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pathways_plugin.common import storage
+from pathways_plugin.common.errors import Code, StatusError, invalid
+from pathways_plugin.common.specs import (
+    ArraySpec,
+    HostArray,
+    StorageFault,
+    StoredArray,
+    aligned_bytes,
+)
+from pathways_plugin.compat import profiler, shards
+from pathways_plugin.runtime.tasks import Done, Workplace
+
+_CONTEXT = {"file_io_concurrency": {"limit": 128}, "cache_pool#ocdbt": {"total_bytes_limit": 10**8}}
+_MAX_READING_BYTES = 2**31  # Of host memory, or one shard if that is more.
+_POLL_SECONDS = 0.1
+
+
+class Tiles(dict[shards.Tile, HostArray], Done):
+    """The value of a snapshot."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """Copies each distinct shard to host memory, where a donation cannot reach it."""
+
+    specs: Sequence[ArraySpec]
+
+    def __call__(self, place: Workplace, values: list[Any]) -> list[Tiles]:
+        with profiler.Span("pathways.snapshot"):
+            return [
+                Tiles(place.shards.fetch_tiles(*pair))
+                for pair in zip(values, self.specs, strict=True)
+            ]
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckFolder:
+    location: str
+    witness: str
+    sha256: str
+    timeout: float
+
+    def __call__(self, place: Workplace, values: list[Any]) -> list[Any]:
+        place.roots.admit(self.location)
+        if not self.witness:
+            return []
+        with _Operation(place, Options(self.timeout), "look at") as operation:
+            operation.subject = repr(self.location)
+            path = storage.kvstore(storage.resolve(self.witness))
+            seen = operation.wait(operation.wait(operation.ts.KvStore.open(path)).read(b""))
+        if hashlib.sha256(seen.value).hexdigest() != self.sha256:
+            raise StatusError(
+                Code.FAILED_PRECONDITION,
+                f"The client and the workers do not share {self.location!r}, and with "
+                "ENABLE_PATHWAYS_PERSISTENCE=1 both have to see a checkpoint. Either (1) use a "
+                "shared folder, mounted at the same path on both, (2) use an object store, such as "
+                "gs:// or s3://, or (3) unset the variable, so that arrays go through the client.",
+            )
+        return []
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """For one save or restore."""
+
+    timeout: float
+    max_bytes: float = math.inf  # Of shards being written or read at once, on each worker.
+    original_errors: bool = False  # Report a failure with `storage.report`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Write:
+    """Its arguments are snapshots."""
+
+    arrays: Sequence[tuple[ArraySpec, StoredArray]]
+    options: Options
+
+    def __call__(self, place: Workplace, values: list[Any]) -> list[Any]:
+        with profiler.Span("pathways.save"), _Operation(place, self.options, "save") as operation:
+            for batch in self._batches(values):
+                self._write(operation, batch)
+        return []
+
+    def _batches(self, snapshots: list[Tiles | None]) -> Iterator[dict[int, Tiles]]:
+        """Shards by their array's index: as many as fit in `max_bytes`, and at least one."""
+        batch: dict[int, Tiles] = {}
+        size = 0
+        for index, tiles in enumerate(snapshots):
+            for tile, data in (tiles or {}).items():
+                if batch and size + data.nbytes > self.options.max_bytes:
+                    yield batch
+                    batch, size = {}, 0
+                batch.setdefault(index, Tiles())[tile] = data
+                size += data.nbytes
+        if batch:
+            yield batch
+
+    def _write(self, operation: "_Operation", batch: dict[int, Tiles]) -> None:
+        arrays = [self.arrays[index] for index in batch]
+        # One commit for a whole database, instead of one for each chunk.
+        transaction = operation.ts.Transaction(atomic=True)
+        operation.on_failure(transaction.abort)
+        databases = {stored.location for _, stored in arrays if stored.ocdbt}
+        shared = transaction if len(databases) == 1 else None
+        opening = [
+            operation.open(
+                operation.spec(stored, writes=spec),
+                create=True,
+                transaction=shared if stored.ocdbt else None,
+            )
+            for spec, stored in arrays
+        ]
+        writes = []
+        for (_, stored), future, tiles in zip(arrays, opening, batch.values(), strict=True):
+            store = operation.wait(future, stored)
+            for tile, data in tiles.items():
+                part = store[shards.slices(tile)]
+                write = part.write(data, can_reference_source_data_indefinitely=True)
+                writes.append((operation.track(write.commit), stored))
+        for write, stored in writes:
+            operation.wait(write, stored)
+        operation.subject = ", ".join(map(repr, databases))
+        operation.wait(transaction.commit_async())
+
+
+@dataclasses.dataclass(frozen=True)
+class Read:
+    arrays: Sequence[tuple[ArraySpec, StoredArray]]
+    options: Options
+
+    def __call__(self, place: Workplace, values: list[Any]) -> list[Any]:
+        with profiler.Span("pathways.restore"), _Operation(place, self.options, "restore") as op:
+            opening = [op.open(op.spec(stored)) for _, stored in self.arrays]
+            window = _Window(min(self.options.max_bytes, _MAX_READING_BYTES))
+            readings = []
+            for (spec, stored), future in zip(self.arrays, opening, strict=True):
+                readings.append(_Reading(place, op, op.wait(future, stored), spec, stored))
+                readings[-1].start(window)
+            window.finish_all()
+            return [reading.value() for reading in readings]
+
+
+class _Window:
+    """A sliding window over the reads under way, which holds `max_bytes` or else one read."""
+
+    def __init__(self, max_bytes: float) -> None:
+        self._free = max_bytes
+        self._reads: collections.deque[tuple[int, Callable[[], None]]] = collections.deque()
+
+    def add(self, size: int, start: Callable[[], Callable[[], None]]) -> None:
+        """`start` begins a read, and gives the function that finishes it."""
+        while self._reads and size > self._free:
+            self._finish_oldest()
+        self._free -= size
+        self._reads.append((size, start()))
+
+    def finish_all(self) -> None:
+        while self._reads:
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        size, finish = self._reads.popleft()
+        finish()
+        self._free += size
+
+
+class _Reading:
+    """One array on its way from storage to this worker's devices."""
+
+    def __init__(
+        self,
+        place: Workplace,
+        operation: "_Operation",
+        store: Any,
+        spec: ArraySpec,
+        stored: StoredArray,
+    ) -> None:
+        if store.rank != len(spec.shape) or (stored.strict and store.shape != spec.shape):
+            raise invalid(
+                f"Requested shape: {spec.shape} is not compatible with the stored shape: "
+                f"{store.shape} of {stored}. To pad or truncate it, set `strict=False` in "
+                "ArrayRestoreArgs, or `enable_padding_and_truncation=True` in Orbax v1."
+            )
+        self._operation, self._store, self._stored = operation, store, stored
+        self._shards, self._spec = place.shards, place.shards.own_part(spec)
+        self._holders = collections.defaultdict(list)  # Each tile's places among our devices.
+        for index, tile in enumerate(place.shards.own_tiles(spec)):
+            self._holders[tile].append(index)
+        self._values: list[Any] = [None] * len(self._spec.devices)
+
+    def start(self, window: _Window) -> None:
+        for tile in self._holders:
+            window.add(self._footprint(tile), functools.partial(self._start, tile))
+
+    def value(self) -> Any:
+        return self._shards.join(self._spec, self._values) if self._values else None
+
+    def _footprint(self, tile: shards.Tile) -> int:
+        """TensorStore decodes every chunk that the tile touches, whole."""
+        chunk = self._store.chunk_layout.read_chunk.shape or ()
+        sizes = [math.ceil(b / n) * n - a // n * n for (a, b), n in zip(tile, chunk, strict=True)]
+        return int(math.prod(sizes) * self._store.dtype.numpy_dtype.itemsize)
+
+    def _start(self, tile: shards.Tile) -> Callable[[], None]:
+        store, shape = self._store, self._spec.shard_shape
+        dtype = store.dtype.numpy_dtype
+        part = np.ndarray(shape, dtype, aligned_bytes(dtype.itemsize * math.prod(shape)))
+        held = tuple((min(a, n), min(b, n)) for (a, b), n in zip(tile, store.shape, strict=True))
+        if held != tile:
+            part[...] = 0
+        corner: Any = (*(slice(b - a) for a, b in held), ...)
+        target = self._operation.ts.array(part[corner], write=True)
+        source = store[shards.slices(held)].translate_to[0] if held else store
+        future = self._operation.track(target.write(source).commit)
+        return functools.partial(self._finish, tile, part, future)
+
+    def _finish(self, tile: shards.Tile, part: HostArray, future: Any) -> None:
+        self._operation.wait(future, self._stored, tile)
+        part = part.astype(self._spec.dtype, copy=False)
+        for index in self._holders[tile]:
+            self._values[index] = self._shards.put(self._spec.shard(index), [part])
+        for index in self._holders[tile]:
+            self._values[index].block_until_ready()
+
+
+class _Operation(contextlib.AbstractContextManager["_Operation"]):
+    """Gives TensorStore's futures a deadline, and its errors our codes."""
+
+    def __init__(self, place: Workplace, options: Options, verb: str) -> None:
+        import tensorstore  # A server that stores nothing starts faster without it.
+
+        self.ts: Any = tensorstore
+        self.subject: object = "the checkpoint"
+        self._tile: shards.Tile | None = None  # The part of the subject that is being read.
+        self._place, self._options, self._verb = place, options, verb
+        self._deadline = time.monotonic() + options.timeout
+        self._context = tensorstore.Context(_CONTEXT)
+        self._folders: dict[str, str] = {}
+        self._undo = contextlib.ExitStack()
+        self.on_failure = self._undo.callback
+
+    def spec(self, stored: StoredArray, writes: ArraySpec | None = None) -> dict[str, Any]:
+        """Built here, and not taken from the client, so that it stays within the roots."""
+        self.subject = stored
+        spec: dict[str, Any] = {"driver": stored.driver, "kvstore": self._kvstore(stored, writes)}
+        spec |= {"recheck_cached_data": False, "recheck_cached_metadata": False}
+        if stored.metadata_key:
+            spec["metadata_key"] = _relative(stored.metadata_key)
+        if not writes:
+            spec["fill_missing_data_reads"] = stored.may_lack_chunks
+            return {"driver": "cast", "dtype": stored.cast, "base": spec} if stored.cast else spec
+        # With every chunk stored, a missing one is known to be lost.
+        spec |= {"store_data_equal_to_fill_value": True, "metadata": stored.metadata}
+        spec["dtype"] = stored.cast or writes.dtype.name
+        if spec["dtype"] == writes.dtype.name:
+            return spec
+        return {"driver": "cast", "dtype": writes.dtype.name, "base": spec}
+
+    def _kvstore(self, stored: StoredArray, writes: ArraySpec | None) -> dict[str, Any]:
+        if stored.location not in self._folders:
+            self._folders[stored.location] = self._place.roots.admit_tree(stored.location)
+        folder = self._folders[stored.location]
+        if not stored.ocdbt:
+            return storage.kvstore(posixpath.join(folder, _relative(stored.name), ""))
+        # Orbax merges every ocdbt.process_* folder when it finalises a checkpoint.
+        base = storage.kvstore(f"{folder}/" + f"ocdbt.process_{self._place.name}/" * bool(writes))
+        kvstore: dict[str, Any] = {"driver": "ocdbt", "base": base, "path": stored.name}
+        if writes and base["driver"] == "file":  # Data files have unique names, and need no locks.
+            kvstore |= {"base": {**base, "file_io_locking": {"mode": "non_atomic"}}}
+            kvstore |= {"manifest": base}
+        elif base["driver"] != "file":  # Each request to an object store is slow.
+            kvstore["experimental_read_coalescing_threshold_bytes"] = 10**6
+        return {**stored.ocdbt_options, **kvstore, "cache_pool": "cache_pool#ocdbt"}
+
+    def open(self, spec: dict[str, Any], **options: Any) -> Any:
+        return self.track(self.ts.open(spec, open=True, context=self._context, **options))
+
+    def track(self, future: Any) -> Any:
+        self.on_failure(future.cancel)
+        return future
+
+    def wait(self, future: Any, subject: object = None, tile: shards.Tile | None = None) -> Any:
+        self.subject, self._tile = subject or self.subject, tile
+        while not self._place.session_ended.is_set():
+            if (seconds := self._deadline - time.monotonic()) <= 0:
+                raise StatusError(
+                    Code.ABORTED,
+                    f"Could not {self._verb} {self.subject} within the timeout of "
+                    f"{self._options.timeout:g} s. Check the storage, or register a longer "
+                    "timeout.",
+                )
+            with contextlib.suppress(TimeoutError):
+                return future.result(min(seconds, _POLL_SECONDS))
+        raise StatusError(Code.CANCELLED, "The session has ended.")
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error:
+            with contextlib.suppress(ValueError):  # A commit that has begun cannot be aborted.
+                self._undo.close()
+        if not isinstance(error, storage.ERRORS):
+            return
+        action = f"{self._verb} {self.subject}"
+        if not self._options.original_errors:
+            raise storage.failure(action, error) from None
+        name = self.subject.name if isinstance(self.subject, StoredArray) else ""
+        raise storage.report(action, StorageFault(error, name, self._tile)) from None
+
+
+def _relative(name: str) -> str:
+    if ".." in name.split("/") or name.startswith("/"):
+        raise invalid(f"The name {name!r} leads out of its checkpoint's folder.")
+    return name
+
+
+def plain_zarr(location: str, name: str, shard_shape: Iterable[int], shape: Any) -> StoredArray:
+    """As Orbax describes what Google's workers write: zarr 2, with a chunk for each shard."""
+    chunks = [max(size, 1) for size in shard_shape]
+    metadata = {"shape": list(shape), "chunks": chunks, "compressor": {"id": "zstd"}}
+    return StoredArray(location, name, metadata=metadata)

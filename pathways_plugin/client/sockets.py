@@ -1,0 +1,58 @@
+"""This process's sockets to a server. jaxlib does not say which are its own, so they are found by
+their peer."""
+
+import contextlib
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from typing import Any
+
+from pathways_plugin.common.address import Address
+from pathways_plugin.rpc import client as rpc
+
+_CONNECT_SECONDS = 10.0
+
+
+class Connections:
+    def __init__(self, server: Address) -> None:
+        with rpc.open_socket(server, _CONNECT_SECONDS) as probe:
+            self._peer = _peer(probe)
+
+    def disown(self) -> None:
+        """For a forked child, such as a data loader. Otherwise one that outlived a killed parent
+        would keep the session alive, and one that used JAX would garble its requests."""
+        with open(os.devnull) as nothing:
+            for descriptor, _ in self._find():
+                # Not closed, or the number could be reused under its owner.
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
+    def cut(self) -> None:
+        """Makes everything that waits for the server fail."""
+        for _, duplicate in self._find():
+            with contextlib.suppress(OSError):
+                duplicate.shutdown(socket.SHUT_RDWR)
+
+    def _find(self) -> Iterator[tuple[int, socket.socket]]:
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):
+                if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                    with _duplicate(descriptor) as duplicate:
+                        if _peer(duplicate) == self._peer:
+                            yield descriptor, duplicate
+
+
+def _duplicate(descriptor: int) -> socket.socket:
+    # With a default timeout set, this would make the socket non-blocking for its owner too.
+    default = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(None)
+    try:
+        return socket.socket(fileno=os.dup(descriptor))
+    finally:
+        socket.setdefaulttimeout(default)
+
+
+def _peer(sock: socket.socket) -> Any:
+    name = sock.getpeername()
+    # gRPC reaches IPv4 addresses from IPv6 sockets.
+    return (name[0].removeprefix("::ffff:"), name[1]) if isinstance(name, tuple) else name

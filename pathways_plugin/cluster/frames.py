@@ -1,0 +1,94 @@
+"""What a head and its workers say to each other.
+
+A worker's supervisor keeps a `Join` call open, with JSON both ways: `membership` in cluster/ says
+what it means. Each of its device processes opens a `Work` call, whose chunks, end to end, are
+frames. Workers send each other frames too.
+
+A frame is a pickle with its large buffers beside it, so only a peer that has shown a credential may
+be given a `FrameReader`. Both sides have the same versions of everything.
+"""
+
+import pickle
+import struct
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+from pathways_plugin.common.specs import aligned_bytes
+
+JOIN_METHOD = "/pathways_plugin.Cluster/Join"
+WORK_METHOD = "/pathways_plugin.Cluster/Work"
+TICKET_HEADER = "pathways-ticket"  # Names one device process, in one job.
+
+BEAT_SECONDS = 0.5
+PARKING_SECONDS = 120.0  # How long work that is under way may hold up a new job.
+HEAD_IS_GONE = 3  # A device process's exit status.
+CHUNK_BYTES = 2**18
+
+Bytes = bytes | memoryview
+Message = tuple[Any, ...]  # A name, and then its arguments.
+
+_NUMBER = struct.Struct("<Q")
+_IN_BAND_BYTES = 2**12
+
+
+def frame(value: object) -> list[Bytes]:
+    """The number of buffers, and then each after its size. The last is the pickle."""
+    buffers: list[Bytes] = []
+
+    def set_aside(buffer: pickle.PickleBuffer) -> bool:
+        if len(data := buffer.raw()) > _IN_BAND_BYTES:
+            buffers.extend([_NUMBER.pack(len(data)), data])
+        return len(data) <= _IN_BAND_BYTES
+
+    pickled = pickle.dumps(value, 5, buffer_callback=set_aside)
+    return [_NUMBER.pack(len(buffers) // 2 + 1), *buffers, _NUMBER.pack(len(pickled)), pickled]
+
+
+def chunks(parts: Iterable[Bytes]) -> Iterator[Bytes]:
+    """The same bytes, with small parts joined and large ones cut."""
+    small = bytearray()
+    for part in parts:
+        if len(small) + len(part) > CHUNK_BYTES and small:
+            yield bytes(small)
+            small.clear()
+        if len(part) <= CHUNK_BYTES:
+            small += part
+        else:
+            yield from (
+                memoryview(part)[at : at + CHUNK_BYTES] for at in range(0, len(part), CHUNK_BYTES)
+            )
+    if small:
+        yield bytes(small)
+
+
+class FrameReader:
+    def __init__(self, deliver: Callable[[Any], None]) -> None:
+        self._deliver = deliver
+        self._spaces = self._frames()
+        self._space = next(self._spaces)
+
+    def feed(self, data: Bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            size = min(len(rest), len(self._space))
+            self._space[:size] = rest[:size]
+            rest, self._space = rest[size:], self._space[size:]
+            while not self._space:
+                self._space = next(self._spaces)
+
+    def _frames(self) -> Iterator[memoryview]:
+        """Gives each piece of memory to fill next."""
+        while True:
+            self._deliver((yield from self._frame()))
+
+    def _frame(self) -> Generator[memoryview, None, Any]:
+        number, buffers = memoryview(bytearray(_NUMBER.size)), []
+        yield number
+        for _ in range(*_NUMBER.unpack(number)):
+            yield number
+            (size,) = _NUMBER.unpack(number)
+            buffers.append(
+                aligned_bytes(size) if size > _IN_BAND_BYTES else memoryview(bytearray(size))
+            )
+            yield buffers[-1]
+        return pickle.loads(buffers.pop(), buffers=buffers)

@@ -1,0 +1,1 @@
+"""The head: many workers behind the interface of one machine (runtime/interface.py)."""

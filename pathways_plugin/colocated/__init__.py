@@ -1,0 +1,1 @@
+"""Colocated Python: the user's functions, run in the processes that have the devices."""

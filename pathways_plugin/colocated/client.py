@@ -1,0 +1,177 @@
+"""What a colocated function needs to know about the program that calls it."""
+
+import atexit
+import collections
+import contextlib
+import functools
+import itertools
+import json
+import os
+import signal
+import sys
+import threading
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from pathways_plugin.client import servers
+from pathways_plugin.common import versions
+from pathways_plugin.common.logs import logger
+from pathways_plugin.compat import sources
+from pathways_plugin.protocol import extensions
+
+_RECENT_STATES = 4  # For each function, beside its first. Any other state costs a round trip.
+_MAX_UNFINISHED_CALLS = 16  # Of one thread. After Ctrl-C, the program has to wait for them.
+
+_embedded = weakref.WeakSet[servers.Server]()
+_numbers = itertools.count(1)
+# The tokens of the last calls, for each process, thread and server.
+_last_calls = collections.defaultdict[tuple[int, int, int], collections.deque[Any]](
+    collections.deque
+)
+
+
+def switch_on() -> None:
+    from pathways_plugin.compat.patches import colocated
+
+    sources.watch()
+    colocated.install(servers.of, _Executable)
+
+
+class _Executable:
+    """A function, compiled once for each state of the program that it is called in."""
+
+    def __init__(self, client: Any, compile_with: Callable[[str], Any]) -> None:
+        server = servers.of(client)
+        assert server
+        self._client, self._server, self._compile_with = client, server, compile_with
+        self._key = uuid.uuid4().hex
+        self._recent = collections.deque[tuple[dict[str, Any], Any]](maxlen=_RECENT_STATES)
+        state = self._state()
+        # The server keeps the function, and what it has stored, for as long as this one lasts.
+        self._first = state, self._compile(state)
+        answer = self._first[1].cost_analysis().get(extensions.PYTHON_ANSWER)
+        self._follows_state = bool(answer)
+        self._heed(answer)
+
+    def execute_sharded(self, arguments: Any, with_tokens: bool) -> Any:
+        results = self._for_this_state().execute_sharded(arguments, with_tokens=True)
+        _wait_at_exit()
+        caller = os.getpid(), threading.get_ident(), self._server.session_id
+        (tokens := _last_calls[caller]).append(results.consume_token())
+        if len(tokens) > _MAX_UNFINISHED_CALLS:
+            _wait_for(tokens.popleft())
+        return results
+
+    def _for_this_state(self) -> Any:
+        if not self._follows_state:
+            return self._first[1]
+        state = self._state()
+        for known, executable in (*self._recent, self._first):
+            if known == state:
+                return executable
+        self._recent.appendleft((state, executable := self._compile(state)))
+        return executable
+
+    def _compile(self, state: dict[str, Any]) -> Any:
+        told = {"python": versions.PYTHON, "key": self._key, **state}
+        return self._compile_with(extensions.PYTHON_SETTINGS_MARK + json.dumps(told))
+
+    def _state(self) -> dict[str, Any]:
+        from pathways_plugin.compat.patches import colocated
+
+        everywhere, in_this_thread = colocated.settings()
+        state = {
+            "x64": bool(jax.config.jax_enable_x64),
+            "config": everywhere,
+            "thread_config": in_this_thread,
+            "placement": colocated.placement(self._client),
+            "modules": _modules(sources.version()),
+        }
+        with contextlib.suppress(FileNotFoundError):  # The working folder was deleted.
+            folder = os.getcwd()
+            state["path"] = _absolute(folder, *(e for e in sys.path if isinstance(e, str)))
+            if self._server in _embedded:
+                state["folder"] = folder
+        if self._server in _embedded:  # No other server is told the program's secrets.
+            state["environment"] = dict(os.environ)
+            state["arguments"] = list(map(str, sys.argv))
+            state["files"] = _own_files(sources.version())
+        return state
+
+    def _heed(self, text: str | None) -> None:
+        where = f"the server at {self._server.endpoint}"
+        if not text:
+            _warn_once(
+                f"{where} has an older pathways-plugin. Of JAX's settings, its colocated functions "
+                "get only jax_enable_x64 as of their first call, and their modules may be stale. "
+                "Upgrade it."
+            )
+            return
+        answer = json.loads(text)
+        if answer["embedded"] and self._server.endpoint.is_on_this_machine:
+            _embedded.add(self._server)
+        for package in answer["packages"]:
+            _warn_once(
+                f"colocated functions use the package {package}, of which {where} has another "
+                "version than this program. Install the same one on both sides."
+            )
+        # With the same JAX, these belong to parts of it that the server has yet to import.
+        if answer["settings"] and answer["jax"] != jax.__version__:
+            _warn_once(
+                f"{where} has jax {answer['jax']}, so colocated functions do not get these "
+                f"settings of jax {jax.__version__}: {', '.join(answer['settings'])}."
+            )
+
+
+@functools.lru_cache(1)
+def _absolute(folder: str, *entries: str) -> list[str]:
+    return [os.path.normpath(os.path.join(folder, entry)) for entry in entries]
+
+
+@functools.lru_cache(1)
+def _modules(version: object) -> dict[str, Any]:
+    loaded = {name: source for name, source in sources.loaded().items() if source.is_python}
+    return {
+        "number": next(_numbers),
+        "digests": {name: source.digest for name, source in loaded.items()},
+        "own": [name for name, source in loaded.items() if not source.is_installed],
+    }
+
+
+@functools.lru_cache(1)
+def _own_files(version: object) -> dict[str, str]:
+    loaded = sources.loaded().items()
+    return {name: s.path for name, s in loaded if s.is_python and not s.is_installed}
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
+def _wait_for(token: Any) -> None:
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # Its results carry the error.
+        token.block_until_ready()
+
+
+@functools.cache
+def _wait_at_exit() -> None:
+    """Plain JAX runs each call at once, so programs do not wait for one that only has effects."""
+
+    @atexit.register
+    def wait() -> None:
+        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            return
+        tokens = [last[-1] for (pid, *_), last in _last_calls.copy().items() if pid == os.getpid()]
+        # jaxlib's wait is deaf to Python's own handler.
+        handler = signal.getsignal(signal.SIGINT)
+        if handler is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        for token in tokens:
+            _wait_for(token)
+        if handler is signal.default_int_handler:
+            signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,142 @@
+"""A client's Python function, as a task that runs beside the devices."""
+
+import contextlib
+import dataclasses
+import functools
+import io
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from pathways_plugin.colocated import surroundings
+from pathways_plugin.colocated.modules import ClientModules, Modules
+from pathways_plugin.common.errors import Code, StatusError, not_as_slice_loss
+from pathways_plugin.common.specs import ArraySpec
+from pathways_plugin.compat import colocated_settings
+from pathways_plugin.compat.colocated_settings import Settings
+from pathways_plugin.runtime.tasks import Workplace
+
+# Gets the number of a colocated object that is about to be constructed, and may raise.
+BeforeMaking = Callable[[int], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionSource:
+    """A function, and the client's state at the calls that it is for."""
+
+    name: str
+    key: str  # Sources with one key are one function, which is unpickled once.
+    pickled: bytes
+    devices: tuple[int, ...]
+    outputs: Sequence[ArraySpec]
+    settings: Settings
+    placement: Mapping[str, Any]  # The default device and the current mesh.
+    modules: ClientModules
+    surroundings: surroundings.Surroundings | None  # Only for an embedded server.
+
+
+@dataclasses.dataclass(frozen=True)
+class Differences:
+    """What the client has and this process lacks, and a function may do without."""
+
+    packages: Sequence[str] = ()  # Installed on both sides, in different versions.
+    settings: Sequence[str] = ()
+
+
+class _Unpickled:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.call: Any = None
+
+
+class Functions:
+    """Those of one session."""
+
+    def __init__(self, devices: Sequence[Any], before_making: BeforeMaking) -> None:
+        from pathways_plugin.compat import colocated
+
+        colocated.install(tuple(devices))
+        self.unpickle = functools.partial(
+            colocated.Function, stores=colocated.Stores(before_making), devices=devices
+        )
+        self.modules, self.updates = Modules(), colocated_settings.Updates()
+        self._by_key = weakref.WeakValueDictionary[str, _Unpickled]()
+        self._lock = threading.Lock()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Servers are killed, and never flush it.
+            sys.stdout.reconfigure(line_buffering=True)
+
+    def load(self, source: FunctionSource) -> "Function":
+        with self._lock:
+            unpickled = self._by_key.setdefault(source.key, _Unpickled())
+        function = Function(self, source, unpickled)
+        # New surroundings have to wait their turn: earlier calls may still need the old ones.
+        if not source.surroundings:
+            function.load()
+        return function
+
+
+class Function:
+    def __init__(self, session: Functions, source: FunctionSource, unpickled: _Unpickled) -> None:
+        self._session, self._source, self._unpickled = session, source, unpickled
+
+    @property
+    def differences(self) -> Differences:
+        packages = sorted(self._session.modules.other_versions)
+        return Differences(packages, self._source.settings.unknown())
+
+    def load(self) -> Any:
+        source, unpickled = self._source, self._unpickled
+        with unpickled.lock:
+            if unpickled.call is None:
+                failure = (
+                    f"The server cannot load the colocated function {source.name}. What it imports "
+                    "has to be installed for the server too, in the same version."
+                )
+                with _reported(Code.FAILED_PRECONDITION, failure), self._as_in_the_client():
+                    call = self._session.unpickle(source.pickled)
+                unpickled.call = call
+        return unpickled.call
+
+    def __call__(self, place: Workplace, values: list[Any]) -> list[Any]:
+        self._session.modules.session_ended = place.session_ended
+        source, call = self._source, self.load()
+        for value in values:  # An input's failure may be a real loss, so it keeps its own code.
+            value.block_until_ready()
+        arguments = [place.shards.split(value) for value in values]
+        with _reported(Code.UNKNOWN, f"The colocated function {source.name} failed on the server."):
+            results = call(arguments, source.placement, self._as_in_the_client())
+        return [place.shards.join(*pair) for pair in zip(source.outputs, results, strict=True)]
+
+    @contextlib.contextmanager
+    def _as_in_the_client(self) -> Iterator[None]:
+        source, session = self._source, self._session
+        if source.surroundings:
+            surroundings.adopt(source.surroundings)
+        try:
+            with (
+                colocated_settings.applied(source.settings, session.updates),
+                session.modules.checked(source.modules),
+            ):
+                yield
+        finally:
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(OSError, ValueError):  # Nobody reads it any more.
+                    stream.flush()
+
+
+@contextlib.contextmanager
+def _reported(code: Code, failure: str) -> Iterator[None]:
+    """Turns whatever the client's code raises into an error for the client."""
+    try:
+        yield
+    except BaseException as error:  # Even SystemExit has to be answered.
+        if not isinstance(error, StatusError):
+            told = traceback.format_exc()
+        elif error.code == Code.DATA_LOSS:  # An object really went with its worker.
+            raise StatusError(error.code, error.message) from None
+        else:
+            told = error.message
+        raise StatusError(code, not_as_slice_loss(f"{failure} {told}")) from None

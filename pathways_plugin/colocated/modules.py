@@ -1,0 +1,157 @@
+"""Keeps colocated functions from running a module that is stale, or differs from their client's.
+
+All sessions share `sys.modules`. So an outdated module is imported again if no other session uses
+its package, and otherwise a function that needs it fails.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Collection, Iterator, Mapping
+
+from absl import logging
+
+from pathways_plugin.colocated import used_packages
+from pathways_plugin.colocated.used_packages import package_of
+from pathways_plugin.common.errors import Code, StatusError
+from pathways_plugin.compat import sources
+from pathways_plugin.compat.sources import UNKNOWN, Source
+
+_STARTED_NS = time.time_ns()  # Before anything is preloaded.
+
+_lock = threading.RLock()
+_sessions = weakref.WeakSet["Modules"]()
+
+
+@dataclasses.dataclass(frozen=True)
+class ClientModules:
+    number: int = 0  # Higher for a later account from the same client.
+    digests: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    own: Collection[str] = ()  # Those that are not in an installed package.
+
+
+class Modules:
+    """Those of one session."""
+
+    def __init__(self) -> None:
+        self.session_ended: threading.Event | None = None  # Known from its first call.
+        self.other_versions = set[str]()  # Installed packages that differ from the client's.
+        self._client = ClientModules()
+        self._used = set[str]()
+        self._checked: object = None
+        with _lock:
+            _watch()
+            importlib.invalidate_caches()
+            # Only now: like any Python program, a session ignores edits made while it runs.
+            self._stale = {source for source in sources.loaded().values() if source.has_changed()}
+            _sessions.add(self)
+
+    @contextlib.contextmanager
+    def checked(self, client: ClientModules) -> Iterator[None]:
+        """Around the client's code. A wrong module may be why that raised, so its error wins."""
+        with used_packages.recording() as used:
+            with _lock:
+                self._client = max(self._client, client, key=lambda modules: modules.number)
+                if self._checked != self._state():
+                    self._refresh()
+                    self._check(set())
+            try:
+                yield
+            finally:
+                with _lock:
+                    if self._checked != self._state() or not used <= self._used:
+                        self._check(used)
+
+    def _state(self) -> object:
+        return sources.version(), self._client.number
+
+    def _refresh(self) -> None:
+        importlib.invalidate_caches()
+        loaded, in_use = sources.loaded(), self._used_by_others()
+        free = {
+            name: source
+            for name, source in loaded.items()
+            if source.is_python
+            and not source.is_early
+            and self._is_own(name, source)
+            and package_of(name) not in in_use
+        }
+        outdated = [name for name, source in free.items() if self._is_outdated(name, source)]
+        for name in outdated:
+            # The client has reloaded it. In place, as there, since its functions refer to it.
+            if package_of(name) in self._used and free[name].has_changed():
+                importlib.reload(sys.modules[name])
+        if any(package_of(name) not in self._used for name in outdated):
+            # The others too, as they may hold on to parts of the outdated ones.
+            for name in free:
+                if package_of(name) not in self._used:
+                    _forget(name)
+
+    def _check(self, used: set[str]) -> None:
+        state, used = self._state(), used_packages.with_their_needs(used | self._used)
+        for name, source in sources.loaded().items():
+            if (package := package_of(name)) not in used:
+                continue
+            if self._is_outdated(name, source):
+                self._checked = None
+                raise StatusError(Code.FAILED_PRECONDITION, self._explain(name, source))
+            if (
+                not source.is_early
+                and package not in self.other_versions
+                and self._client.digests.get(name, source.digest) != source.digest
+            ):
+                self.other_versions.add(package)
+                logging.warning("A client has another version of the package %s.", package)
+        self._used, self._checked = used, state
+
+    def _is_own(self, name: str, source: Source) -> bool:
+        return name in self._client.own or not source.is_installed
+
+    def _is_outdated(self, name: str, source: Source) -> bool:
+        theirs = self._client.digests.get(name)
+        if theirs is None or not source.is_python:
+            return source in self._stale
+        if theirs == source.digest != UNKNOWN:
+            return False
+        return source in self._stale or theirs == UNKNOWN or self._is_own(name, source)
+
+    def _used_by_others(self) -> set[str]:
+        others = [s for s in _sessions if s is not self and s.session_ended]
+        return {p for s in others if not s.session_ended.is_set() for p in s._used}  # type: ignore[union-attr]
+
+    def _explain(self, name: str, source: Source) -> str:
+        if not source.has_changed():
+            return (
+                f"The module {name} on the server ({source.path}) differs from the one that this "
+                "program imported. Give the server the same file. If it was edited while this "
+                "program ran, reload the module or restart the program."
+            )
+        in_use = package_of(name) in self._used_by_others()
+        return (
+            f"The module {name} ({source.path}) has changed since the server imported it, and "
+            + (
+                "another client still uses the old code. End that client, or restart the server."
+                if in_use
+                else "cannot be imported again. Restart the server."
+            )
+        )
+
+
+@functools.cache
+def _watch() -> None:
+    sources.watch(_STARTED_NS)
+    preloaded = [name for name, source in sources.loaded().items() if not source.is_installed]
+    used_packages.tie_together(set(map(package_of, preloaded)))
+
+
+def _forget(name: str) -> None:
+    module = sys.modules.pop(name, None)
+    parent, _, child = name.rpartition(".")
+    # `from parent import child` would find it there, if the parent stays.
+    if parent in sys.modules and vars(sys.modules[parent]).get(child) is module:
+        delattr(sys.modules[parent], child)

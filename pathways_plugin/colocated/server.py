@@ -1,0 +1,113 @@
+"""`jax.experimental.colocated_python`, whose programs are pickled functions."""
+
+import dataclasses
+import json
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from pathways_plugin.colocated.functions import FunctionSource
+from pathways_plugin.colocated.modules import ClientModules
+from pathways_plugin.colocated.surroundings import Surroundings
+from pathways_plugin.common import versions
+from pathways_plugin.common.errors import Code, StatusError, invalid
+from pathways_plugin.compat.colocated_settings import Settings
+from pathways_plugin.protocol import extensions, messages
+from pathways_plugin.protocol.plugin_text import Fields
+from pathways_plugin.server.plugins import Outcome, Plugin, check_arguments
+from pathways_plugin.server.session import Session
+
+TYPE_NAME = "xla::ifrt::CustomCallProgram"
+_KIND = "jax_colocated_python_v0.0.1"
+
+
+def prepare(session: Session, data: bytes) -> Callable[[], Plugin]:
+    """Checks the program. Gives the function that loads it, which runs the client's code."""
+    host = session.host
+    if not host.allows_python:
+        raise StatusError(
+            Code.PERMISSION_DENIED,
+            "This server does not run its clients' Python, which colocated_python and "
+            "ocp.pathways.register_type_handlers() need. Start it with `pathways serve "
+            "--allow-python`. For checkpoints, ENABLE_PATHWAYS_PERSISTENCE=1 works without it.",
+        )
+    program = messages.CustomCallProgram.FromString(data)
+    if program.type != _KIND:
+        raise StatusError(Code.UNIMPLEMENTED, f"This server cannot run a {program.type[:80]!r}.")
+    name, _, told = program.name.partition(extensions.PYTHON_SETTINGS_MARK)
+    settings = _checked_settings(told)
+    devices = host.specs.checked_devices(program.devices.device_ids)
+    inputs = [host.specs.read_message(spec) for spec in program.input_specs]
+    outputs = [host.specs.read_message(spec) for spec in program.output_specs]
+    source = FunctionSource(
+        name,
+        settings.get("key", str, uuid.uuid4().hex),
+        program.serialized_program_text,
+        devices,
+        outputs,
+        Settings(
+            settings.get("config", dict, {"jax_enable_x64": settings.get("x64", bool, False)}),
+            settings.get("thread_config", dict, {}),
+        ),
+        settings.get("placement", dict, {}),
+        _read_modules(settings.child("modules", optional=True)),
+        # Only an embedded server is sure to have the client's files and packages.
+        _read_surroundings(settings) if host.is_private else None,
+    )
+
+    def load() -> Plugin:
+        function: Any = session.dispatcher.load_function(source)
+
+        def run(handles: list[int], stream: int) -> Outcome:
+            arguments = session.arrays.get(handles)
+            check_arguments(name, arguments, inputs)
+            for array, spec in zip(arguments, inputs, strict=True):
+                if array.spec.dtype != spec.dtype:
+                    raise invalid(f"{name} takes {spec}, but got {array.spec}.")
+            *results, completion = session.dispatcher.perform(function, arguments, outputs, stream)
+            return results, [completion]
+
+        answer = {
+            "embedded": host.is_private,
+            "jax": versions.installed()["jax"],
+            **dataclasses.asdict(function.differences),
+        }
+        return Plugin(
+            devices,
+            run,
+            figures={extensions.PYTHON_ANSWER: json.dumps(answer)},
+            on_destruct=lambda: session.dispatcher.keep_until_idle(function),
+        )
+
+    return load
+
+
+def _read_modules(fields: Fields) -> ClientModules:
+    own = frozenset(map(str, fields.get("own", list, [])))
+    return ClientModules(fields.get("number", int, 0), fields.get("digests", dict, {}), own)
+
+
+def _read_surroundings(fields: Fields) -> Surroundings:
+    return Surroundings(
+        list(map(str, fields.get("path", list, []))),
+        fields.get("folder", str, ""),
+        fields.get("environment", dict) if "environment" in fields else None,
+        list(map(str, fields.get("arguments", list, []))),
+        fields.get("files", dict, {}),
+    )
+
+
+def _checked_settings(text: str) -> Any:
+    """A client without our plugin tells us nothing."""
+    try:
+        settings = Fields("settings", json.loads(text or "{}"))
+    except ValueError as error:
+        raise invalid(f"The colocated function's settings are not JSON: {error}") from None
+    ours = versions.PYTHON
+    if (theirs := settings.get("python", str, ours)) != ours:
+        raise StatusError(
+            Code.FAILED_PRECONDITION,
+            f"A colocated function from Python {theirs[:20]} cannot run on this server's Python "
+            f"{ours}. Use the same version on both sides.",
+        )
+    return settings

@@ -1,0 +1,1 @@
+"""What every part needs: errors, settings, addresses, credentials, threads and child processes."""

@@ -1,0 +1,152 @@
+"""Where a server listens, from the ways that people type it."""
+
+import dataclasses
+import ipaddress
+import os
+import re
+import urllib.parse
+from collections.abc import Callable
+
+from pathways_plugin.common.errors import SetupError
+
+_Refuse = Callable[[str], SetupError]
+
+_FORMS = "host:port, grpc://host:port, [::1]:port or grpc://unix:/path"
+_HOST_AND_PORT = re.compile(
+    r"(?:\[([0-9a-f:.]+(?:%\w+)?)\]|([\w.-]+)):([0-9]{1,5})", re.ASCII | re.I
+)
+_TARGET_FORMS = _FORMS.replace(" or", ", grpcs://host:port, ssh://[user@]host[:port] or")
+# Nothing that ssh, or a ProxyCommand in its configuration, could take for an option or for shell.
+_SSH_DESTINATION = re.compile(
+    r"(?:(\w[\w.@+-]*)@)?(?:\[([0-9a-f:.]+)\]|(\w[\w.+-]*))(?::([0-9]{1,5}))?", re.ASCII | re.I
+)
+MAX_SOCKET_PATH_BYTES = 103  # macOS's limit; Linux allows 107.
+
+
+@dataclasses.dataclass(frozen=True)
+class TcpAddress:
+    host: str
+    port: int
+
+    @property
+    def is_local(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclasses.dataclass(frozen=True)
+class UnixAddress:
+    path: str
+    is_local = True
+
+    def __str__(self) -> str:
+        return f"unix:{urllib.parse.quote(os.fsencode(self.path))}"  # gRPC reads it as a URI.
+
+
+@dataclasses.dataclass(frozen=True)
+class TlsTarget:
+    address: TcpAddress
+
+    def __str__(self) -> str:
+        return f"grpcs://{self.address}"
+
+
+@dataclasses.dataclass(frozen=True)
+class SshTarget:
+    user: str | None
+    host: str
+    port: int | None
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        user, port = f"{self.user}@" if self.user else "", f":{self.port}" if self.port else ""
+        return f"ssh://{user}{host}{port}"
+
+
+Address = TcpAddress | UnixAddress
+Target = Address | TlsTarget | SshTarget
+
+
+def url(address: Address) -> str:
+    return f"grpc://{address}"
+
+
+def parse_target(text: str, setting: str) -> Target:
+    """`setting` names where the text came from, for errors."""
+    refuse = _refusal(text, setting, _TARGET_FORMS)
+    scheme, _, rest = text.strip().partition("://")
+    if scheme.lower() == "grpcs":
+        return TlsTarget(_host_and_port(rest.rstrip("/"), refuse, lowest_port=1))
+    if scheme.lower() != "ssh":
+        return _address(text, refuse, lowest_port=1)
+    if not (match := _SSH_DESTINATION.fullmatch(rest.rstrip("/"))):
+        raise refuse("which is not a plain user, host and port")
+    if match[4] and not 1 <= int(match[4]) <= 65535:
+        raise refuse(f"but there is no port {match[4]}")
+    return SshTarget(match[1], match[2] or match[3], int(match[4]) if match[4] else None)
+
+
+def parse_listening(text: str, setting: str) -> Address:
+    return _address(text, _refusal(text, setting, _FORMS), lowest_port=0)
+
+
+def _refusal(text: str, setting: str, forms: str) -> _Refuse:
+    shown = re.sub("(?<=//).*@", "...@", text)  # It might be a password or a token.
+    return lambda problem: SetupError(f"{setting} is {shown!r}, {problem}. Write it as {forms}.")
+
+
+def _address(text: str, refuse: _Refuse, lowest_port: int) -> Address:
+    rest = text.strip()
+    scheme, separator, tail = rest.partition("://")
+    if separator and scheme.lower() == "grpc":
+        rest = tail
+    elif separator and scheme.lower() != "unix":
+        raise refuse(f"but the scheme {scheme!r} is not supported")
+    rest = rest.rstrip("/")
+
+    if rest.lower().startswith("unix:"):
+        path = os.fsdecode(urllib.parse.unquote_to_bytes(os.fsencode(rest[len("unix:") :])))
+        path = re.sub("^/+", "/", path)
+        if not path or "\0" in path:
+            raise refuse("which names no socket")
+        if len(os.fsencode(os.path.abspath(path))) > MAX_SOCKET_PATH_BYTES:
+            raise refuse(f"but a socket's path can have only {MAX_SOCKET_PATH_BYTES} bytes")
+        return UnixAddress(os.path.abspath(path))
+    return _host_and_port(rest.removeprefix("dns:///"), refuse, lowest_port)
+
+
+def _host_and_port(rest: str, refuse: _Refuse, lowest_port: int) -> TcpAddress:
+    match = _HOST_AND_PORT.fullmatch(rest)
+    if not match:
+        if rest.count(":") > 1 and "[" not in rest:
+            raise refuse("but an IPv6 address needs brackets around it")
+        raise refuse("which is not a host and a port")
+    port = int(match[3])
+    if not lowest_port <= port <= 65535:
+        raise refuse(f"but there is no port {port}")
+    return TcpAddress((match[1] or match[2]).lower(), port)
+
+
+def listener_of(target: Address | TlsTarget) -> Address:
+    return target.address if isinstance(target, TlsTarget) else target
+
+
+@dataclasses.dataclass(frozen=True)
+class Endpoint:
+    address: Address
+    token: str = dataclasses.field(default="", repr=False)
+    tunnel_to: str = ""  # The real target, if `address` is only the near end of a tunnel.
+    close: Callable[[], object] = lambda: None
+    is_private: bool = False  # Then the socket is a helper's, which restores it if it is removed.
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        return self.address.is_local and not self.tunnel_to
+
+    def __str__(self) -> str:
+        return self.tunnel_to or str(self.address)

@@ -1,0 +1,182 @@
+"""Every environment variable that we read, parsed and checked."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import pathlib
+import re
+
+from pathways_plugin.common.errors import SetupError
+
+CONNECTION_TIMEOUT = "PATHWAYS_PROXY_CONNECTION_TIMEOUT_SECS"
+LINK_TIMEOUT = "PATHWAYS_LINK_TIMEOUT_SECS"
+TOKEN = "PATHWAYS_TOKEN"
+CA_FILE = "PATHWAYS_CA_FILE"
+SSH_COMMAND = "PATHWAYS_SSH_COMMAND"
+SHARE = "PATHWAYS_SHARE"
+PRELOAD = "PATHWAYS_PRELOAD"
+TARGET = "JAX_BACKEND_TARGET"
+INSECURE = "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"
+UPLOAD_FOLDER = "IFRT_PROXY_GRPC_LARGE_TRANSFER_OPTIMIZATION_DIRECTORY"
+PERSISTENCE = "ENABLE_PATHWAYS_PERSISTENCE"
+PROFILER_HOOK = "PATHWAYS_PROFILER_HOOK"
+CLOUD_LOGGING = "PATHWAYS_CLOUD_LOGGING"
+PROFILING_TOKEN = "PATHWAYS_PROFILING_AUTH_TOKEN"
+PROFILING_HOST = "PATHWAYS_PROFILING_SERVER_HOST"
+PROFILING_BUCKETS = "PATHWAYS_PROFILING_ALLOWED_GCS_BUCKETS"
+
+_DEFAULT_CONNECTION_TIMEOUT = 120.0  # jaxlib's own.
+# TCP doubles its pause between attempts, so it notices the end of a 30 s outage by about 60 s.
+DEFAULT_LINK_TIMEOUT = 90
+LINK_TIMEOUTS = 3, 86400
+SHARES = 0.01, 100
+
+# These decide which devices an embedded server has, and how it compiles for them.
+_DEVICE_VARIABLES = ("XLA_FLAGS", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", PRELOAD)
+_FOR_ACCELERATORS = re.compile("XLA_(PYTHON_)?CLIENT_|(CUDA|HIP)_VISIBLE_DEVICES|LIBTPU_INIT_ARGS")
+
+
+def connection_timeout() -> float:
+    return _number(CONNECTION_TIMEOUT, _DEFAULT_CONNECTION_TIMEOUT, 0.001, 10**6, "of seconds ")
+
+
+def link_timeout() -> float:
+    return _number(LINK_TIMEOUT, DEFAULT_LINK_TIMEOUT, *LINK_TIMEOUTS, "of seconds ")
+
+
+def share() -> float:
+    return _number(SHARE, 1, *SHARES, "")
+
+
+def _number(name: str, default: float, lowest: float, highest: float, unit: str) -> float:
+    text = os.environ.get(name, "").strip()
+    try:
+        number = float(text or default)
+    except ValueError:
+        number = math.nan
+    if not lowest <= number <= highest:
+        raise SetupError(
+            f"{name} is {text!r}. Set it to a number {unit}from {lowest} to {highest}."
+        )
+    return number
+
+
+def rank() -> int | None:
+    """As Slurm, a Kubernetes Job or Open MPI numbers its tasks."""
+    for name in ("SLURM_PROCID", "JOB_COMPLETION_INDEX", "OMPI_COMM_WORLD_RANK"):
+        if text := os.environ.get(name, "").strip():
+            if not re.fullmatch("[0-9]{1,9}", text):
+                raise SetupError(f"{name} is {text!r}, which is no rank. Give --rank.")
+            return int(text)
+    return None
+
+
+def token() -> str:
+    return os.environ.get(TOKEN, "").strip()
+
+
+def ca_file() -> str:
+    return os.path.expanduser(os.environ.get(CA_FILE, "").strip())
+
+
+def ssh_command() -> str:
+    return os.environ.get(SSH_COMMAND, "").strip() or "pathways"
+
+
+def state_folder() -> pathlib.Path:
+    base = os.environ.get("XDG_STATE_HOME", "")
+    return pathlib.Path(
+        base if os.path.isabs(base) else os.path.expanduser("~/.local/state"), "pathways"
+    )
+
+
+def target(configured: str) -> str:
+    """JAX lower-cases the variable as it copies it into its config, which spoils paths."""
+    typed = os.environ.get(TARGET, "")
+    return (typed if typed.lower() == configured else configured).strip()
+
+
+def plaintext_allowed() -> bool:
+    """jaxlib accepts only "true", but nobody who writes "1" means anything else."""
+    return os.environ.get(INSECURE, "").strip().lower() in ("true", "1", "yes", "on")
+
+
+def preloaded_modules() -> list[str]:
+    return re.findall(r"[^\s,]+", os.environ.get(PRELOAD, ""))
+
+
+def xla_flags() -> list[str]:
+    """The names of the flags. XLA also takes the path of a file of flags, which is kept whole."""
+    text = os.environ.get("XLA_FLAGS", "").strip()
+    return re.findall(r"(?:^|\s)(--?\w+)", text) or ([text] if text else [])
+
+
+def device_variables() -> dict[str, str]:
+    return {name: os.environ[name] for name in _DEVICE_VARIABLES if name in os.environ}
+
+
+def accelerator_variables() -> list[str]:
+    """The names of those that are set, and that only the process with the devices reads."""
+    return [name for name, text in os.environ.items() if text and _FOR_ACCELERATORS.match(name)]
+
+
+def platforms() -> list[str]:
+    """JAX_PLATFORMS as it is now, and as it was when this process started."""
+    import psutil
+
+    environments = [os.environ.copy()]
+    with contextlib.suppress(psutil.Error):  # A sandbox may hide it.
+        environments.append(psutil.Process().environ())
+    return [environment.get("JAX_PLATFORMS", "") for environment in environments]
+
+
+def upload_folder() -> str | None:
+    return os.environ.get(UPLOAD_FOLDER) or None
+
+
+@dataclasses.dataclass(frozen=True)
+class Features:
+    persistence: bool
+    profiler_hook: bool
+    cloud_logging: bool
+
+
+def features() -> Features:
+    return Features(_switch(PERSISTENCE), _switch(PROFILER_HOOK, "1"), _switch(CLOUD_LOGGING))
+
+
+def _switch(name: str, default: str = "0") -> bool:
+    """As strict as Orbax and pathwaysutils, which read one of these too."""
+    text = os.environ.get(name, default)
+    if text not in ("0", "1"):
+        raise SetupError(f"{name} is {text!r}. Set it to 1 or 0, or unset it.")
+    return text == "1"
+
+
+@dataclasses.dataclass(frozen=True)
+class ProfilingEndpoint:
+    host: str
+    token: str = dataclasses.field(repr=False)
+    buckets: list[str]
+
+
+def profiling_endpoint() -> ProfilingEndpoint:
+    token = os.environ.get(PROFILING_TOKEN, "")
+    host = os.environ.get(PROFILING_HOST, "").strip() or ("0.0.0.0" if token else "127.0.0.1")
+    buckets = re.findall(r"[^\s,]+", os.environ.get(PROFILING_BUCKETS, ""))
+    return ProfilingEndpoint(host, token, buckets)
+
+
+def s3_options() -> dict[str, str]:
+    """For TensorStore, from the variables that AWS's own tools read."""
+    names = {
+        "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"),
+        "aws_region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
+    }
+    found = {key: os.environ.get(a) or os.environ.get(b) for key, (a, b) in names.items()}
+    return {key: value.rstrip("/") for key, value in found.items() if value}
+
+
+def gcs_driver() -> str:
+    return os.environ.get("TENSORSTORE_GCS_BACKEND") or "gcs"  # Orbax's variable.

@@ -1,0 +1,100 @@
+"""Tokens, and the records that let a user's clients find that user's servers on one machine.
+
+A record is a private folder with a server's token and, if it made its own, its certificate. The
+server keeps the token's file locked. Without that lock the record is stale, and its token must not
+go to whoever has the port now.
+"""
+
+import contextlib
+import dataclasses
+import fcntl
+import hmac
+import os
+import pathlib
+import re
+import shutil
+import socket
+
+from pathways_plugin.common import config
+from pathways_plugin.common.address import TcpAddress
+from pathways_plugin.common.errors import Code, SetupError, StatusError
+
+TOKEN_HEADER, TOKEN_PREFIX = "authorization", "Bearer "
+
+_TOKEN = re.compile(r"[!-~]{1,1024}")  # It has to fit in a header.
+_TOKEN_FILE, _CERTIFICATE_FILE = "token", "certificate.pem"
+
+
+def checked_token(text: str, source: str) -> str:
+    if not _TOKEN.fullmatch(token := text.strip()):
+        raise SetupError(
+            f"{source} does not hold a token, which is one word of up to 1,024 printable ASCII "
+            "characters. `openssl rand -hex 24` makes one."
+        )
+    return token
+
+
+def token_from_environment() -> str:
+    return checked_token(config.token(), config.TOKEN) if config.token() else ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Found:
+    token: str = dataclasses.field(default="", repr=False)
+    certificate_file: str = ""
+
+
+def find(server: TcpAddress) -> Found:
+    for host in _hosts_that_serve(server):
+        folder = _folder(TcpAddress(host, server.port))
+        with contextlib.suppress(OSError), open(folder / _TOKEN_FILE, errors="replace") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                certificate = folder / _CERTIFICATE_FILE
+                return Found(file.read().strip(), str(certificate) if certificate.exists() else "")
+    return Found()
+
+
+class Record:
+    def __init__(self, server: TcpAddress, token: str, certificate: bytes | None) -> None:
+        self._folder = _folder(server)
+        self.token_file = self._folder / _TOKEN_FILE
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir(0o700, parents=True)
+        if certificate:
+            (self._folder / _CERTIFICATE_FILE).write_bytes(certificate)
+        self._lock = os.open(self.token_file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        os.write(self._lock, f"{token}\n".encode())
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def remove(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _folder(server: TcpAddress) -> pathlib.Path:
+    """With this machine's name, as several may share a home folder."""
+    return config.state_folder() / f"{socket.gethostname()}-{server.host}-{server.port}"
+
+
+def _hosts_that_serve(server: TcpAddress) -> list[str]:
+    """What a server here may be listening on, if this address reaches it."""
+    host = "127.0.0.1" if server.host == "localhost" else server.host
+    if server.is_local or host == socket.gethostname().lower():
+        return [host, "::"] if ":" in host else [host, "0.0.0.0", "::"]
+    return [host]
+
+
+def check_token(token: str, given: bytes) -> None:
+    """Raises unless a caller gave the server's token. A server with none lets everyone in."""
+    if token and not hmac.compare_digest(given, token.encode()):
+        problem = "The token is wrong" if given else "The server wants a token"
+        raise StatusError(
+            Code.UNAUTHENTICATED,
+            f"{problem}. Set {config.TOKEN} to the contents of the file that the server named "
+            "when it started.",
+        )
+
+
+def check_header(token: str, header: bytes) -> None:
+    check_token(token, header.removeprefix(TOKEN_PREFIX.encode()))

@@ -1,0 +1,65 @@
+"""Starts every background thread, so that none can die in silence.
+
+Whoever starts a thread owns it, and passes `on_failure`: what to shut down if the thread dies of an
+error, so that nobody waits for it for ever. The error is logged first.
+"""
+
+import concurrent.futures
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from pathways_plugin.common.logs import logger
+
+Thread = threading.Thread
+Timer = threading.Timer
+OnFailure = Callable[[], object]
+
+
+def exit_process() -> NoReturn:
+    """The `on_failure` of a thread that a server or a worker cannot do without."""
+    os._exit(1)
+
+
+def carry_on() -> None:
+    """The `on_failure` of a thread that nothing waits for."""
+
+
+def start(name: str, work: Callable[..., object], *arguments: Any, on_failure: OnFailure) -> Thread:
+    """The thread does not keep the process alive."""
+    thread = Thread(target=_run, args=[name, work, arguments, on_failure], name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def call_later(seconds: float, work: Callable[[], object], on_failure: OnFailure) -> Timer:
+    timer = Timer(seconds, _run, ["timer", work, (), on_failure])
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+class Pool:
+    """Up to `size` threads, which start as they are needed."""
+
+    def __init__(self, name: str, size: int, on_failure: OnFailure) -> None:
+        self._name, self._on_failure = name, on_failure
+        self._executor = concurrent.futures.ThreadPoolExecutor(size, name)
+
+    def submit(self, work: Callable[..., object], *arguments: Any) -> None:
+        self._executor.submit(_run, self._name, work, arguments, self._on_failure)
+
+    def close(self, drop_queued: bool = False) -> None:
+        """Does not wait for the work that is under way."""
+        self._executor.shutdown(wait=False, cancel_futures=drop_queued)
+
+
+def _run(
+    name: str, work: Callable[..., object], arguments: tuple[Any, ...], on_failure: OnFailure
+) -> None:
+    try:
+        work(*arguments)
+    except BaseException:
+        logger.exception("the thread %r died of an error of ours. Please report this.", name)
+        on_failure()

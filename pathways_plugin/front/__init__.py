@@ -1,0 +1,1 @@
+"""What surrounds the sessions in a server: starting, admitting clients, reporting, stopping."""

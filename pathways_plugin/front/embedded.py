@@ -1,0 +1,42 @@
+"""The embedded server's process: a helper whose arguments are CACHE_FOLDER and JAX_SETTINGS."""
+
+import functools
+import gc
+import json
+import pathlib
+
+from pathways_plugin.common import config, exit_handlers
+from pathways_plugin.common.address import UnixAddress
+from pathways_plugin.common.parent_watch import SETTINGS, ParentWatch
+
+
+def _start(lifeline: ParentWatch) -> None:
+    gc.disable()  # Collecting would only slow the imports down. `new_host` turns it back on.
+    from pathways_plugin.compat import settings
+    from pathways_plugin.front import service, startup
+    from pathways_plugin.rpc.listener import Listener
+
+    cache_folder, jax_settings = lifeline.arguments[0], json.loads(lifeline.arguments[1])
+    settings.apply(jax_settings)
+    described = json.dumps({**config.device_variables(), **jax_settings})
+    options = startup.Options(
+        preload=config.preloaded_modules(),
+        cache_dir=pathlib.Path(cache_folder, "pathways") if cache_folder else None,
+        allow_python=True,
+        private=True,
+    )
+    host = startup.new_host(startup.open_machine(options), options)
+
+    def listen() -> None:
+        pathlib.Path(lifeline.folder, SETTINGS).write_text(described)
+        listener = Listener(UnixAddress(lifeline.socket_path), options.limits.link_timeout)
+        listener.listen()
+        listener.start(functools.partial(service.route, host))
+
+    listen()
+    lifeline.listen_again, lifeline.count_users = listen, lambda: len(host.sessions)
+    lifeline.finish_work = lifeline.before_stopping = exit_handlers.run
+
+
+if __name__ == "__main__":
+    ParentWatch().run(_start)

@@ -1,0 +1,117 @@
+"""Prometheus metrics: the status report in another form, behind the same token and TLS."""
+
+import http.server
+import socket
+import socketserver
+import ssl
+import threading
+from collections.abc import Iterator
+from http import HTTPStatus
+from typing import Any
+
+import prometheus_client
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from pathways_plugin.common import credentials
+from pathways_plugin.common.address import TcpAddress
+from pathways_plugin.common.errors import SetupError, StatusError
+from pathways_plugin.front import status as report
+from pathways_plugin.server.session import Host
+
+_PEER_PATIENCE_SECONDS = 10
+_MAX_PEERS = 16
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class _Report(Collector):
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    def collect(self) -> Iterator[Metric]:
+        status = report.status(self._host)
+        yield GaugeMetricFamily("pathways_sessions", "Open sessions", len(status["sessions"]))
+        workers = status["workers"], {"worker": "rank", "slice": "slice"}
+        for worker in status["workers"]:
+            worker["up"] = worker["state"] in ("ready", "regrouping")
+        compilations = CounterMetricFamily("pathways_compilations", "Compiles", labels=["cache"])
+        for outcome, count in status["compilations"].items():
+            compilations.add_metric([outcome], count)
+        yield compilations
+        devices = status["devices"], {"device": "id", "kind": "kind"}
+        sessions = status["sessions"], {"session": "number", "user": "user", "program": "program"}
+        for kind, name, text, key, (rows, labels) in (
+            (GaugeMetricFamily, "device_used_bytes", "Memory in use", "bytes_in_use", devices),
+            (GaugeMetricFamily, "device_limit_bytes", "Memory in all", "bytes_limit", devices),
+            (GaugeMetricFamily, "worker_up", "1 unless its slice is down", "up", workers),
+            (CounterMetricFamily, "worker_losses", "Times that it was lost", "losses", workers),
+            (GaugeMetricFamily, "session_bytes", "Arrays and transfers", "bytes", sessions),
+            (CounterMetricFamily, "session_steps", "Programs started", "steps", sessions),
+        ):
+            family = kind(f"pathways_{name}", text, labels=list(labels))
+            for row in rows:
+                if row[key] is not None:
+                    family.add_metric([str(row[field]) for field in labels.values()], row[key])
+            yield family
+
+
+class MetricsServer(socketserver.ThreadingTCPServer):
+    """Binds at once, so that a bad port fails before the devices start. Serves after `start`."""
+
+    allow_reuse_address = daemon_threads = True
+
+    def __init__(self, address: TcpAddress, tls: ssl.SSLContext | None) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        try:
+            super().__init__((address.host, address.port), _Handler)
+        except OSError as error:
+            raise SetupError(
+                f"Cannot serve metrics on {address}: {error}. Choose another --metrics-port."
+            ) from None
+        self.address = TcpAddress(address.host, self.server_address[1])
+        self.url = f"http{'s' * bool(tls)}://{self.address}/metrics"
+        self.registry, self.token = prometheus_client.CollectorRegistry(), ""
+        self._peers = threading.Semaphore(_MAX_PEERS)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, True, do_handshake_on_connect=False)
+
+    def start(self, host: Host, token: str) -> None:
+        self.registry.register(_Report(host))
+        self.token = token
+        threading.Thread(target=self.serve_forever, name="metrics", daemon=True).start()
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self._peers.acquire(blocking=False)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        try:
+            super().finish_request(request, client_address)
+        except OSError:
+            pass  # The peer left, or does not speak TLS.
+        finally:
+            self._peers.release()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    server: MetricsServer
+    timeout = _PEER_PATIENCE_SECONDS
+
+    def do_GET(self) -> None:
+        try:
+            given = self.headers.get("Authorization", "").encode(errors="replace")
+            credentials.check_header(self.server.token, given)
+        except StatusError:
+            self.send_error(HTTPStatus.UNAUTHORIZED, "Send the server's token as a bearer token.")
+            return
+        if self.path.partition("?")[0] != "/metrics":
+            self.send_error(HTTPStatus.NOT_FOUND, "The only route is /metrics.")
+            return
+        body = prometheus_client.generate_latest(self.server.registry)
+        self.send_response(HTTPStatus.OK)
+        self.send_header("Content-Type", _TEXT_FORMAT)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """A line for each scrape would bury the rest."""

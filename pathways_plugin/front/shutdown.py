@@ -1,0 +1,94 @@
+"""The ways in which `pathways serve` ends."""
+
+import contextlib
+import faulthandler
+import os
+import select
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+from absl import logging
+
+from pathways_plugin.common import exit_handlers, socket_folder
+from pathways_plugin.common.address import Address, UnixAddress
+from pathways_plugin.common.errors import SetupError
+
+if TYPE_CHECKING:
+    from pathways_plugin.server.session import Host
+
+_POLL_SECONDS = 0.02
+_GOODBYE_SECONDS = 1.0
+
+
+class Shutdown:
+    def __init__(self, on_exit: contextlib.ExitStack) -> None:
+        self._on_exit = on_exit
+        self._stopping = threading.RLock()
+        faulthandler.enable()
+        self._on_signals(lambda number: self._stop())
+
+    def attach(self, listen: Address, link_timeout: float) -> None:
+        """For a server that ssh started. It makes its socket's folder, and lives for as long as
+        something keeps arriving on standard input."""
+        if not isinstance(listen, UnixAddress):
+            raise SetupError("--attached needs a Unix socket.")
+        try:
+            os.mkdir(folder := os.path.dirname(listen.path), 0o700)  # It must not be another's.
+        except OSError as error:
+            raise SetupError(f"Cannot make a folder for the socket: {error}") from None
+        self._on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
+        self._on_exit.callback(socket_folder.keep(listen.path))
+        self._on_exit.callback(exit_handlers.run)
+
+        def stop_with_client() -> None:
+            with contextlib.suppress(OSError):
+                while select.select([0], [], [], link_timeout)[0] and os.read(0, 4096):
+                    pass
+            self._stop()
+
+        threading.Thread(target=stop_with_client, name="client", daemon=True).start()
+
+    def wait(self, host: "Host", drain_seconds: float) -> NoReturn:
+        """Python runs handlers in the main thread, which a signal to another does not wake."""
+        signals, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer)
+        self._on_signals(lambda number: None)
+
+        def next_signal(timeout: float | None) -> int | None:
+            number = (
+                os.read(signals, 1)[0] if select.select([signals], [], [], timeout)[0] else None
+            )
+            return number if number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) else None
+
+        def wait_for_sessions(seconds: float) -> None:
+            deadline = time.monotonic() + seconds
+            while host.sessions and time.monotonic() < deadline and not next_signal(_POLL_SECONDS):
+                pass
+
+        while not (number := next_signal(None)):
+            pass
+        host.drain()
+        if number == signal.SIGTERM and host.sessions:
+            logging.info("Waiting up to %g s for %d sessions.", drain_seconds, len(host.sessions))
+            wait_for_sessions(drain_seconds)
+        for session in host.sessions.copy().values():
+            session.end("The server was shut down.")
+        wait_for_sessions(_GOODBYE_SECONDS)
+        self._stop()
+
+    def _on_signals(self, handle: Callable[[int], None]) -> None:
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        for number in (signal.SIGTERM, signal.SIGINT, *[signal.SIGHUP] * (not under_nohup)):
+            signal.signal(number, lambda number, frame: handle(number))
+
+    def _stop(self) -> NoReturn:
+        with self._stopping, contextlib.suppress(OSError):
+            self._on_exit.close()
+            sys.stdout.flush()
+        os._exit(0)  # A normal exit would wait for whatever XLA is compiling or running.

@@ -1,0 +1,43 @@
+"""What `pathways status` shows."""
+
+import time
+from typing import Any
+
+from pathways_plugin.common import versions
+from pathways_plugin.server.session import Host
+
+
+def status(host: Host) -> dict[str, Any]:
+    platform, draining = host.machine.platform, {"state": "draining"} if host.is_draining else {}
+    return {
+        "versions": versions.installed(),
+        "devices": [
+            {
+                "id": device.id,
+                "platform": device.platform,
+                "kind": device.kind,
+                "worker": device.attributes["virtual_task_index"],
+                "bytes_in_use": memory.get("bytes_in_use"),
+                "bytes_limit": memory.get("bytes_limit"),
+            }
+            for device in platform.devices
+            for memory in [host.memory_stats(device.id)]
+        ],
+        "workers": [worker | draining for worker in host.machine.workers()],
+        "sessions": [
+            {
+                "number": session.number,
+                "user": session.identity.user,
+                "program": session.identity.program,
+                "share": session.identity.share,
+                "steps": session.dispatcher.steps,
+                "steps_per_second": round(session.steps_per_second(), 1),
+                "age_seconds": round(time.monotonic() - session.started, 1),
+                "arrays": len(session.arrays),
+                "programs": len(session.programs),
+                "bytes": session.bytes_held(),
+            }
+            for session in host.sessions.copy().values()
+        ],
+        "compilations": host.machine.compilations(),
+    }

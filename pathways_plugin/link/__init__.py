@@ -1,0 +1,1 @@
+"""Reaching a server on another machine, through TLS or ssh."""

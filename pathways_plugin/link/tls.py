@@ -1,0 +1,74 @@
+"""Reaches a `grpcs://` target. jaxlib's client has no TLS, so it talks to a forwarder."""
+
+import socket
+import ssl
+
+from pathways_plugin.common import config
+from pathways_plugin.common.address import Endpoint, TcpAddress, TlsTarget
+from pathways_plugin.common.child_process import ChildProcess
+from pathways_plugin.common.errors import SetupError
+
+_WRONG_NAME_CODES = (62, 64)  # OpenSSL's, for a host name and for an address.
+_TIME_CODES = (9, 10)
+
+
+def context(ca_file: str) -> ssl.SSLContext:
+    try:
+        made = ssl.create_default_context(cafile=ca_file or None)
+    except OSError as error:
+        raise SetupError(
+            f"{config.CA_FILE} is {ca_file!r}, which is not a PEM file of certificates: {error}"
+        ) from None
+    # Python 3.13 alone would refuse many a certificate that a team made with openssl.
+    made.verify_flags = (
+        made.verify_flags & ~ssl.VERIFY_X509_STRICT
+    ) | ssl.VERIFY_X509_PARTIAL_CHAIN
+    made.set_alpn_protocols(["h2"])
+    return made
+
+
+def open_tunnel(target: TlsTarget, token: str, ca_file: str, timeout: float) -> Endpoint:
+    server = target.address
+    try:
+        _shake_hands(server, context(ca_file), timeout)
+    except ssl.SSLCertVerificationError as error:
+        raise SetupError(
+            f"The certificate of {target} is not trusted: {error.verify_message.rstrip('.')}. "
+            + _advice(error.verify_code, ca_file)
+        ) from None
+    except (ssl.SSLError, ConnectionResetError) as error:
+        raise SetupError(
+            f"{server} does not speak TLS ({error}). Start the server with --tls-cert or "
+            f"--tls-self-signed, or use grpc://{server}."
+        ) from None
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"No `pathways serve` answers at {target}: {error}") from None
+    arguments = [server.host, str(server.port), ca_file]
+    forwarder = ChildProcess("The TLS forwarder", "link.tls_forwarder", arguments)
+    near_end = forwarder.wait_until_ready()
+    return Endpoint(near_end, token, str(target), forwarder.release, is_private=True)
+
+
+def is_spoken_at(server: TcpAddress, timeout: float) -> bool:
+    try:
+        _shake_hands(server, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), timeout)
+    except OSError as error:
+        return isinstance(error, ssl.SSLCertVerificationError)
+    return True
+
+
+def _shake_hands(server: TcpAddress, tls: ssl.SSLContext, timeout: float) -> None:
+    with socket.create_connection((server.host, server.port), timeout) as sock:
+        tls.wrap_socket(sock, server_hostname=server.host).close()
+
+
+def _advice(code: int, ca_file: str) -> str:
+    if code in _WRONG_NAME_CODES:
+        return "Use a name that it has, or start the server with `--tls-self-signed NAME`."
+    if code in _TIME_CODES:
+        return "Check this machine's clock, and renew the certificate."
+    roots = repr(ca_file) if ca_file else "the system's roots"
+    return (
+        f"It was checked against {roots}. Set {config.CA_FILE} to a copy of the server's "
+        "certificate, or of its authority's."
+    )

@@ -1,0 +1,61 @@
+"""A helper that carries each connection to its socket on to HOST and PORT, trusting CA_FILE.
+
+It is a process because jaxlib's client can wait for the server while it holds the GIL.
+"""
+
+import asyncio
+import contextlib
+import functools
+import socket
+import ssl
+import sys
+import threading
+
+from pathways_plugin.common.parent_watch import ParentWatch
+from pathways_plugin.link import tls
+
+_READ_BYTES = 2**20
+
+
+async def _carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with contextlib.suppress(OSError), contextlib.closing(writer):
+        while data := await reader.read(_READ_BYTES):
+            writer.write(data)
+            await writer.drain()
+
+
+async def _forward(
+    host: str,
+    port: int,
+    context: ssl.SSLContext,
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
+) -> None:
+    try:
+        far = await asyncio.open_connection(host, port, ssl=context, limit=_READ_BYTES)
+    except OSError as error:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            print(f"pathways: the certificate of {host} has changed: {error}", file=sys.stderr)
+        writer.close()
+        return
+    await asyncio.gather(_carry(reader, far[1]), _carry(far[0], writer))
+
+
+def _start(lifeline: ParentWatch) -> None:
+    host, port, ca_file = lifeline.arguments
+    forward = functools.partial(_forward, host, int(port), tls.context(ca_file))
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def listen() -> None:
+        listening = asyncio.start_unix_server(
+            forward, lifeline.socket_path, limit=_READ_BYTES, backlog=socket.SOMAXCONN
+        )
+        asyncio.run_coroutine_threadsafe(listening, loop).result()
+
+    listen()
+    lifeline.listen_again = listen
+
+
+if __name__ == "__main__":
+    ParentWatch().run(_start)

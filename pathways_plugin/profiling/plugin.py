@@ -1,0 +1,99 @@
+"""pathwaysutils' way to trace the workers: a program that is run to start, and again to stop."""
+
+import concurrent.futures
+import threading
+
+import numpy as np
+
+from pathways_plugin.common import storage
+from pathways_plugin.common.errors import invalid
+from pathways_plugin.common.specs import STRING, ArraySpec
+from pathways_plugin.common.threads import call_later, carry_on
+from pathways_plugin.profiling import traces
+from pathways_plugin.profiling.tracer import TraceOptions
+from pathways_plugin.protocol.plugin_text import Fields
+from pathways_plugin.runtime.driver import hand_over
+from pathways_plugin.server.plugin_fields import read_seconds
+from pathways_plugin.server.plugins import Outcome, Plugin
+from pathways_plugin.server.session import Session
+
+_VALUE_KINDS = {"boolValue": bool, "int64Value": int, "stringValue": str}
+
+
+def profile(session: Session, fields: Fields) -> Plugin:
+    trace = _Trace(session, fields)
+    return Plugin(run=trace.toggle, on_destruct=trace.abandon)
+
+
+class _Trace:
+    """Every worker is traced, whatever `maxNumHosts` says."""
+
+    def __init__(self, session: Session, fields: Fields) -> None:
+        xprof = fields.child("xprofTraceOptions", optional=True)
+        self._session, self._location = session, fields.get("traceLocation", str)
+        if not self._location.startswith("/"):
+            fields.check("traceLocation", lambda: storage.resolve(self._location))
+        self._run = xprof.get("traceSessionName", str, "")
+        self._options = _read_options(xprof)
+        self._seconds = read_seconds(fields, "maxDurationSecs")
+        self._names_its_folder = "xprofTraceOptions" in fields
+        self._folder = self._last = ""  # The first is set only while tracing.
+        self._timer: threading.Timer | None = None
+        self._captured: list[traces.Trace] = []
+        self._lock = threading.Lock()
+        self._in_order = concurrent.futures.ThreadPoolExecutor(1, "profile")
+
+    def toggle(self, handles: list[int], stream: int) -> Outcome:
+        session = self._session
+        completion, end = session.dispatcher.promise()
+        hand_over(self._in_order, lambda: self._stop() if self._folder else self._start(), end)
+        if not self._names_its_folder:
+            return [], [completion]
+        # The client expects the same outputs of every run.
+        cpu = next(d for d in session.host.machine.platform.all_devices if d.kind == "cpu")
+        spec = ArraySpec(STRING, (1,), (1,), (cpu.id,), cpu.memory_kinds[0], b"")
+        name = session.dispatcher.put(
+            spec, [completion.operation], lambda: [np.array([self._last], STRING)]
+        )
+        return [name], [completion]
+
+    def abandon(self) -> None:
+        self._in_order.submit(self._end_capture)
+        self._in_order.shutdown(wait=False)
+
+    def _start(self) -> None:
+        machine = self._session.host.machine
+        folder = machine.roots.admit(traces.run_folder(self._location, self._run))
+        machine.tracer.start(self, self._options)
+        self._folder = self._last = folder
+        self._session.is_tracing = True
+        if self._seconds:
+            self._timer = call_later(self._seconds, self._end_capture, carry_on)
+
+    def _end_capture(self) -> None:
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            if captured := self._session.host.machine.tracer.stop(self):
+                self._captured, self._session.is_tracing = captured, False
+
+    def _stop(self) -> None:
+        self._end_capture()
+        folder, captured, self._folder, self._captured = self._folder, self._captured, "", []
+        try:
+            traces.write_run(folder, captured)
+        except (OSError, ValueError) as error:
+            raise storage.failure(f"write the profile to {folder!r}", error) from None
+
+
+def _read_options(xprof: Fields) -> TraceOptions:
+    settings = xprof.child("pwTraceOptions", optional=True)
+    advanced: dict[str, bool | int | str] = {}
+    for name, value in settings.get("advancedConfiguration", dict, {}).items():
+        entry = Fields(f"{settings.path}.advancedConfiguration.{name[:40]}", value)
+        kinds = [(key, kind) for key, kind in _VALUE_KINDS.items() if key in entry]
+        if len(kinds) != 1:
+            raise invalid(f"{entry.path} must have one of {', '.join(_VALUE_KINDS)}.")
+        advanced[name] = entry.get(*kinds[0])
+    level = xprof.get("hostTraceLevel", int, 2)
+    return TraceOptions({"host_tracer_level": level, "advanced_configuration": advanced}, True)

@@ -1,0 +1,81 @@
+"""One trace of this process and of its server's workers, taken together."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from pathways_plugin.common.address import Endpoint
+from pathways_plugin.common.errors import Code, StatusError
+from pathways_plugin.common.logs import logger
+from pathways_plugin.compat import profiler
+from pathways_plugin.profiling import traces
+from pathways_plugin.profiling.worker_traces import WorkerTraces
+
+# All that a server reads of the options, if it is older than `WorkerTraces.took_all_options`.
+_ALWAYS_TAKEN = ("host_tracer_level", "advanced_configuration")
+
+
+class Recording:
+    def __init__(
+        self, options: Any, server: tuple[Endpoint, int] | None, may_chunk: bool = True
+    ) -> None:
+        """`options` is a `jax.profiler.ProfileOptions`. `server` comes with the session's id."""
+        # XLA would wait too, but by then the workers would have begun.
+        time.sleep(max(0, options.start_timestamp_ns - time.time_ns()) / 1e9)
+        self._fields = profiler.fields_for_workers(options)
+        self._chunks = may_chunk and profiler.wants_chunks(options.advanced_configuration)
+        self._workers = self._start_workers(*server) if server else None
+        self._started_ns = time.time_ns()
+        try:
+            self._local = profiler.Session(options)
+        except BaseException:
+            self._abandon_workers()
+            raise
+
+    def stop(self) -> list[traces.Trace]:
+        """This process's trace comes first."""
+        try:
+            data, is_chunked = profiler.stop(self._local, self._chunks)
+        except BaseException:
+            self._abandon_workers()
+            raise
+        ours = traces.Trace(traces.process_name("client"), data, self._started_ns, is_chunked)
+        if not self._workers:
+            return [ours]
+        try:
+            theirs = self._workers.stop()
+        except StatusError as error:  # The client's trace may show what went wrong.
+            logger.warning("this profile will lack the workers' traces: %s", error.message)
+            return [ours]
+        if dropped := self._dropped_options(self._workers, ours, theirs):
+            logger.warning(
+                "the server could not apply %s to the workers' traces. Upgrade pathways-plugin "
+                "and JAX there.",
+                ", ".join(dropped),
+            )
+        return [ours, *theirs]
+
+    def _start_workers(self, server: Endpoint, session: int) -> WorkerTraces | None:
+        options = {**self._fields, "session": session, "may_chunk": self._chunks}
+        try:
+            return WorkerTraces(server, options)
+        except StatusError as error:
+            if error.code == Code.ALREADY_EXISTS:  # pathwaysutils is tracing them for us.
+                return None
+            raise RuntimeError(f"Cannot trace the Pathways workers: {error.message}") from None
+
+    def _abandon_workers(self) -> None:
+        if self._workers:
+            self._workers.abandon()
+
+    def _dropped_options(
+        self, workers: WorkerTraces, ours: traces.Trace, theirs: Sequence[traces.Trace]
+    ) -> list[str]:
+        dropped = []
+        if not workers.took_all_options:
+            usual = profiler.fields_for_workers(profiler.Options())
+            changed = [name for name, value in self._fields.items() if value != usual[name]]
+            dropped += [name for name in changed if name not in _ALWAYS_TAKEN]
+        if ours.is_chunked and not all(trace.is_chunked for trace in theirs):
+            dropped.append(profiler.CONTINUOUS)
+        return dropped

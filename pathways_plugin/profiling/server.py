@@ -1,0 +1,90 @@
+"""The call that traces the workers for as long as it is open. See protocol/extensions.py."""
+
+import concurrent.futures
+import json
+import time
+from collections.abc import Callable
+
+from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.compat import profiler
+from pathways_plugin.profiling.tracer import TraceOptions
+from pathways_plugin.protocol.plugin_text import Fields
+from pathways_plugin.rpc import framing
+from pathways_plugin.rpc.connection import Call, Handler
+from pathways_plugin.server.session import Host
+
+_MAX_OPTIONS_BYTES = 2**16
+_PIECE_BYTES = 2**22  # A trace in chunks can be larger than any one message.
+
+
+class ProfileCall(Handler):
+    def __init__(self, host: Host, call: Call) -> None:
+        self._host, self._call = host, call
+        self._reader = framing.MessageReader(self._take, _MAX_OPTIONS_BYTES)
+        self._in_order = concurrent.futures.ThreadPoolExecutor(1, "profile")
+        self._messages, self._in_pieces = 0, False
+
+    def on_data(self, data: bytes) -> None:
+        self._reader.feed(data)
+
+    def on_end(self) -> None:
+        self._later(self._call.finish)
+
+    def on_close(self) -> None:
+        self._later(lambda: self._host.machine.tracer.stop(self))
+        self._in_order.shutdown(wait=False)
+
+    def _take(self, message: bytes) -> None:
+        self._messages += 1
+        if self._messages == 1:
+            options = self._read_options(message)
+            self._later(lambda: self._start(options))
+        elif self._messages == 2:
+            self._later(self._stop)
+        else:
+            raise invalid("This method takes two messages.")
+
+    def _read_options(self, message: bytes) -> TraceOptions:
+        try:
+            fields = Fields("options", json.loads(message))
+        except (ValueError, RecursionError) as error:
+            raise invalid(f"The trace's options are not JSON: {error}") from None
+        session = self._host.sessions.get(fields.get("session", int, 0))
+        if session and session.is_tracing:
+            raise StatusError(Code.ALREADY_EXISTS, "This session is tracing the workers already.")
+        self._in_pieces = fields.get("in_pieces", bool, False)
+        usual = profiler.fields_for_workers(profiler.Options())
+        told = {name: fields.get(name, type(value), value) for name, value in usual.items()}
+        return TraceOptions(told, self._in_pieces and fields.get("may_chunk", bool, False))
+
+    def _start(self, options: TraceOptions) -> None:
+        self._host.machine.tracer.start(self, options)
+        self._call.send(b"%d" % time.time_ns())
+
+    def _stop(self) -> None:
+        traces = self._host.machine.tracer.stop(self)
+        about, pieces = dict[str, object](), list[memoryview]()
+        for trace in traces:
+            data, size = memoryview(trace.xspace), len(trace.xspace)
+            if self._in_pieces:
+                own = [data[at : at + _PIECE_BYTES] for at in range(0, size, _PIECE_BYTES)]
+                about[trace.name] = {
+                    "started_ns": trace.started_ns,
+                    "pieces": len(own),
+                    "is_chunked": trace.is_chunked,
+                }
+            else:
+                own, about[trace.name] = [data], trace.started_ns
+            pieces += own
+        self._call.send(json.dumps(about).encode())
+        self._call.send_framed((framing.prefix(len(piece)), piece) for piece in pieces)
+        self._call.finish()
+
+    def _later(self, step: Callable[[], object]) -> None:
+        def work() -> None:
+            try:
+                step()
+            except Exception as error:
+                self._call.finish(as_status(error))
+
+        self._in_order.submit(work)

@@ -1,0 +1,39 @@
+"""A trace of a server's workers, which lasts as long as its call does."""
+
+import contextlib
+import json
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from pathways_plugin.common.address import Endpoint
+from pathways_plugin.profiling.traces import Trace
+from pathways_plugin.protocol import extensions
+from pathways_plugin.rpc import client as rpc
+
+
+class WorkerTraces:
+    def __init__(self, server: Endpoint, options: Mapping[str, Any]) -> None:
+        self.took_all_options = True  # Known once it has stopped.
+        self._stream = rpc.Stream(server, extensions.PROFILE_METHOD, {})
+        try:
+            self._stream.send(json.dumps({**options, "in_pieces": True}).encode())
+            self._clock_lead_ns = int(self._stream.receive()) - time.time_ns()
+        except BaseException:
+            self._stream.close()
+            raise
+
+    def stop(self) -> list[Trace]:
+        with contextlib.closing(self._stream) as stream:
+            stream.send(b"")
+            return [self._receive(*entry) for entry in json.loads(stream.receive()).items()]
+
+    def abandon(self) -> None:
+        self._stream.close()
+
+    def _receive(self, name: str, about: Any) -> Trace:
+        if isinstance(about, int):  # From an older server.
+            about = {"started_ns": about, "pieces": 1, "is_chunked": False}
+            self.took_all_options = False
+        data = b"".join(self._stream.receive() for _ in range(about["pieces"]))
+        return Trace(name, data, about["started_ns"] - self._clock_lead_ns, about["is_chunked"])

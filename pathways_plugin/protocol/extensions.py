@@ -1,0 +1,69 @@
+"""What our client layer and our server add to the protocol, and how they recognise each other.
+
+It needs no messages, so that a client that uses none does not load protobuf.
+"""
+
+STATUS_METHOD = "/pathways_plugin.Server/Status"
+CALLBACKS_METHOD = "/pathways_plugin.Server/Callbacks"
+KILL_METHOD = "/pathways_plugin.Server/Kill"
+# Fails if a session would be refused, which jaxlib's client would retry for minutes. ABORTED
+# means that the cluster is still forming.
+HELLO_METHOD = "/pathways_plugin.Server/Hello"
+# Answers each message with JSON: for each kind of slow work under way, its seconds, the bytes done
+# and the bytes in all. It ends with ABORTED when the session does.
+WATCH_METHOD = "/pathways_plugin.Server/Watch"
+ENDED_BY_CLIENT = "The session has ended."  # Any other message is a reason to show.
+SESSION_HEADER = "pathways-session"
+
+# The keys of `initialization_data`, which is all that jaxlib's client can add to a session's start.
+TOKEN_KEY, USER_KEY, PROGRAM_KEY, SHARE_KEY, JAX_KEY = "token", "user", "program", "share", "jax"
+
+# `pathways serve --attached` prints this line once it serves.
+ATTACHED_LINE = "pathways: attached"
+
+# Client attributes. The client's extras switch on only when the first is there.
+VERSION_ATTRIBUTE = "pathways_plugin_extensions"
+VERSION = 1
+SESSION_ATTRIBUTE = "pathways_plugin_session"
+JAXLIB_ATTRIBUTE = "pathways_plugin_jaxlib"
+RELAY_ATTRIBUTE = "pathways_plugin_relays"  # A head wants large uploads in pieces.
+
+# A compile option with MLIR bytecode in base64, to compile in place of the request's program.
+PROGRAM_OPTION = "pathways_plugin_program"
+
+# A compile option that names the program's host callbacks in the client.
+CALLBACKS_OPTION = "pathways_plugin_callbacks"
+
+# The execution stream of programs that a callback starts. They cannot queue behind their caller.
+CALLBACK_STREAM_ID = 2**62
+
+# The keys of our plugin programs. The first asks for a device's memory figures, which come as its
+# cost analysis. The second does nothing, and does not say what it donates, so that the client asks
+# the server whether its argument is still alive.
+MEMORY_STATS_REQUEST = "memoryStatsRequest"
+LIVENESS_REQUEST = "livenessRequest"
+
+# Gives its argument, described as `source`, in the tiles and on the devices of `target`.
+MOVE_REQUEST = "moveRequest"
+
+# Our Orbax handler's programs: check that a folder is shared, take arrays' values as they are now,
+# write those, and read arrays. Their fields are in checkpoints/server.py.
+CHECK_FOLDER_REQUEST = "checkFolderRequest"
+SNAPSHOT_REQUEST = "snapshotRequest"
+SAVE_REQUEST = "saveRequest"
+RESTORE_REQUEST = "restoreRequest"
+
+# In a colocated function's name, this is followed by JSON with the client's state. Its fields are
+# in colocated/server.py. When that state changes, the client compiles the function again with
+# the same `key`.
+PYTHON_SETTINGS_MARK = " pathways_plugin:"
+# In such a function's cost analysis, JSON: whether the server is `embedded`, its `jax` version, and
+# the client's `packages` and `settings` that it lacks. A server without it reads only `python`,
+# `x64` and `path`.
+PYTHON_ANSWER = "pathways_plugin_python"
+
+# The client sends options as JSON, and gets the server's clock in nanoseconds once tracing has
+# begun. It sends an empty message to stop, and gets JSON with each worker's name and starting time,
+# then an XSpace for each. With the option `in_pieces`, an object stands in place of each time, with
+# `started_ns`, `is_chunked` and the number of `pieces` that the worker's trace comes in.
+PROFILE_METHOD = "/pathways_plugin.Server/Profile"

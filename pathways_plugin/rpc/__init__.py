@@ -1,0 +1,1 @@
+"""gRPC, for both clients and servers. It knows nothing of sessions."""

@@ -1,0 +1,421 @@
+"""One gRPC call, as its handler sees it."""
+
+import base64
+import contextlib
+import select
+import socket
+import threading
+import time
+import urllib.parse
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import ngh2
+from absl import logging
+
+from pathways_plugin.common.errors import StatusError, as_status, invalid
+from pathways_plugin.common.threads import call_later, carry_on
+from pathways_plugin.protocol import messages
+from pathways_plugin.rpc import framing
+from pathways_plugin.rpc.tls import TlsSocket
+
+Headers = list[tuple[bytes, bytes]]
+
+_OK: Headers = [(b"grpc-status", b"0")]
+_ABORT_SECONDS = 2.0
+_MAX_ERROR_CHARACTERS = 2000  # Peers refuse large trailers.
+_PLAIN_CHARACTERS = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
+
+
+class Handler:
+    """Its methods run on the connection's thread and must not wait. They may raise StatusError."""
+
+    def on_data(self, data: bytes) -> None:
+        raise NotImplementedError
+
+    def on_end(self) -> None:
+        """The peer has sent everything."""
+
+    def on_close(self) -> None:
+        """The call is over, however it ended. This comes exactly once."""
+
+    def when_ready_for_more(self, callback: Callable[[], None]) -> None:
+        """The peer's sending stalls until `callback` is called, from any thread."""
+        callback()
+
+
+class Call:
+    """Any thread may send. Once the call is over, sending does nothing."""
+
+    def __init__(self, connection: "Connection", stream_id: int, headers: Headers) -> None:
+        self.connection = connection
+        self.id = stream_id
+        self._headers = dict(headers)
+        self.method = self._headers.get(b":path", b"").decode(errors="replace")
+        self.handler: Handler | None = None
+        self.unsent: list[bytes] = []
+        self.responded = False
+        self.finished = False
+        self.unacknowledged = 0
+        self.awaits_room = False
+
+    def header(self, name: str, required: bool = True) -> bytes:
+        value = self._headers.get(name.encode(), None if required else b"")
+        if value is None:
+            raise invalid(f"{self.method} needs the header {name}.")
+        try:
+            return base64.b64decode(value + b"==") if name.endswith("-bin") else value
+        except ValueError:
+            raise invalid(f"The header {name} is not base64.") from None
+
+    def send(self, message: bytes, now: bool = True) -> None:
+        """Without `now`, the message may wait a moment for others to travel with."""
+        self.unsent.append(framing.prefix(len(message)) + message)
+        if now:
+            self.connection.flush(self)
+        else:
+            self.connection.flush_soon(self)
+
+    def reply(self, message: bytes) -> None:
+        """Sends the only or last message."""
+        self.unsent.append(framing.prefix(len(message)) + message)
+        self.finish()
+
+    def reply_in_parts(self, parts: Iterator[tuple[bytes, bytes | memoryview]]) -> None:
+        """Sends framed messages as fast as the peer takes them, then finishes."""
+        self.connection.stream_out(self, parts)
+
+    def send_framed(self, parts: Iterable[tuple[bytes, bytes | memoryview]]) -> None:
+        """Waits between parts while the peer is behind: a handler may send only one."""
+        self.connection.send_parts(self, parts)
+
+    def finish(self, error: StatusError | None = None) -> None:
+        trailers = _OK
+        if error:
+            text = error.message[:_MAX_ERROR_CHARACTERS].strip().encode(errors="replace")
+            message = urllib.parse.quote_from_bytes(text, _PLAIN_CHARACTERS)
+            trailers = [(b"grpc-status", b"%d" % error.code), (b"grpc-message", message.encode())]
+        self.connection.flush(self, trailers)
+
+    def abort(self, error: StatusError) -> None:
+        """Finishes without waiting, and drops the connection if the peer does not take notice."""
+
+        def drop() -> None:
+            if self.handler:
+                self.connection.shut_down()
+
+        call_later(0, lambda: self.finish(error), carry_on)
+        call_later(_ABORT_SECONDS, drop, carry_on)
+
+
+Router = Callable[[Call], Handler]
+Parts = Iterator[tuple[bytes, bytes | memoryview]]
+
+_READ_BYTES = 2**18
+# How far a peer may send ahead of what a handler has accepted, for one call and for all together.
+_CALL_WINDOW, _CONNECTION_WINDOW = 2**20, 2**30
+_ACKNOWLEDGE_BYTES = 2**16
+_MAX_CALLS = 1024  # jaxlib's client keeps at most 128 transfers going.
+_MAX_UNREAD_REPLY_BYTES = 2**22
+# Replies that nobody waits for go out when this many have gathered, or after a quiet moment.
+_LAZY_REPLIES, _LAZY_MILLISECONDS = 256, 2
+
+_RESPONSE_HEADERS = [(b":status", b"200"), (b"content-type", b"application/grpc")]
+_SETTINGS = {
+    ngh2.Setting.INITIAL_WINDOW_SIZE: _CALL_WINDOW,
+    ngh2.Setting.MAX_FRAME_SIZE: _READ_BYTES,
+    ngh2.Setting.MAX_CONCURRENT_STREAMS: _MAX_CALLS,
+}
+
+
+class Connection:
+    def __init__(
+        self, sock: socket.socket | TlsSocket, route: Router, watchdog: "Watchdog"
+    ) -> None:
+        self._socket = sock
+        self._route = route
+        self._watchdog = watchdog
+        self._lock = threading.Lock()  # Guards _h2, and keeps its output in order on the socket.
+        self._room = threading.Condition(self._lock)  # Signalled when queued data may have left.
+        self._h2 = ngh2.Connection(ngh2.Role.SERVER, ngh2.Configuration(auto_window_update=False))
+        self._h2.initiate_connection(_SETTINGS)
+        self._h2.set_local_window_size(_CONNECTION_WINDOW)
+        self._buffer = memoryview(bytearray(_READ_BYTES))
+        self._readable = select.poll()
+        self._readable.register(sock, select.POLLIN)
+        self._calls: dict[int, Call] = {}
+        self._lazy: Call | None = None
+        self._downloads: dict[Call, Parts] = {}
+        self._not_reading_replies: set[Call] = set()
+        self._work: set[Callable[[], None]] = set()
+        self.after_batch = self._work.add  # For work that may block.
+        self.baton: list[None] = []
+        self.stranger_since: float | None = time.monotonic()
+
+    def admit(self) -> None:
+        """The peer has shown a credential."""
+        self.stranger_since = None
+
+    def start_reader(self) -> None:
+        threading.Thread(target=self._serve, name="connection", daemon=True).start()
+
+    def relieve(self, baton: list[None]) -> None:
+        """The new thread takes the baton itself, so nothing is lost if it cannot start."""
+
+        def take_over() -> None:
+            if _take(baton):
+                self._serve()
+
+        threading.Thread(target=take_over, name="connection", daemon=True).start()
+
+    def shut_down(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _serve(self) -> None:
+        try:
+            self._write()
+            while self._read():
+                if self._work and not self._do_work():
+                    return
+        except (OSError, ngh2.NGH2Error) as error:
+            logging.vlog(1, "A connection ended: %r", error)
+        except Exception:
+            logging.exception("Dropping a connection after an error of ours.")
+        self._close()
+
+    def _read(self) -> bool:
+        while self._downloads and self._advance_downloads() and not self._readable.poll(0):
+            pass
+        lazy = self._lazy
+        if lazy and (
+            len(lazy.unsent) >= _LAZY_REPLIES or not self._readable.poll(_LAZY_MILLISECONDS)
+        ):
+            self.flush(lazy)
+        size = self._socket.recv_into(self._buffer)
+        with self._lock:
+            self._h2.receive_data(self._buffer[:size])
+            events = self._h2.events()
+        needs_write = False
+        for event in events:
+            if type(event) is ngh2.DataReceived:
+                self._on_data(event)
+            elif type(event) is ngh2.ConnectionClosed:
+                size = 0
+            else:
+                self._on_event(event)
+                needs_write = True
+        if needs_write or not events:  # HTTP/2's own answers: to pings, settings and violations.
+            self._write()
+        return size > 0
+
+    def _do_work(self) -> bool:
+        """False if another thread has taken over the reading."""
+        work = list(self._work)
+        self._work.clear()
+        self.baton = baton = [None]
+        self._watchdog.wake()
+        for run in work:
+            run()
+        return _take(baton)
+
+    def _on_event(self, event: Any) -> None:
+        kind = type(event)
+        if kind is ngh2.RequestReceived:
+            self._calls[event.stream_id] = call = Call(self, event.stream_id, event.headers)
+            try:
+                call.handler = self._route(call)
+                if event.end_stream:
+                    call.handler.on_end()
+            except Exception as error:
+                self._fail(call, error)
+        elif kind is ngh2.StreamClosed and event.stream_id in self._calls:
+            call = self._calls.pop(event.stream_id)
+            call.finished = True
+            self._release(call)
+            self._acknowledge(call)
+        elif kind is ngh2.WindowUpdated and self._not_reading_replies:
+            self._write()
+            for call in self._not_reading_replies.copy():
+                self._not_reading_replies.discard(call)
+                self._acknowledge(call)
+
+    def _on_data(self, event: Any) -> None:
+        call, data = self._calls[event.stream_id], event.data
+        with self._lock:
+            call.unacknowledged += len(data)
+        if handler := call.handler:
+            try:
+                handler.on_data(data)
+                if event.end_stream:
+                    handler.on_end()
+            except Exception as error:
+                self._fail(call, error)
+        if call.unacknowledged >= _ACKNOWLEDGE_BYTES and not call.awaits_room:
+            call.awaits_room = True
+            (call.handler or _NOBODY).when_ready_for_more(lambda: self._acknowledge(call))
+
+    def _fail(self, call: Call, error: Exception) -> None:
+        if isinstance(error, messages.DecodeError):
+            error = invalid(f"A message to {call.method} does not parse: {error}")
+        elif not isinstance(error, StatusError):
+            logging.exception("A call to %r failed.", call.method)
+        call.finish(as_status(error))
+        self._release(call)
+
+    def _release(self, call: Call) -> None:
+        self._downloads.pop(call, None)
+        handler, call.handler = call.handler, None
+        if handler:
+            handler.on_close()
+
+    def _acknowledge(self, call: Call) -> None:
+        with self._lock, _peer_may_be_gone:
+            if not call.finished and self._h2.queued_body_size(call.id) > _MAX_UNREAD_REPLY_BYTES:
+                self._not_reading_replies.add(call)
+                return
+            amount, call.unacknowledged, call.awaits_room = call.unacknowledged, 0, False
+            if amount:
+                self._h2.acknowledge_received_data(amount, call.id)
+                self._write_locked()
+
+    def widen(self, call: Call, window: int) -> None:
+        """Lets the peer send further ahead on this call."""
+        if window > _CALL_WINDOW:
+            with self._lock, _peer_may_be_gone:
+                self._h2.set_local_window_size(window, stream_id=call.id)
+
+    def flush_soon(self, call: Call) -> None:
+        """Only for the reading thread."""
+        if self._lazy is not call:
+            if self._lazy:
+                self.flush(self._lazy)
+            self._lazy = call
+
+    def flush(self, call: Call, trailers: Headers | None = None) -> None:
+        with self._lock, _peer_may_be_gone:
+            if self._lazy is call:
+                self._lazy = None
+            unsent = call.unsent[:]
+            del call.unsent[: len(unsent)]
+            if call.finished:
+                return
+            self._queue(call, b"".join(unsent))
+            if trailers:
+                call.finished = True
+                self._h2.send_trailers(call.id, trailers)
+            self._write_locked()
+
+    def send_parts(self, call: Call, parts: Iterable[tuple[bytes, bytes | memoryview]]) -> None:
+        for index, (prefix, data) in enumerate(parts):
+            with self._lock, _peer_may_be_gone:
+                while index and not call.finished and self._h2.queued_body_size(call.id):
+                    self._room.wait()
+                if call.finished:
+                    return
+                self._queue(call, prefix)
+                self._queue(call, data)
+                self._write_locked()
+
+    def stream_out(self, call: Call, parts: Parts) -> None:
+        self._downloads[call] = parts
+
+    def _advance_downloads(self) -> bool:
+        """Sends one part of each download that has room. False if none had."""
+        progress = False
+        for call, parts in list(self._downloads.items()):
+            with self._lock, _peer_may_be_gone:
+                if self._h2.queued_body_size(call.id):
+                    continue
+                if part := next(parts, None):
+                    progress = True
+                    self._queue(call, part[0])
+                    self._queue(call, part[1])
+                    self._write_locked()
+                    continue
+            del self._downloads[call]
+            call.finish()
+        return progress
+
+    def _queue(self, call: Call, data: bytes | memoryview) -> None:
+        if not call.responded:
+            call.responded = True
+            self._h2.send_response(call.id, _RESPONSE_HEADERS)
+        if data:
+            self._h2.send_data(call.id, data)
+
+    def _write(self) -> None:
+        with self._lock:
+            self._write_locked()
+            self._room.notify_all()
+
+    def _write_locked(self) -> None:
+        if data := self._h2.data_to_send():
+            self._socket.sendall(data)
+
+    def _close(self) -> None:
+        self._watchdog.forget(self)
+        self.shut_down()
+        with self._lock:
+            self._socket.close()
+            for call in self._calls.values():
+                call.finished = True
+            self._room.notify_all()
+        for call in self._calls.values():
+            self._release(call)
+        self._calls.clear()
+        self._lazy = None
+        while self._work:
+            self._work.pop()()
+
+
+def _take(baton: list[None]) -> bool:
+    """Of two threads that try at once, exactly one succeeds."""
+    try:
+        baton.pop()
+    except IndexError:
+        return False
+    return True
+
+
+# A writer that finds the call or the connection gone leaves the cleaning up to the reader.
+_peer_may_be_gone = contextlib.suppress(OSError, ngh2.NGH2Error)
+_NOBODY = Handler()
+
+
+# A connection goes unread for at most two ticks.
+_TICK_SECONDS = 0.005
+_QUIET_TICKS_BEFORE_SLEEP = 20
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self.connections: set[Connection] = set()
+        self.forget = self.connections.discard
+        self._needed = threading.Event()
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    def wake(self) -> None:
+        if not self._needed.is_set():
+            self._needed.set()
+
+    def _watch(self) -> None:
+        while self._needed.wait():
+            self._tick_until_quiet()
+            self._needed.clear()
+            if any(connection.baton for connection in self.connections.copy()):
+                self._needed.set()
+
+    def _tick_until_quiet(self) -> None:
+        seen: dict[Connection, list[None]] = {}
+        quiet = 0
+        while quiet < _QUIET_TICKS_BEFORE_SLEEP:
+            time.sleep(_TICK_SECONDS)
+            quiet += 1
+            before, seen = seen, {c: c.baton for c in self.connections.copy()}
+            for connection, baton in seen.items():
+                if before.get(connection) is not baton:
+                    quiet = 0
+                elif baton:
+                    with contextlib.suppress(RuntimeError):  # Out of threads, until the next tick.
+                        connection.relieve(baton)

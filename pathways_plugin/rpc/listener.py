@@ -1,0 +1,119 @@
+"""Listening sockets, and the connections that they accept."""
+
+import contextlib
+import errno
+import os
+import socket
+import ssl
+import stat
+import threading
+import time
+from collections.abc import Iterator
+
+from absl import logging
+
+from pathways_plugin.common.address import Address, TcpAddress, UnixAddress
+from pathways_plugin.common.errors import SetupError
+from pathways_plugin.rpc import sockets as keepalive
+from pathways_plugin.rpc.connection import Connection, Router, Watchdog
+from pathways_plugin.rpc.tls import TlsSocket
+
+_ACCEPT_RETRY_SECONDS = 0.1
+_UNIX_BUFFER_BYTES = 2**21  # The default would make a download take turns with its reader.
+# Connections that have shown no credential. Past this many, the oldest is dropped.
+_MAX_STRANGERS = 256
+
+
+class Listener:
+    """Binds at once, so that a bad address fails before the devices start. Connections wait from
+    `listen`, and are served from `start`."""
+
+    def __init__(
+        self, address: Address, link_timeout: float, tls: ssl.SSLContext | None = None
+    ) -> None:
+        with _explained(address):
+            self._socket, self.address = _bind(address)
+        self._link_timeout, self._tls = link_timeout, tls
+        self._watchdog = Watchdog()
+        self._closed = False
+
+    def listen(self) -> None:
+        with _explained(self.address):
+            self._socket.listen(socket.SOMAXCONN)
+
+    def start(self, route: Router) -> None:
+        threading.Thread(target=self._accept, args=[route], name="listener", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+        if isinstance(self.address, UnixAddress):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self.address.path)
+        for connection in self._watchdog.connections.copy():
+            connection.shut_down()
+
+    def _accept(self, route: Router) -> None:
+        while not self._closed:
+            try:
+                sock, peer = self._socket.accept()
+                if sock.family == socket.AF_UNIX:
+                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)
+                else:
+                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    if not TcpAddress(*peer[:2]).is_local:
+                        keepalive.enable(sock, self._link_timeout)
+                self._drop_strangers()
+                stream = TlsSocket(sock, self._tls) if self._tls else sock
+                connection = Connection(stream, route, self._watchdog)
+                self._watchdog.connections.add(connection)
+                connection.start_reader()
+            except (OSError, RuntimeError) as error:  # Out of descriptors or threads, for now.
+                if not self._closed:
+                    logging.log_every_n_seconds(logging.WARNING, "Cannot accept: %s", 10, error)
+                    time.sleep(_ACCEPT_RETRY_SECONDS)
+
+    def _drop_strangers(self) -> None:
+        connections = self._watchdog.connections.copy()
+        strangers = {c: since for c in connections if (since := c.stranger_since)}
+        for connection in sorted(strangers, key=strangers.__getitem__)[: 1 - _MAX_STRANGERS]:
+            connection.shut_down()
+
+
+@contextlib.contextmanager
+def _explained(address: Address) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = "Choose another address with --listen; port 0 picks a free one."
+        raise SetupError(
+            f"Cannot listen on {address}: {error.strerror or error}. {advice}"
+        ) from None
+
+
+def _bind(address: Address) -> tuple[socket.socket, Address]:
+    with contextlib.ExitStack() as on_failure:
+        if isinstance(address, TcpAddress):
+            host = "127.0.0.1" if address.host == "localhost" else address.host
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            sock = on_failure.enter_context(socket.socket(family))
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind((host, address.port))
+            address = TcpAddress(host, sock.getsockname()[1])
+        else:
+            address = UnixAddress(os.path.abspath(address.path))
+            _remove_if_stale(address.path)
+            sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            sock.bind(address.path)
+            os.chmod(address.path, 0o600)  # Nobody can connect before `listen`.
+        on_failure.pop_all()
+    return sock, address
+
+
+def _remove_if_stale(path: str) -> None:
+    """Removes the socket of a server that was killed, and nothing else."""
+    with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+        if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
+            os.unlink(path)

@@ -1,0 +1,290 @@
+"""Turns one session's requests into operations on whole arrays: asynchronous dispatch.
+
+No method waits or needs an answer. Results exist at once as `Array`s, whose values come later, and
+a failure reaches whoever reads them. Dropping the last reference to an array frees it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pathways_plugin.common.errors import StatusError
+from pathways_plugin.common.specs import TOKEN, ArraySpec, HostArray
+from pathways_plugin.compat import devices
+from pathways_plugin.runtime.fair_share import Share
+from pathways_plugin.runtime.interface import Driver, Executable, OnEnd, Part, Staged, Value
+from pathways_plugin.runtime.operations import Operation, OperationQueue
+from pathways_plugin.runtime.tasks import Done, Task
+
+
+class Buffer:
+    """The identity of one shard's memory, which several arrays may share."""
+
+    __slots__ = ("handles", "readers")
+
+    def __init__(self) -> None:
+        self.handles: set[int] = set()  # The session's names for the arrays that share it.
+        self.readers: set[Operation] = (
+            set()
+        )  # Unordered operations that a donation has to wait for.
+
+
+class Array:
+    __slots__ = ("buffers", "operation", "spec", "value")
+
+    def __init__(self, spec: ArraySpec, operation: Operation) -> None:
+        self.spec = spec
+        self.operation = operation
+        self.value: Any = None
+        # Most arrays go straight from one program into the next and never need these.
+        self.buffers: tuple[Buffer, ...] = ()
+
+    def identify_buffers(self) -> tuple[Buffer, ...]:
+        if not self.buffers:
+            self.buffers = tuple([Buffer() for _ in self.spec.devices])
+        return self.buffers
+
+
+# The backlog is counted in bytes: those uploaded for programs that have not started, and a nominal
+# size for each operation.
+_PROGRAM_COST, _OUTPUT_COST, _OPERATION_COST = 2**20, 2**12, 2**15
+
+COMPLETION = ArraySpec(TOKEN, (), (), (0,), "", None)
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        driver: Driver,
+        queued_steps: int,
+        seat: Share | None = None,
+        admit: Callable[[int], None] | None = None,
+    ) -> None:
+        """`admit` hears of the bytes that new arrays will take, and may raise to refuse them."""
+        self._driver, self._seat, self._admit = driver, seat, admit
+        self.queue = OperationQueue(queued_steps * _PROGRAM_COST, driver.before_launch)
+        self.submitted = self.steps = 0  # Programs that have been queued, and started.
+        self._last_end: Array | None = None  # The completion of the last program in order.
+        self._sequences: dict[int, Operation] = {}  # The last task of each.
+        self._bytes_for_next_program = 0
+        self.load_function, self.staging = driver.load_function, driver.staging
+        self.release_host_memory = devices.release_host_memory  # After dropping arrays.
+
+    def put(
+        self, spec: ArraySpec, uploads: Sequence[Operation], parts: Callable[[], Sequence[Part]]
+    ) -> Array:
+        """`parts` gives the data of each shard, once the operations in `uploads` have finished."""
+        self._make_room_for([spec])
+        size = spec.shard_bytes * len(uploads)
+        result = Array(spec, Operation(_OPERATION_COST + self._driver.upload_cost * size))
+
+        def action() -> None:
+            result.value = self._driver.put(spec, parts())
+
+        result.operation.action = action
+        self._bytes_for_next_program += size
+        self.queue.submit(result.operation, uploads)
+        return result
+
+    def regroup(self, spec: ArraySpec, picks: Sequence[tuple[Array, int]]) -> Array:
+        """An array made of the given shards of others, whose memory it shares."""
+        if len(picks) == 1 and picks[0][0].spec == spec:
+            picks[0][0].identify_buffers()
+            return picks[0][0]
+
+        def make() -> Value:
+            return self._driver.regroup(spec, [(array.value, array.spec, i) for array, i in picks])
+
+        result = self.derive(spec, [source for source, _ in picks], make)
+        result.buffers = tuple([source.buffers[index] for source, index in picks])
+        return result
+
+    def copy(self, source: Array, spec: ArraySpec, may_share: bool) -> Array:
+        """Shard i goes to device i. With `may_share`, one that is there already is not copied."""
+        if not may_share or spec != source.spec:
+            self._make_room_for([spec])
+        result = self.derive(
+            spec, [source], lambda: self._driver.copy(source.value, source.spec, spec, may_share)
+        )
+        if may_share and spec.memory_kind == source.spec.memory_kind:
+            moves = zip(source.buffers, source.spec.devices, spec.devices, strict=True)
+            result.buffers = tuple([buffer if a == b else Buffer() for buffer, a, b in moves])
+        return result
+
+    def reshard(self, source: Array, spec: ArraySpec) -> Array:
+        self._make_room_for([spec])
+        return self.derive(
+            spec, [source], lambda: self._driver.reshard(source.value, source.spec, spec)
+        )
+
+    def execute(
+        self,
+        program: Executable,
+        arguments: list[Array],
+        with_completion: bool,
+        in_order: bool = True,
+    ) -> list[Array]:
+        """The outputs and, if asked for, one more array that is ready when the program ends."""
+        signature = program.signature
+        if self._admit:
+            self._make_room_for(signature.outputs, [arguments[i].spec for i in signature.donated])
+        if not in_order:  # It may overtake a program that still needs what it donates.
+            arguments = [
+                self.copy(array, array.spec, may_share=False) if i in signature.donated else array
+                for i, array in enumerate(arguments)
+            ]
+        cost = _PROGRAM_COST + _OUTPUT_COST * len(signature.outputs) + self._bytes_for_next_program
+        self._bytes_for_next_program = 0
+        operation = Operation(cost, in_order)
+        results = [Array(spec, operation) for spec in signature.outputs]
+        results.append(Array(COMPLETION, operation))
+        if in_order:
+            self.submitted += 1
+            self._last_end = results[-1]
+        completes = with_completion or self._driver.has_cheap_completions
+
+        def action() -> None:
+            inputs = [argument.value for argument in arguments]
+            if in_order and self._seat and self._seat.has_company:
+                values = self._seat.launch(
+                    frozenset(signature.devices),
+                    lambda: self._driver.launch(program, inputs, True, False),
+                    self.queue.has_ordered_work,
+                )
+            else:
+                values = self._driver.launch(program, inputs, completes, not in_order)
+            self.steps += 1
+            for result, value in zip(results, values):  # noqa: B905 (a keyword slows this down)
+                result.value = value
+
+        operation.action = action
+        readers = [
+            reader
+            for index in signature.donated
+            for buffer in arguments[index].buffers
+            for reader in buffer.readers.copy()
+        ]
+        if not in_order:
+            self._note_reader(operation, arguments, None)
+        self.queue.submit(operation, {argument.operation for argument in arguments}, readers)
+        return results if with_completion else results[:-1]
+
+    def when_programs_end(self, on_end: OnEnd) -> None:
+        """Those queued so far. Without cheap completions, it is when they have started."""
+        self.when_ready([self._last_end] if self._last_end else [], on_end)
+
+    def when_ready(self, arrays: Sequence[Array], on_end: OnEnd) -> None:
+        self._read(
+            arrays, lambda end: self._driver.when_ready([a.value for a in arrays], end), on_end
+        )
+
+    def fetch(self, array: Array, receive: Callable[[HostArray], None], on_end: OnEnd) -> None:
+        """Hands the first shard to `receive`."""
+        self._read(
+            [array], lambda end: self._driver.fetch(array.value, array.spec, receive, end), on_end
+        )
+
+    def stage(self, array: Array, receive: Callable[[Staged], None], on_end: OnEnd) -> bool:
+        """Like `fetch`, for a shard that is better left where it is. False if it is not."""
+        staging = self.staging
+        if not (staging and staging.suits(array.spec)):
+            return False
+        self._read(
+            [array], lambda end: staging.take_shard(array.value, array.spec, receive, end), on_end
+        )
+        return True
+
+    def perform(
+        self,
+        task: Task,
+        arguments: Sequence[Array],
+        outputs: Sequence[ArraySpec],
+        sequence: int | None = None,
+    ) -> list[Array]:
+        """The outputs, and one more array that is ready when the task ends. Tasks overtake programs
+        and each other, but those of one `sequence` run in order."""
+        self._make_room_for(outputs)
+        operation = Operation(_OPERATION_COST)
+        results = [Array(spec, operation) for spec in (*outputs, COMPLETION)]
+
+        def receive(values: Sequence[Value]) -> None:
+            for result, value in zip(results, (*values, Done()), strict=True):
+                result.value = value
+
+        def action() -> bool:
+            values, end = (
+                [argument.value for argument in arguments],
+                functools.partial(self._end, operation),
+            )
+            return self._driver.perform(task, values, outputs, receive, end)
+
+        operation.action = action
+        self._note_reader(operation, arguments, None)
+        self._sequences = {s: last for s, last in self._sequences.items() if not last.is_finished}
+        earlier = [self._sequences[sequence]] if sequence in self._sequences else []
+        if sequence is not None:
+            self._sequences[sequence] = operation
+        self.queue.submit(operation, {argument.operation for argument in arguments}, earlier)
+        return results
+
+    def keep_until_idle(self, function: object) -> None:
+        """A queued call may need an object that only another function still refers to."""
+        operation = Operation()
+        operation.action = lambda: function is None
+        self.queue.submit(operation, (), list(self._sequences.values()))
+
+    def promise(self) -> tuple[Array, OnEnd]:
+        """An array that is ready, or fails, when the function is called."""
+        completion = Array(COMPLETION, Operation())
+        completion.value = Done()
+        return completion, functools.partial(self._end, completion.operation)
+
+    def close(self) -> None:
+        self.queue.close()
+        self._last_end = None
+        if self._seat:
+            self._seat.leave()
+        self._driver.close()
+
+    def _make_room_for(self, new: Sequence[ArraySpec], freed: Sequence[ArraySpec] = ()) -> None:
+        def total(specs: Sequence[ArraySpec]) -> int:
+            return sum(spec.shard_bytes * len(spec.devices) for spec in specs)
+
+        if self._admit:
+            self._admit(total(new) - total(freed))
+
+    def derive(self, spec: ArraySpec, sources: list[Array], make: Callable[[], object]) -> Array:
+        result = Array(spec, Operation(_OPERATION_COST))
+
+        def action() -> None:
+            result.value = make()
+
+        result.operation.action = action
+        self._note_reader(result.operation, sources, None)
+        self.queue.submit(result.operation, {source.operation for source in sources})
+        return result
+
+    def _read(self, arrays: Sequence[Array], start: Callable[[OnEnd], bool], on_end: OnEnd) -> None:
+        operation = Operation(_OPERATION_COST)
+        operation.action = lambda: start(functools.partial(self._end, operation))
+        self._note_reader(operation, arrays, on_end)
+        self.queue.submit(operation, {array.operation for array in arrays})
+
+    def _end(self, operation: Operation, error: StatusError | None) -> None:
+        self.queue.finish(operation, error)
+        self.queue.run()
+
+    def _note_reader(
+        self, operation: Operation, arrays: Sequence[Array], on_end: OnEnd | None
+    ) -> None:
+        buffers = [buffer for array in arrays for buffer in array.identify_buffers()]
+        for buffer in buffers:
+            buffer.readers.add(operation)
+
+        def end(error: StatusError | None) -> None:
+            for buffer in buffers:
+                buffer.readers.discard(operation)
+            if on_end:
+                on_end(error)
+
+        operation.on_end = end

@@ -1,0 +1,154 @@
+"""One client's work, run as soon as its inputs exist.
+
+Invariants:
+  * Submitting never waits and never runs anything. Work runs in `run`, which any thread may call
+    and which may block for as long as XLA likes. Whoever makes work runnable calls it afterwards.
+  * Ordered operations run one at a time, first in, first out. Others overtake them freely.
+  * An operation whose input failed does not run, and takes on that failure.
+  * A finished operation holds nothing but its error, so memory goes as soon as its last user does.
+"""
+
+import collections
+import threading
+from collections.abc import Callable, Collection
+
+from pathways_plugin.common.errors import Code, StatusError, as_status
+from pathways_plugin.compat import profiler
+
+_CLOSED = StatusError(Code.CANCELLED, "The session has ended.")
+
+
+class Operation:
+    """`action` returns true if it has arranged to call `OperationQueue.finish` later."""
+
+    __slots__ = ("action", "cost", "dependents", "error", "inputs", "missing", "on_end", "ordered")
+
+    def __init__(self, cost: int = 0, ordered: bool = False) -> None:
+        self.action: Callable[[], bool | None] | None = None
+        self.on_end: Callable[[StatusError | None], None] | None = None
+        self.cost = cost
+        self.ordered = ordered
+        self.inputs: Collection[Operation] = ()
+        self.missing = 0
+        self.dependents: list[Operation] | None = []  # None once finished.
+        self.error: StatusError | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.dependents is None
+
+
+class OperationQueue:
+    def __init__(self, backlog_limit: int, before_ordered: Callable[[], None]) -> None:
+        self._backlog_limit = backlog_limit
+        self._before_ordered = before_ordered
+        self._lock = threading.Lock()
+        self._ordered: collections.deque[Operation] = collections.deque()
+        self._runnable: collections.deque[Operation] = collections.deque()
+        self._ordered_is_running = False
+        self._backlog = 0
+        self._waiting_for_room: list[Callable[[], None]] = []
+        self._closed = False
+        self._idling: object = (
+            None  # A profile's span, while ordered operations wait and none runs.
+        )
+
+    def submit(
+        self, operation: Operation, inputs: Collection[Operation], after: Collection[Operation] = ()
+    ) -> None:
+        """`operation` also waits for the operations in `after`, whether or not they succeed."""
+        operation.inputs = inputs
+        with self._lock:
+            self._backlog += operation.cost
+            for earlier in (*inputs, *after) if after else inputs:
+                if earlier.dependents is not None:
+                    earlier.dependents.append(operation)
+                    operation.missing += 1
+            if operation.ordered:
+                self._ordered.append(operation)
+                self._note_idling()
+            elif not operation.missing:
+                self._runnable.append(operation)
+
+    def finish(self, operation: Operation, error: StatusError | None = None) -> None:
+        on_end = operation.on_end
+        operation.error, operation.action, operation.on_end, operation.inputs = (
+            error,
+            None,
+            None,
+            (),
+        )
+        with self._lock:
+            self._backlog -= operation.cost
+            for dependent in operation.dependents or ():
+                dependent.missing -= 1
+                if not dependent.missing and not dependent.ordered:
+                    self._runnable.append(dependent)
+            operation.dependents = None
+            if operation.ordered:
+                self._ordered_is_running = False
+                self._note_idling()
+        if on_end:
+            on_end(error)
+        if self._waiting_for_room and self._backlog <= self._backlog_limit:
+            self.make_room()
+
+    def run(self) -> None:
+        while self._runnable or self._ordered:
+            with self._lock:
+                if self._runnable:
+                    operation = self._runnable.popleft()
+                elif self._ordered and not (self._ordered_is_running or self._ordered[0].missing):
+                    operation = self._ordered.popleft()
+                    self._ordered_is_running, self._idling = True, None
+                    self._before_ordered()
+                else:
+                    return
+            self._perform(operation)
+
+    def is_idle(self) -> bool:
+        return not self._backlog
+
+    def count_ordered(self) -> int:
+        """Those that have not started."""
+        return len(self._ordered)
+
+    def has_ordered_work(self) -> bool:
+        """Whether the next ordered operation could run at once. Only the running one may ask."""
+        return bool(self._ordered) and not self._ordered[0].missing
+
+    def _note_idling(self) -> None:
+        if profiler.is_tracing() and self._ordered and not self._ordered_is_running:
+            self._idling = self._idling or profiler.Span("pathways.queue")
+
+    def _perform(self, operation: Operation) -> None:
+        error = _CLOSED if self._closed else None
+        for source in operation.inputs:
+            error = error or source.error
+        if error is None and operation.action:
+            try:
+                if operation.action():
+                    return
+            except Exception as failure:
+                error = as_status(failure)
+                failure.__traceback__ = None  # A frame that names it would keep its arrays alive.
+        self.finish(operation, error)
+
+    def when_there_is_room(self, callback: Callable[[], None]) -> None:
+        """Calls back, now or later, when the cost of unfinished operations is within the limit."""
+        with self._lock:
+            if self._backlog > self._backlog_limit:
+                self._waiting_for_room.append(callback)
+                return
+        callback()
+
+    def make_room(self) -> None:
+        """Lets everyone through who is waiting for room, whatever the backlog."""
+        with self._lock:
+            callbacks, self._waiting_for_room = self._waiting_for_room, []
+        for callback in callbacks:
+            callback()
+
+    def close(self) -> None:
+        """Operations that have not started fail from now on, instead of running."""
+        self._closed = True

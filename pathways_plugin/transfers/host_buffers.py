@@ -1,0 +1,178 @@
+"""A session's uploads and downloads, which travel beside its requests on another connection."""
+
+import threading
+import time
+
+from pathways_plugin.common import sizes
+from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.common.specs import aligned_bytes
+from pathways_plugin.protocol.host_data import Bytes
+from pathways_plugin.runtime.interface import Staged
+from pathways_plugin.runtime.operations import Operation, OperationQueue
+from pathways_plugin.server.activity import Meter
+from pathways_plugin.server.limits import Limits
+
+_SMALL_BYTES = 4096
+
+
+class Upload:
+    """Its `operation` finishes when the data is whole or has failed. The request may come first."""
+
+    def __init__(self) -> None:
+        self.operation = Operation()
+        self.data = memoryview(b"")
+        self.size: int | None = None  # Known once the transfer has begun.
+        self.received = 0
+        self.claimed = False
+        self.ended = False
+
+
+class HostBuffers:
+    def __init__(self, queue: OperationQueue, limits: Limits) -> None:
+        self._limits = limits
+        self._reserved: dict[int, int] = {}  # By handle, for whatever is in either table.
+        self._reserved_bytes = 0
+        self.uploading = Meter()
+        self._queue = queue
+        # How long a request waits for its upload while no byte of any upload arrives. It outlasts
+        # any outage that the connections do.
+        self._patience = limits.link_timeout * 4 / 3
+        self._lock = threading.Lock()
+        self._uploads: dict[int, Upload] = {}
+        self._abandoned: set[int] = set()  # Given up on before they began.
+        self._last_progress = 0.0
+        self._closed = threading.Event()
+        self._watcher: threading.Thread | None = None
+        self.downloads: dict[int, Bytes | Staged] = {}
+
+    def claim(self, handle: int) -> Upload:
+        """The upload that a request names. It leaves the table once both have come."""
+        with self._lock:
+            upload = self._uploads.get(handle) or Upload()
+            if upload.claimed:
+                raise invalid(f"The upload {handle} is already promised to another request.")
+            upload.claimed = True
+            if upload.ended:
+                self._drop(handle)
+                return upload
+            self._uploads[handle] = upload
+            self._last_progress = time.monotonic()
+            if self._watcher is None:
+                self._watcher = threading.Thread(target=self._watch, name="uploads", daemon=True)
+                self._watcher.start()
+        return upload
+
+    def begin(self, handle: int, size: int) -> Upload:
+        if size < 0:
+            raise invalid(f"An upload cannot have {size} bytes.")
+        with self._lock:
+            upload = self._uploads.setdefault(handle, Upload())
+            if upload.size is not None:
+                raise StatusError(Code.ALREADY_EXISTS, f"The upload {handle} was sent before.")
+            if upload.ended:  # Its session has ended.
+                return upload
+            upload.size = size
+            self.uploading.begin(size)
+            if handle in self._abandoned:
+                self._abandoned.remove(handle)
+                upload.claimed = True  # So it is dropped as soon as it ends.
+        # A refused upload would end the client's whole session, so only its array fails.
+        try:
+            if size > (self._limits.session_memory or size):
+                what = f"An upload has {sizes.show(size)}"
+                raise self._limits.refusal("session_memory", what, "Use a smaller array")
+            self.reserve(handle, size)
+            upload.data = (
+                memoryview(bytearray(size)) if size <= _SMALL_BYTES else aligned_bytes(size)
+            )
+        except StatusError as refusal:
+            self.end(handle, upload, refusal)
+        except (MemoryError, ValueError):
+            message = f"The server has no host memory for an upload of {size} bytes."
+            self.end(handle, upload, StatusError(Code.RESOURCE_EXHAUSTED, message))
+        return upload
+
+    def reserve(self, handle: int, size: int) -> None:
+        """Counts a transfer's bytes until it leaves its table, or `release`."""
+        with self._lock:
+            self._release(handle)
+            if (total := self._reserved_bytes + size) > self._limits.max_transfer_size:
+                what = f"This session would have {sizes.show(total)} waiting in transfers"
+                raise self._limits.refusal("max_transfer_size", what, "Move less at a time")
+            self._reserved[handle], self._reserved_bytes = size, total
+
+    def release(self, handle: int) -> None:
+        with self._lock:
+            self._release(handle)
+
+    def _release(self, handle: int) -> None:
+        self._reserved_bytes -= self._reserved.pop(handle, 0)
+
+    def _drop(self, handle: int) -> None:
+        del self._uploads[handle]
+        self._release(handle)
+
+    def write(self, upload: Upload, chunk: Bytes) -> None:
+        start = upload.received
+        upload.received = end = start + len(chunk)
+        self._last_progress = time.monotonic()
+        self.uploading.done += len(chunk)
+        data = upload.data
+        if end <= len(data):
+            data[start:end] = chunk
+
+    def end(self, handle: int, upload: Upload, error: StatusError | None) -> None:
+        with self._lock:
+            if upload.ended:
+                return
+            upload.ended = True
+            if upload.claimed:
+                self._drop(handle)
+            if upload.size is None:
+                self._abandoned.add(handle)
+            else:
+                self.uploading.end()
+        if error:
+            self.release(handle)
+            upload.data = memoryview(b"")
+        self._queue.finish(upload.operation, error and as_status(error))
+
+    def discard(self, handle: int) -> None:
+        """Drops a download that was read, or an upload that no request will claim."""
+        if self.downloads.pop(handle, None) is not None:
+            self.release(handle)
+        else:
+            with self._lock:
+                upload = self._uploads.get(handle)
+                if upload is None:
+                    self._abandoned.add(handle)
+                elif not upload.claimed:
+                    upload.claimed = True
+                    if upload.ended:
+                        self._drop(handle)
+
+    def bytes_held(self) -> int:
+        uploads = sum(len(upload.data) for upload in self._uploads.copy().values())
+        return uploads + sum(map(len, self.downloads.copy().values()))
+
+    def close(self) -> None:
+        self._closed.set()
+        for handle, upload in self._uploads.copy().items():
+            self.discard(handle)
+            self.end(handle, upload, StatusError(Code.CANCELLED, "The session has ended."))
+        self.downloads.clear()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(self._patience / 4):
+            if time.monotonic() - self._last_progress > self._patience:
+                self._give_up()
+
+    def _give_up(self) -> None:
+        for handle, upload in self._uploads.copy().items():
+            if upload.claimed:
+                message = (
+                    f"An array's data never came: nothing of the upload {handle} arrived for "
+                    f"{self._patience:g} s. Check the link to the server, and put the array again."
+                )
+                self.end(handle, upload, StatusError(Code.ABORTED, message))
+        self._queue.run()

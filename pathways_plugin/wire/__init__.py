@@ -1,1 +1,0 @@
-"""The protocol's messages and their conversions. No I/O happens here."""

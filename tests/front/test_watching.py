@@ -1,0 +1,98 @@
+"""What people see of a shared server, and what a client sees of its server."""
+
+import json
+import os
+import signal
+import urllib.error
+import urllib.request
+
+import pytest
+from processes import wait_until
+from prometheus_client.parser import text_string_to_metric_families
+
+HOLD = "x = jnp.zeros(2**18).block_until_ready(); print(); input(); print((x + 1)[0])"
+ODD_USER = 'ann"\x1b[2J\nx'
+
+
+def test_status_and_metrics_name_the_user_and_kill_ends_one_session(launch):
+    server = launch.server("--metrics-port", 0)
+    clients = []
+    for user in (ODD_USER, "bo", "cy"):
+        clients.append(launch.program(HOLD, target=server.target, LOGNAME=user, PATHWAYS_SHARE=4))
+        clients[-1].read_line()
+    watch = launch.pathways("status", server.target, "--watch", "--json")
+    first, second = (json.loads(watch.read_line())["sessions"][0] for _ in range(2))
+    assert (first["user"], first["program"], first["share"]) == ('ann"?[2J?x', "program_1.py", 4)
+    assert second["age_seconds"] > first["age_seconds"]
+    assert "bo" in launch.pathways("status", server.target).succeeds().stdout.split()
+
+    url = server.stderr.partition("metrics at ")[2].split()[0]
+    fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+    with pytest.raises(urllib.error.HTTPError, match="401") as refusal:
+        fetch(url)
+    refusal.value.close()
+    with fetch(urllib.request.Request(url, headers=dict(server.bearer))) as response:
+        metrics = {
+            m.name: m.samples for m in text_string_to_metric_families(response.read().decode())
+        }
+    assert metrics["pathways_sessions"][0].value == 3
+    assert metrics["pathways_session_bytes"][0].labels["user"] == first["user"]
+
+    os.kill(clients[1].pid, signal.SIGSTOP)  # It cannot take part in its own ending.
+    for number in (1, 2):
+        launch.pathways("kill", server.target, number).succeeds()
+    wait_until(lambda: [session["user"] for session in server.status()["sessions"]] == ["cy"])
+    assert "no session 1" in launch.pathways("kill", server.target, 1).fails().stderr
+    for client in (clients[0], clients[2]):
+        client.resume()
+    assert "ended with `pathways kill`" in clients[0].fails().stderr
+    assert clients[2].succeeds().stdout == "1.0\n"
+
+
+def test_a_frozen_server_is_an_error_and_a_frozen_client_is_not(launch):
+    server = launch.server("--link-timeout", 3)
+    patient, waiting = (
+        launch.program(HOLD, target=server.target, PATHWAYS_LINK_TIMEOUT_SECS=3) for _ in range(2)
+    )
+    for client in (patient, waiting):
+        client.read_line()
+    for process in (patient, server):
+        os.kill(process.pid, signal.SIGSTOP)
+    waiting.resume()
+    assert "has not answered for 3 s" in waiting.fails().stderr
+    for process in (server, patient):
+        os.kill(process.pid, signal.SIGCONT)
+    patient.resume()
+    assert patient.succeeds().stdout == "1.0\n"
+
+
+def test_slow_work_shows_on_a_terminal_and_nowhere_else(launch):
+    server = launch.server(
+        setup="""
+        import time
+        from pathways_plugin.runtime.machine import Machine
+        from pathways_plugin.transfers.host_buffers import HostBuffers
+        from pathways_plugin.rpc import framing
+        def slowly(owner, name, seconds):
+            original = getattr(owner, name)
+            setattr(owner, name, lambda *args: (time.sleep(seconds(*args)), original(*args))[1])
+        slowly(Machine, "compile", lambda *args: 2.5)
+        slowly(HostBuffers, "write", lambda self, upload, chunk: len(chunk) / 2**21 * 1.25)
+        slowly(framing, "chunk_prefix", lambda size: size / 2**21 * 1.25)
+        """
+    )
+    code = """
+        from pathways_plugin.transfers import shared_memory
+        from pathways_plugin.client import monitor
+        shared_memory.beacon, monitor._FIRST_REPORT_SECONDS = str, 0.5
+        if TERMINAL:
+            screen, terminal = os.openpty()
+            os.dup2(terminal, 2)
+        x = jax.device_put(np.ones(2**20, np.float32)).block_until_ready()
+        np.asarray(jax.jit(jnp.negative)(x))
+        if TERMINAL: print(os.read(screen, 9999).decode())
+    """
+    shown, quiet = (launch.program(code.replace("TERMINAL", t), target=server.target) for t in "10")
+    for text in ("uploading for", "compiling for", "downloading for", "of 4.0 MiB"):
+        assert text in (shown.stdout or shown.succeeds().stdout)
+    assert len(quiet.succeeds().stderr.splitlines()) == 1

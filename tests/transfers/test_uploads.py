@@ -1,0 +1,100 @@
+"""Uploads on our lanes, beside jaxlib's own."""
+
+import concurrent.futures
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import assert_same, split
+
+from pathways_plugin.transfers import client as lanes
+
+REPEATS = 36  # Enough for small uploads to move to a lane.
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The number of bytes in each upload that took a lane."""
+    sizes, upload = [], lanes.Lane.upload
+
+    def counted(self, parts, run_program):
+        sizes.append(sum(part.nbytes for part in parts))
+        return upload(self, parts, run_program)
+
+    monkeypatch.setattr(lanes.Lane, "upload", counted)
+    return sizes
+
+
+@pytest.mark.parametrize("rows", [4, 2**15])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, jnp.int4, np.bool_, np.complex64])
+def test_every_placement_matches_plain_jax_and_replicas_go_once(remote, local, sent, rows, dtype):
+    values = (np.arange(rows * 16).reshape(16, rows).T[::-1] % 7).astype(dtype)
+
+    def program(devices):
+        places = [devices[1], split(devices[::-1], "x"), split(devices, memory_kind="pinned_host")]
+        places.append(split(devices, None, "y", shape=(2, 2)))
+        repeats = range(REPEATS if rows == 4 else 1)
+        return [[jax.device_put(values, place) for _ in repeats][-1] for place in places]
+
+    assert_same(program, remote, local)
+    assert len(sent) >= 4
+    assert set(sent) == {values.nbytes}
+
+
+def test_weak_types_and_commitment_are_kept(remote, local, sent):
+    def program(devices):
+        for _ in range(REPEATS):
+            arrays = [jax.device_put(1.5), jax.device_put(np.int8(2), devices[0])]
+            arrays.append(jax.jit(jnp.negative)(np.int16([1, 2])))
+        return [(x, x.weak_type, x.committed) for x in arrays]
+
+    assert_same(program, remote, local)
+    assert sent
+
+
+def test_replicas_that_differ_stay_different(remote, local):
+    def program(devices):
+        aval, shards = jax.core.ShapedArray((2,), np.float32), [np.float32([i]) for i in range(4)]
+        sharding = split(devices, "x", shape=(2, 2))
+        for _ in range(REPEATS):
+            x = jax._src.interpreters.pxla.batched_device_put(aval, sharding, shards, devices)
+        return [shard.data for shard in x.addressable_shards]
+
+    assert_same(program, remote, local)
+
+
+@pytest.mark.parametrize("size", [8, 2**19])
+def test_threads_that_refill_their_buffers_each_get_their_own_values(remote, size):
+    def fill_and_send(start):
+        buffer = np.empty(size, np.int32)
+        arrays = [buffer.fill(start + i) or jax.device_put(buffer) for i in range(REPEATS)]
+        return [np.unique(x).item() for x in arrays]
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(fill_and_send, range(0, 4 * REPEATS, REPEATS)))
+    assert np.ravel(results).tolist() == list(range(4 * REPEATS))
+
+
+def test_the_transfer_guard_still_applies(remote):
+    negate = jax.jit(jnp.negative)
+    for _ in range(REPEATS):
+        negate(np.ones(5))
+    with jax.transfer_guard("disallow"), pytest.raises(jax.errors.JaxRuntimeError, match="Disall"):
+        negate(np.ones(5))
+
+
+def test_sockets_serve_where_the_processes_may_not_read_each_other(launch, server):
+    launch.program(
+        """
+        from pathways_plugin.transfers import shared_memory
+        shared_memory.beacon = lambda: f"{os.getpid()}:8:nothing"
+        shared_memory._libc = None
+        values = np.arange(2**22, dtype=np.int32)
+        assert (np.asarray(jax.device_put(values) + 1) == values + 1).all()
+        # More than one window of small ones, with nothing read in between.
+        total = sum(jax.device_put(values[i : i + 2**13]) for i in range(400))
+        assert int(total[0]) == sum(range(400))
+        """,
+        target=server.target,
+    ).succeeds()
