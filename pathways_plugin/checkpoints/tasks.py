@@ -23,7 +23,7 @@ from pathways_plugin.common.specs import (
     aligned_bytes,
 )
 from pathways_plugin.compat import profiler, shards
-from pathways_plugin.runtime.tasks import Done, Workplace
+from pathways_plugin.runtime.tasks import Done, TaskContext
 
 _CONTEXT = {"file_io_concurrency": {"limit": 128}, "cache_pool#ocdbt": {"total_bytes_limit": 10**8}}
 _MAX_READING_BYTES = 2**31  # Of host memory, or one shard if that is more.
@@ -40,10 +40,10 @@ class Snapshot:
 
     specs: Sequence[ArraySpec]
 
-    def __call__(self, place: Workplace, values: list[Any]) -> list[Tiles]:
+    def __call__(self, context: TaskContext, values: list[Any]) -> list[Tiles]:
         with profiler.Span("pathways.snapshot"):
             return [
-                Tiles(place.shards.fetch_tiles(*pair))
+                Tiles(context.shards.fetch_tiles(*pair))
                 for pair in zip(values, self.specs, strict=True)
             ]
 
@@ -55,11 +55,11 @@ class CheckFolder:
     sha256: str
     timeout: float
 
-    def __call__(self, place: Workplace, values: list[Any]) -> list[Any]:
-        place.roots.admit(self.location)
+    def __call__(self, context: TaskContext, values: list[Any]) -> list[Any]:
+        context.roots.admit(self.location)
         if not self.witness:
             return []
-        with _Operation(place, Options(self.timeout), "look at") as operation:
+        with _Operation(context, Options(self.timeout), "look at") as operation:
             operation.subject = repr(self.location)
             path = storage.kvstore(storage.resolve(self.witness))
             seen = operation.wait(operation.wait(operation.ts.KvStore.open(path)).read(b""))
@@ -90,8 +90,8 @@ class Write:
     arrays: Sequence[tuple[ArraySpec, StoredArray]]
     options: Options
 
-    def __call__(self, place: Workplace, values: list[Any]) -> list[Any]:
-        with profiler.Span("pathways.save"), _Operation(place, self.options, "save") as operation:
+    def __call__(self, context: TaskContext, values: list[Any]) -> list[Any]:
+        with profiler.Span("pathways.save"), _Operation(context, self.options, "save") as operation:
             for batch in self._batches(values):
                 self._write(operation, batch)
         return []
@@ -143,13 +143,13 @@ class Read:
     arrays: Sequence[tuple[ArraySpec, StoredArray]]
     options: Options
 
-    def __call__(self, place: Workplace, values: list[Any]) -> list[Any]:
-        with profiler.Span("pathways.restore"), _Operation(place, self.options, "restore") as op:
+    def __call__(self, context: TaskContext, values: list[Any]) -> list[Any]:
+        with profiler.Span("pathways.restore"), _Operation(context, self.options, "restore") as op:
             opening = [op.open(op.spec(stored)) for _, stored in self.arrays]
             window = _Window(min(self.options.max_bytes, _MAX_READING_BYTES))
             readings = []
             for (spec, stored), future in zip(self.arrays, opening, strict=True):
-                readings.append(_Reading(place, op, op.wait(future, stored), spec, stored))
+                readings.append(_Reading(context, op, op.wait(future, stored), spec, stored))
                 readings[-1].start(window)
             window.finish_all()
             return [reading.value() for reading in readings]
@@ -184,7 +184,7 @@ class _Reading:
 
     def __init__(
         self,
-        place: Workplace,
+        context: TaskContext,
         operation: "_Operation",
         store: Any,
         spec: ArraySpec,
@@ -197,9 +197,9 @@ class _Reading:
                 "ArrayRestoreArgs, or `enable_padding_and_truncation=True` in Orbax v1."
             )
         self._operation, self._store, self._stored = operation, store, stored
-        self._shards, self._spec = place.shards, place.shards.own_part(spec)
+        self._shards, self._spec = context.shards, context.shards.own_part(spec)
         self._holders = collections.defaultdict(list)  # Each tile's places among our devices.
-        for index, tile in enumerate(place.shards.own_tiles(spec)):
+        for index, tile in enumerate(context.shards.own_tiles(spec)):
             self._holders[tile].append(index)
         self._values: list[Any] = [None] * len(self._spec.devices)
 
@@ -241,13 +241,13 @@ class _Reading:
 class _Operation(contextlib.AbstractContextManager["_Operation"]):
     """Gives TensorStore's futures a deadline, and its errors our codes."""
 
-    def __init__(self, place: Workplace, options: Options, verb: str) -> None:
+    def __init__(self, context: TaskContext, options: Options, verb: str) -> None:
         import tensorstore  # A server that stores nothing starts faster without it.
 
         self.ts: Any = tensorstore
         self.subject: object = "the checkpoint"
         self._tile: shards.Tile | None = None  # The part of the subject that is being read.
-        self._place, self._options, self._verb = place, options, verb
+        self._task, self._options, self._verb = context, options, verb
         self._deadline = time.monotonic() + options.timeout
         self._context = tensorstore.Context(_CONTEXT)
         self._folders: dict[str, str] = {}
@@ -273,12 +273,12 @@ class _Operation(contextlib.AbstractContextManager["_Operation"]):
 
     def _kvstore(self, stored: StoredArray, writes: ArraySpec | None) -> dict[str, Any]:
         if stored.location not in self._folders:
-            self._folders[stored.location] = self._place.roots.admit_tree(stored.location)
+            self._folders[stored.location] = self._task.roots.admit_tree(stored.location)
         folder = self._folders[stored.location]
         if not stored.ocdbt:
             return storage.kvstore(posixpath.join(folder, _relative(stored.name), ""))
         # Orbax merges every ocdbt.process_* folder when it finalises a checkpoint.
-        base = storage.kvstore(f"{folder}/" + f"ocdbt.process_{self._place.name}/" * bool(writes))
+        base = storage.kvstore(f"{folder}/" + f"ocdbt.process_{self._task.name}/" * bool(writes))
         kvstore: dict[str, Any] = {"driver": "ocdbt", "base": base, "path": stored.name}
         if writes and base["driver"] == "file":  # Data files have unique names, and need no locks.
             kvstore |= {"base": {**base, "file_io_locking": {"mode": "non_atomic"}}}
@@ -296,7 +296,7 @@ class _Operation(contextlib.AbstractContextManager["_Operation"]):
 
     def wait(self, future: Any, subject: object = None, tile: shards.Tile | None = None) -> Any:
         self.subject, self._tile = subject or self.subject, tile
-        while not self._place.session_ended.is_set():
+        while not self._task.session_ended.is_set():
             if (seconds := self._deadline - time.monotonic()) <= 0:
                 raise StatusError(
                     Code.ABORTED,

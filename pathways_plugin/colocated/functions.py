@@ -17,7 +17,7 @@ from pathways_plugin.common.errors import Code, StatusError, not_as_slice_loss
 from pathways_plugin.common.specs import ArraySpec
 from pathways_plugin.compat import colocated_settings
 from pathways_plugin.compat.colocated_settings import Settings
-from pathways_plugin.runtime.tasks import Workplace
+from pathways_plugin.runtime.tasks import TaskContext
 
 # Gets the number of a colocated object that is about to be constructed, and may raise.
 BeforeMaking = Callable[[int], object]
@@ -100,15 +100,15 @@ class Function:
                 unpickled.call = call
         return unpickled.call
 
-    def __call__(self, place: Workplace, values: list[Any]) -> list[Any]:
-        self._session.modules.session_ended = place.session_ended
+    def __call__(self, context: TaskContext, values: list[Any]) -> list[Any]:
+        self._session.modules.session_ended = context.session_ended
         source, call = self._source, self.load()
         for value in values:  # An input's failure may be a real loss, so it keeps its own code.
             value.block_until_ready()
-        arguments = [place.shards.split(value) for value in values]
+        arguments = [context.shards.split(value) for value in values]
         with _reported(Code.UNKNOWN, f"The colocated function {source.name} failed on the server."):
             results = call(arguments, source.placement, self._as_in_the_client())
-        return [place.shards.join(*pair) for pair in zip(source.outputs, results, strict=True)]
+        return [context.shards.join(*pair) for pair in zip(source.outputs, results, strict=True)]
 
     @contextlib.contextmanager
     def _as_in_the_client(self) -> Iterator[None]:

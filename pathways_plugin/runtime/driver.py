@@ -12,7 +12,7 @@ from pathways_plugin.common.specs import ArraySpec, HostArray
 from pathways_plugin.compat import devices, profiler
 from pathways_plugin.runtime import program as launch_order
 from pathways_plugin.runtime.interface import OnEnd, Value
-from pathways_plugin.runtime.tasks import Task, Workplace
+from pathways_plugin.runtime.tasks import Task, TaskContext
 
 if TYPE_CHECKING:
     from pathways_plugin.runtime.machine import Machine
@@ -33,7 +33,7 @@ class LocalDriver:
         self._waiters = concurrent.futures.ThreadPoolExecutor(_WAITING_THREADS, "wait")
         self._copiers = concurrent.futures.ThreadPoolExecutor(_COPYING_THREADS, "copy")
         self._performers = concurrent.futures.ThreadPoolExecutor(_WAITING_THREADS, "task")
-        self._workplace = Workplace(machine.name, machine.shards, machine.roots, threading.Event())
+        self._context = TaskContext(machine.name, machine.shards, machine.roots, threading.Event())
         self._functions: Functions | None = None
         self._functions_lock = threading.Lock()
         self._launch_order_id = next(_launch_order_ids)
@@ -87,7 +87,7 @@ class LocalDriver:
         receive: Callable[[Sequence[Value]], None],
         end: OnEnd,
     ) -> bool:
-        return hand_over(self._performers, lambda: receive(task(self._workplace, values)), end)
+        return hand_over(self._performers, lambda: receive(task(self._context, values)), end)
 
     def load_function(self, source: FunctionSource) -> Task:
         with self._functions_lock:
@@ -97,7 +97,7 @@ class LocalDriver:
     def close(self) -> None:
         for pool in (self._waiters, self._copiers, self._performers):
             pool.shutdown(wait=False)
-        self._workplace.session_ended.set()
+        self._context.session_ended.set()
 
     def _read(
         self, values: Sequence[Value], read: Callable[[], None], end: OnEnd, quick: bool

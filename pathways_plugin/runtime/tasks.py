@@ -10,7 +10,7 @@ from pathways_plugin.compat.shards import Shards
 
 
 @dataclasses.dataclass(frozen=True)
-class Workplace:
+class TaskContext:
     name: str
     shards: Shards
     roots: Roots
@@ -19,7 +19,7 @@ class Workplace:
 
 # Takes the values of its arguments, and gives those of its outputs. In a cluster it runs on each
 # worker, where None stands for an array that has no shard there.
-Task = Callable[[Workplace, list[Any]], Sequence[Any]]
+Task = Callable[[TaskContext, list[Any]], Sequence[Any]]
 
 
 class Done:

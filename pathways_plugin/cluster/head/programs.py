@@ -11,7 +11,7 @@ from pathways_plugin.colocated.functions import Differences, FunctionSource
 from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.common.specs import Attributes, ProgramFacts
 from pathways_plugin.runtime.interface import Source
-from pathways_plugin.runtime.tasks import Workplace
+from pathways_plugin.runtime.tasks import TaskContext
 
 if TYPE_CHECKING:
     from pathways_plugin.cluster.head.cluster import Cluster
@@ -102,5 +102,5 @@ class RemoteFunction(Remote):
             self.sequencer.send(Order([(self.ranks, message)]))
             self.stamp = stamp
 
-    def __call__(self, place: Workplace, values: list[Any]) -> list[Any]:
+    def __call__(self, context: TaskContext, values: list[Any]) -> list[Any]:
         raise TypeError("It runs on the workers.")

@@ -15,7 +15,7 @@ from pathways_plugin.runtime.dispatcher import COMPLETION, Array, Dispatcher
 from pathways_plugin.runtime.interface import OnEnd
 from pathways_plugin.runtime.machine import Machine
 from pathways_plugin.runtime.operations import Operation
-from pathways_plugin.runtime.tasks import Task, Workplace
+from pathways_plugin.runtime.tasks import Task, TaskContext
 from pathways_plugin.transfers.worker import StagedBytes
 
 _CLOSED = StatusError(Code.CANCELLED, "The session has ended.")
@@ -138,9 +138,9 @@ class Work:
         """None stands for an array that has no shard here."""
         lazy = self.function(task) if isinstance(task, int) else Lazy(lambda: task)
 
-        def own_part(place: Workplace, values: list[Any]) -> list[Any]:
+        def own_part(context: TaskContext, values: list[Any]) -> list[Any]:
             given = iter(values)
-            results = lazy.get()(place, [next(given) if id else None for id in arguments])
+            results = lazy.get()(context, [next(given) if id else None for id in arguments])
             return [result for id, result in zip(ids, results, strict=True) if id]
 
         specs = [self._shards.own_part(spec) for id, spec in zip(ids, outputs, strict=True) if id]
