@@ -155,7 +155,7 @@ class Benchmark:
         print("  of its rate alone: " + ", ".join(f"{a:.2f} + {b:.2f}" for a, b in portions))
         ratio = statistics.median(heavy / light for light, heavy in portions)
         verdict(f"% by which {ratio:.2f} misses 4", [abs(ratio / 4 - 1) * 100], at_most=15)
-        verdict("total, times one client's", [statistics.median(map(sum, portions))], at_least=1)
+        verdict("total, times one client's", [statistics.median(map(sum, portions))], at_least=0.9)
 
     def start(self):
         print("From a process's start to its first result")

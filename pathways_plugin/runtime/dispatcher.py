@@ -145,7 +145,7 @@ class Dispatcher:
 
         def action() -> None:
             inputs = [argument.value for argument in arguments]
-            if in_order and self._seat and self._seat.has_company:
+            if in_order and self._seat and self._seat.is_contended:
                 values = self._seat.launch(
                     frozenset(signature.devices),
                     lambda: self._driver.launch(program, inputs, True, False),

@@ -50,7 +50,7 @@ class Machine:
         self._one_at_a_time = devices.launches_can_starve(backend)
         self.scheduler = Scheduler()
         if backend.platform == "cpu":
-            self.scheduler = Scheduler(CPU_PATIENCE_SECONDS, room=os.cpu_count() or 1)
+            self.scheduler = Scheduler(CPU_PATIENCE_SECONDS)
         self.shards = Shards(self._devices)
         self._launch_locks = {
             i: threading.Lock() for i in self.shards.own(range(len(self._devices)))

@@ -1,4 +1,4 @@
-"""Scheduler, on a clock that only the simulated programs advance."""
+"""The fair-share scheduler, on a clock that only the simulated programs advance."""
 
 import collections
 import concurrent.futures
@@ -29,37 +29,37 @@ def pool():
         yield pool
 
 
-def launch(seat, devices, wait=lambda: None):
-    seat.launch(devices, lambda: [types.SimpleNamespace(block_until_ready=wait)], lambda: True)
+def launch(share, devices, wait=lambda: None):
+    share.launch(devices, lambda: [types.SimpleNamespace(block_until_ready=wait)], lambda: True)
 
 
 @pytest.mark.parametrize("steps", [(0.01, 0.01, 0.01), (0.3, 0.002, 0.02)])
 def test_time_goes_by_weight_whatever_the_length_of_a_step(clock, pool, steps):
-    table, weights, used = Scheduler(math.inf), (1, 4, 2), collections.Counter()
-    seats = [Share(table, weight) for weight in weights]
+    scheduler, weights, used = Scheduler(math.inf), (1, 4, 2), collections.Counter()
+    shares = [Share(scheduler, weight) for weight in weights]
 
     def keep_busy(index):
         def program():
-            while clock.now < 60 and sum(bool(seat._wants) for seat in seats) < 2:
+            while clock.now < 60 and sum(bool(share._wants) for share in shares) < 2:
                 threading.Event().wait(0.001)
             clock.now += steps[index]
             used[index] += steps[index] / weights[index]
             return [types.SimpleNamespace(block_until_ready=lambda: None)]
 
         while clock.now < 60:
-            seats[index].launch(FIRST, program, lambda: True)
-        seats[index].leave()
+            shares[index].launch(FIRST, program, lambda: True)
+        shares[index].leave()
 
     list(pool.map(keep_busy, range(3)))
     assert max(used.values()) / min(used.values()) < 1.08
 
 
 def test_only_shared_devices_wait_and_leaving_ends_a_wait(pool):
-    table, finished = Scheduler(math.inf), threading.Event()
-    holder, beside, waiter, leaver = (Share(table, 1) for _ in range(4))
+    scheduler, finished = Scheduler(math.inf), threading.Event()
+    holder, beside, waiter, leaver = (Share(scheduler, 1) for _ in range(4))
     launch(holder, FIRST, finished.wait)
     launch(beside, SECOND)
-    waiting, leaving = (pool.submit(launch, seat, BOTH) for seat in (waiter, leaver))
+    waiting, leaving = (pool.submit(launch, share, BOTH) for share in (waiter, leaver))
     wait_until(lambda: waiter._wants and leaver._wants)
     leaver.leave()
     with pytest.raises(StatusError, match="ended"):
@@ -70,20 +70,20 @@ def test_only_shared_devices_wait_and_leaving_ends_a_wait(pool):
 
 
 def test_a_program_that_outlasts_the_patience_loses_its_turn():
-    table, finished = Scheduler(0.05), threading.Event()
-    launch(holder := Share(table, 100), FIRST, finished.wait)
-    launch(Share(table, 1), FIRST)
+    scheduler, finished = Scheduler(0.05), threading.Event()
+    launch(holder := Share(scheduler, 100), FIRST, finished.wait)
+    launch(Share(scheduler, 1), FIRST)
     assert not holder._holds
     finished.set()
 
 
 @pytest.mark.parametrize("a_waiter_left", [False, True])
 def test_an_idle_hour_is_not_charged_as_work(clock, pool, a_waiter_left):
-    table = Scheduler(math.inf)
-    notebook, rival = Share(table, 1), Share(table, 1)
+    scheduler = Scheduler(math.inf)
+    notebook, competitor = Share(scheduler, 1), Share(scheduler, 1)
     launch(notebook, FIRST)
     if a_waiter_left:
-        waiting = pool.submit(launch, leaver := Share(table, 1), FIRST)
+        waiting = pool.submit(launch, leaver := Share(scheduler, 1), FIRST)
         wait_until(lambda: leaver._wants)
         leaver.leave()
         assert isinstance(waiting.exception(), StatusError)
@@ -95,18 +95,29 @@ def test_an_idle_hour_is_not_charged_as_work(clock, pool, a_waiter_left):
 
     def keep_busy():
         while len(launched) < 100:
-            launch(rival, FIRST)
-            wait_until(lambda: notebook._wants or notebook not in table.seats)
+            launch(competitor, FIRST)
+            wait_until(lambda: notebook._wants or notebook not in scheduler.shares)
             clock.now += 0.05
             launched.append(clock.now)
-        rival.leave()
+        competitor.leave()
 
-    with table.changed:  # As if in the middle of its next launch.
+    with scheduler.changed:  # As if in the middle of its next launch.
         notebook._is_launching = True
     busy = pool.submit(keep_busy)
-    wait_until(lambda: rival._wants)
+    wait_until(lambda: competitor._wants)
     launch(notebook, FIRST)
     steps_waited_for = len(launched)
     notebook.leave()
     busy.result()
     assert 1 <= steps_waited_for <= 3
+
+
+def test_a_share_is_contended_only_while_there_is_another():
+    scheduler = Scheduler()
+    first = Share(scheduler, 1)
+    assert not first.is_contended
+    second, third = Share(scheduler, 1), Share(scheduler, 1)
+    third.leave()
+    assert (first.is_contended, second.is_contended) == (True, True)
+    first.leave()
+    assert not second.is_contended
