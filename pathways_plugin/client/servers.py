@@ -10,7 +10,7 @@ from pathways_plugin.client.sockets import Connections
 from pathways_plugin.client.throttle import Throttle
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.protocol import extensions, marks
-from pathways_plugin.transfers.client import Lanes
+from pathways_plugin.transfers.client import TransferStreams
 
 
 class Server:
@@ -20,7 +20,7 @@ class Server:
         self.sockets = Connections(endpoint.address)
         self.session_id: int = getattr(client, extensions.SESSION_ATTRIBUTE)
         self.has_our_jaxlib = getattr(client, extensions.JAXLIB_ATTRIBUTE) == jax.lib.__version__
-        self.lanes = Lanes(
+        self.lanes = TransferStreams(
             endpoint, self.session_id, bool(getattr(client, extensions.RELAY_ATTRIBUTE, 0))
         )
         limit = getattr(client, marks.LIMIT_ATTRIBUTE, 0)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import StatusError
 from pathways_plugin.protocol import marks
-from pathways_plugin.transfers.client import Lane
+from pathways_plugin.transfers.client import TransferStream
 
 # Starts the plugin program for the lane of that number. Gives the function that waits until jaxlib
 # has read the server's reply to it.
@@ -48,7 +48,7 @@ class Throttle:
         self._gap = max(self._lead // _MARKS_IN_A_LEAD, 1)  # In steps, between marks.
         self._quick_lead = min(_QUICK_LEAD, max_queued_steps)
         self._lock, self._is_marking = threading.RLock(), False
-        self._lane: Lane | None = None
+        self._lane: TransferStream | None = None
         self._round_trip = 0.0
         self._seconds: dict[Hashable, float] = {}  # Of a step, by its function.
         self._unmarked: list[Hashable] = []
@@ -88,7 +88,7 @@ class Throttle:
     def _mark_and_wait(self, send_mark: SendMark) -> None:
         steps, self._unmarked, self._unmarked_seconds = self._unmarked, [], 0.0
         if not self._lane:
-            self._lane = Lane(self._server, self._session_id)
+            self._lane = TransferStream(self._server, self._session_id)
             self._round_trip = self._lane.time_round_trip()
             if self._round_trip < _MARK_SECONDS:  # A busy machine can look like a slow link.
                 self._round_trip = min(self._lane.time_round_trip() for _ in range(3))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from oracle import assert_same, split
 
-from pathways_plugin.transfers import client as lanes
+from pathways_plugin.transfers import client as transfers
 
 REPEATS = 36  # Enough for small uploads to move to a lane.
 
@@ -16,13 +16,13 @@ REPEATS = 36  # Enough for small uploads to move to a lane.
 @pytest.fixture
 def sent(monkeypatch):
     """The number of bytes in each upload that took a lane."""
-    sizes, upload = [], lanes.Lane.upload
+    sizes, upload = [], transfers.TransferStream.upload
 
     def counted(self, parts, run_program):
         sizes.append(sum(part.nbytes for part in parts))
         return upload(self, parts, run_program)
 
-    monkeypatch.setattr(lanes.Lane, "upload", counted)
+    monkeypatch.setattr(transfers.TransferStream, "upload", counted)
     return sizes
 
 

@@ -48,7 +48,7 @@ class _Kind:
 
     def send(self, lanes: Any, parts: Sequence[Any]) -> Any:
         aval, sharding = self._output
-        relayed = lanes.relays_upload(aval.size * aval.dtype.itemsize)
+        relayed = lanes.streams_upload(aval.size * aval.dtype.itemsize)
         with lanes.borrow() as lane:
             if lane.number not in self._programs:
                 array = describe_array(aval.shape, aval.dtype, sharding)
@@ -58,7 +58,7 @@ class _Kind:
                     [self._output],
                     self._committed,
                 )
-            send = lane.relay if relayed else lane.upload
+            send = lane.upload_streamed if relayed else lane.upload
             return send(parts, self._programs[lane.number].start)[0]
 
 
