@@ -1,3 +1,4 @@
+import atexit
 import contextlib
 import signal
 
@@ -69,8 +70,37 @@ def server(tmp_path_factory, pytestconfig):
     shape = ["--cpu-devices", DEVICES]
     if pytestconfig.getoption("cluster"):
         shape = ["--cpu-devices", DEVICES // 2, "--local-workers", 2]
-    with contextlib.closing(processes.Launcher(tmp_path_factory.mktemp("server"))) as launcher:
-        yield launcher.server("--platform", "cpu", *shape, "--allow-python")
+    launcher = processes.Launcher(tmp_path_factory.mktemp("server"))
+    # The client of `remote` stays connected until this process exits, and jaxlib prints a stack
+    # trace if its server goes first. This handler is older than the client's, so it runs later.
+    atexit.register(launcher.close)
+    return launcher.server("--platform", "cpu", *shape, "--allow-python")
+
+
+@pytest.fixture(scope="session")
+def shared_launch(tmp_path_factory):
+    """Like `launch`, for processes that last until the end of the run."""
+    with contextlib.closing(processes.Launcher(tmp_path_factory.mktemp("shared"))) as launcher:
+        yield launcher
+
+
+@pytest.fixture(scope="session")
+def reused_server(shared_launch):
+    """Ask for `vacant_server` instead."""
+    return shared_launch.server("--cpu-devices", 2, "--metrics-port", 0)
+
+
+@pytest.fixture
+def vacant_server(reused_server):
+    """Two devices, and no session but the test's own. The test must leave no program running."""
+    processes.wait_until(lambda: not reused_server.status()["sessions"])
+    return reused_server
+
+
+@pytest.fixture(scope="session")
+def gpu_like_server(shared_launch):
+    """Two CPU devices that are called GPUs. Many tests share it."""
+    return shared_launch.server("--cpu-devices", 2, "--allow-python", setup=processes.AS_GPU)
 
 
 @pytest.fixture(scope="session")
@@ -95,19 +125,17 @@ def local(remote):
 
 
 @pytest.fixture(scope="session")
-def cluster(tmp_path_factory):
+def cluster(shared_launch):
     """Two slices, each one worker with two devices. Many tests share it."""
-    with contextlib.closing(processes.Launcher(tmp_path_factory.mktemp("cluster"))) as launcher:
-        yield launcher.server(
-            "--local-workers",
-            2,
-            "--slices",
-            2,
-            "--cpu-devices",
-            2,
-            "--allow-python",
-            setup=COUNT_BYTES,
-        )
+    shape = "--local-workers", 2, "--slices", 2, "--cpu-devices", 2
+    return shared_launch.server(*shape, "--allow-python", setup=COUNT_BYTES)
+
+
+@pytest.fixture(scope="session")
+def plain_training(shared_launch):
+    """What examples/train.py prints on plain JAX, with as many devices as `server` has."""
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": DEVICES}
+    return shared_launch.script(processes.TRAIN, **settings).succeeds().stdout
 
 
 @pytest.fixture(scope="session")
@@ -139,4 +167,8 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(SLOW_TEST_SECONDS))
     if config.getoption("cluster"):
-        items[:] = [item for item in items if "server" in item.fixturenames]
+        items[:] = [
+            item
+            for item in items
+            if "server" in item.fixturenames and not item.get_closest_marker("any_server")
+        ]

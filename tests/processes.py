@@ -11,23 +11,29 @@ import sys
 import tempfile
 import textwrap
 import time
+import urllib.request
 
 import grpc
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from pathways_plugin.common import address, credentials
 from pathways_plugin.protocol import extensions, messages
 
 REPOSITORY = pathlib.Path(__file__).parent.parent
+TRAIN = REPOSITORY / "examples/train.py"
 PATHWAYS = [sys.executable, "-P", "-m", "pathways_plugin"]
 PATIENCE_SECONDS = 90
 _OURS = ("JAX_", "XLA_", "PATHWAYS_", "IFRT_", "TF_CPP_", "ENABLE_PATHWAYS")
 # So that a server goes even if pytest is killed.
 _END_WITH_STDIN = """import os, threading
 threading.Thread(target=lambda: os.read(0, 1) or os._exit(0), daemon=True).start()"""
+# Collecting garbage among JAX's modules would take a fifth of a short program's time.
 _PRELUDE = """\
+import atexit, gc; gc.disable()
 import os, sys, time, jax, jax.numpy as jnp, numpy as np
+gc.freeze(); gc.enable(); atexit.register(gc.unfreeze)
 def sharded(values, devices=None):
     mesh = jax.sharding.Mesh(devices or jax.devices(), "x")
     return jax.device_put(values, jax.NamedSharding(mesh, jax.P("x")))
@@ -54,7 +60,9 @@ def environment(**variables):
     offline |= {"GCE_METADATA_ROOT": "127.0.0.1:9", "AWS_EC2_METADATA_DISABLED": "true"}
     offline |= {"GCE_METADATA_IP": "127.0.0.1:9"}
     given = {name: str(value) for name, value in variables.items() if value is not None}
-    return {**clean, **offline, "CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1", **given}
+    # OpenBLAS's threads spin as numpy loads. Without bytecode, each process would compile it all.
+    quick = {"OPENBLAS_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "", "PYTHONUNBUFFERED": "1"}
+    return {**clean, **offline, **quick, "CUDA_VISIBLE_DEVICES": "", **given}
 
 
 def wait_until(condition, seconds=30):
@@ -68,6 +76,11 @@ def wait_until(condition, seconds=30):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as sock:
         return sock.getsockname()[1]
+
+
+def fetch(request):
+    """Like `urlopen`, but past any HTTP proxy."""
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
 
 
 def is_gone(process):
@@ -147,9 +160,11 @@ class Process:
             children = self.children()
             self.popen.kill()
             self.popen.wait()
-            for survivor in psutil.wait_procs(children, timeout=2)[1]:
+            with contextlib.suppress(AssertionError):  # They remove their files as they end.
+                wait_until(lambda: all(map(is_gone, children)), seconds=2)
+            for child in children:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    survivor.kill()
+                    child.kill()
         self.popen.stdin.close()
         self.popen.stdout.close()
         self._stderr.close()
@@ -188,6 +203,13 @@ class Server(Process):
                 b"", PATIENCE_SECONDS, self.bearer
             )
         return json.loads(messages.StatusReport.FromString(reply).json)
+
+    def metrics(self):
+        """Prometheus samples. The server needs `--metrics-port`."""
+        url = self.stderr.partition("metrics at ")[2].split()[0]
+        with fetch(urllib.request.Request(url, headers=dict(self.bearer))) as response:
+            families = text_string_to_metric_families(response.read().decode())
+            return [sample for family in families for sample in family.samples]
 
     def states(self):
         return [worker["state"] for worker in self.status()["workers"]]
@@ -230,8 +252,9 @@ class Launcher:
         variables = {"JAX_PLATFORMS": "proxy", "JAX_BACKEND_TARGET": target, **variables}
         return self.command(*under, sys.executable, path, *arguments, **variables)
 
-    def program(self, code, **settings):
-        path = self._folder / f"program_{len(self._started)}.py"
+    def program(self, code, name=None, **settings):
+        """Runs `code` after `_PRELUDE`. With no `target`, it starts an embedded server."""
+        path = self._folder / f"{name or f'program_{len(self._started)}'}.py"
         path.write_text(_PRELUDE + textwrap.dedent(code))
         return self.script(path, **settings)
 
