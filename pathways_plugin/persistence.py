@@ -1,6 +1,7 @@
 """Makes Orbax save and restore `jax.Array`s on the Pathways workers that hold them."""
 
 import datetime
+import importlib
 
 from pathways_plugin.common import versions
 
@@ -17,6 +18,8 @@ def register(timeout: datetime.timedelta | float = datetime.timedelta(hours=1)) 
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < 1e9:
         raise ValueError(f"timeout is {timeout!r}. Give a positive timedelta or number of seconds.")
     versions.check_operating_system()
-    from pathways_plugin.checkpoints import client as checkpoints
+    # By itself first: if the variable is set, this import ends by importing `registries`.
+    importlib.import_module("orbax.checkpoint")
+    from pathways_plugin.compat.orbax import registries
 
-    checkpoints.register(seconds)
+    registries.register(seconds, replace_any=True)

@@ -7,15 +7,16 @@ import contextlib
 import itertools
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from pathways_plugin.callbacks import wire_format
+from pathways_plugin.common import threads
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import StatusError
-from pathways_plugin.compat.patches import callbacks as patch
+from pathways_plugin.compat import compiler_hooks, proxy
 from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import client as rpc
 
@@ -23,7 +24,12 @@ _MAX_IDLE_THREADS = 4
 
 
 class CallbackChannel:
-    def __init__(self, server: Endpoint, session_id: int) -> None:
+    """A leader/followers pool on one stream: a thread reads a call and then runs it, while another
+    takes over the reading. The pool grows, since several devices may be calling at once."""
+
+    def __init__(self, server: Endpoint, session_id: int, end_session: threads.OnFailure) -> None:
+        """If a thread dies, `end_session` is called, or the devices would wait for its answer."""
+        self._end_session = end_session
         try:
             metadata = {extensions.SESSION_HEADER: str(session_id)}
             self._stream = rpc.SharedStream(server, extensions.CALLBACKS_METHOD, metadata)
@@ -32,42 +38,42 @@ class CallbackChannel:
             raise RuntimeError(
                 f"Cannot serve callbacks to the server at {server}: {error}"
             ) from None
-        self._programs: dict[int, Sequence[patch.Function]] = {}
+        self._programs: dict[int, Sequence[Callable[..., Any]]] = {}
         self._keys = itertools.count(1)
         self._lock = threading.Lock()
-        self._turn_to_read = threading.Lock()
+        self._reading = threading.Lock()
         self._idle_threads = 0
         with self._lock:
             self._add_thread()
 
-    def offer(self, functions: Sequence[patch.Function]) -> tuple[str, int]:
+    def offer(self, functions: Sequence[Callable[..., Any]]) -> int:
+        """Keeps a program's functions until the server releases them. Gives their key."""
         key = next(self._keys)
         self._programs[key] = functions
-        return extensions.CALLBACKS_OPTION, key
+        return key
 
     def _add_thread(self) -> None:
-        # Not a pool from concurrent.futures: those stop before JAX waits for effects at exit.
+        # Not a `threads.Pool`: at exit, those stop before JAX waits for unfinished callbacks.
         with contextlib.suppress(RuntimeError):  # Python 3.12 starts no threads during exit.
-            threading.Thread(target=self._serve, name="pathways-callback", daemon=True).start()
+            threads.start("pathways-callback", self._serve, on_failure=self._end_session)
             self._idle_threads += 1
 
     def _serve(self) -> None:
-        """Each thread runs the call that it read. Devices call at once, so another reads on."""
-        patch.dedicate_thread(extensions.CALLBACK_STREAM_ID)
+        proxy.become_callback_thread(extensions.CALLBACK_STREAM_ID)
         while (call := self._next_call()) is not None:
             with self._lock:
                 self._idle_threads -= 1
                 if not self._idle_threads:
                     self._add_thread()
             self._stream.send(self._answer(call))
-            del call
+            del call  # Frees its arguments while this thread is idle.
             with self._lock:
                 if self._idle_threads >= _MAX_IDLE_THREADS:
                     return
                 self._idle_threads += 1
 
     def _next_call(self) -> Any:
-        with self._turn_to_read:
+        with self._reading:
             try:
                 while (call := messages.CallbackCall.FromString(self._stream.receive())).released:
                     self._programs.pop(call.program_key, None)
@@ -81,7 +87,7 @@ class CallbackChannel:
         try:
             arguments = wire_format.load_values(call.arguments)
             if call.compiler_hook:
-                answer = patch.run_compiler_hook(call.compiler_hook, call.arguments[0].data)
+                answer = compiler_hooks.run(call.compiler_hook, call.arguments[0].data)
                 results = [np.frombuffer(answer, np.uint8)]
             else:
                 results = self._programs[call.program_key][call.index](*arguments)

@@ -1,4 +1,4 @@
-"""Asks the workers to write and read a checkpoint's arrays."""
+"""Asks the workers to write and read a checkpoint's arrays, for our handler in compat/orbax."""
 
 import collections
 import contextlib
@@ -14,11 +14,9 @@ from typing import Any
 
 import jax
 
+from pathways_plugin.checkpoints.wire_format import StorageFault, StoredArray
 from pathways_plugin.client import servers
 from pathways_plugin.common import storage
-from pathways_plugin.common.specs import StoredArray
-from pathways_plugin.compat import imports
-from pathways_plugin.compat.patches import pathwaysutils_handler
 from pathways_plugin.compat.plugin_executable import (
     PluginExecutable,
     client_of,
@@ -27,58 +25,48 @@ from pathways_plugin.compat.plugin_executable import (
 )
 from pathways_plugin.protocol import extensions
 
-_DEFAULT_TIMEOUT_SECONDS = 3600.0
+# Takes where each captured array goes and the limit on bytes in flight, and waits for the writes.
+Write = Callable[[list[StoredArray], float | None], None]
+
 # Files that tell one checkpoint from another at the same path, the surest first.
 _DISTINCTIVE = ("manifest.ocdbt", "_CHECKPOINT_METADATA", "../_CHECKPOINT_METADATA", "_METADATA")
 
 _snapshot_numbers = itertools.count(1)
-_registered = False
 
 
-def switch_on() -> None:
-    """For the variable, which yields to a handler that the program chose itself."""
-    pathwaysutils_handler.install()  # Now, as importing pathwaysutils is what may import Orbax.
-    imports.when_imported("orbax.checkpoint", lambda: None if _registered else register(None))
+class Workers:
+    """Writing and reading raise a `StorageFault` if TensorStore fails on a worker."""
 
-
-def register(timeout: float | None) -> None:
-    global _registered
-    _registered = True
-    from pathways_plugin.compat.orbax import registries
-
-    registries.register(_Workers(timeout or _DEFAULT_TIMEOUT_SECONDS), timeout is not None)
-    registries.warn_of_bypasses()
-    registries.allow_s3(storage.kvstore)
-    pathwaysutils_handler.install()
-
-
-class _Workers:
     def __init__(self, timeout: float) -> None:
         fraction, seconds = math.modf(timeout)
         self._timeout = {"seconds": int(seconds), "nanos": int(fraction * 1e9)}
 
     def check_folder(self, folder: str, sharding: Any) -> None:
+        """Raises unless the workers of that sharding's server see the folder that we see."""
         client = _our_client(sharding)
-        with _fresh_witness(folder) as witness:
-            self._check_shared(client, folder, witness)
+        with _fresh_sentinel(folder) as sentinel:
+            self._check_shared(client, folder, sentinel)
 
-    def capture(self, arrays: Sequence[Any]) -> Callable[[list[StoredArray], float | None], None]:
+    def capture(self, arrays: Sequence[Any]) -> Write:
+        """Has the workers copy the arrays' present values to their host memory."""
         client = _our_client(arrays[0].sharding)
-        groups = collections.defaultdict(list)  # A program's arguments all have its devices.
+        groups = collections.defaultdict(list)  # One program's arguments must share their devices.
         for index, array in enumerate(arrays):
             groups[device_ids(array.sharding)].append(index)
         snapshots = []
-        places: dict[int, dict[str, int]] = {}
+        positions: dict[int, dict[str, int]] = {}
         for indices in groups.values():
             number, chosen = next(_snapshot_numbers), [arrays[index] for index in indices]
             described = [describe_array(a.shape, a.dtype, a.sharding) for a in chosen]
             program = {extensions.SNAPSHOT_REQUEST: {"number": number, "arrays": described}}
             snapshots.append(PluginExecutable(client, program))
             snapshots[-1].start(*chosen)
-            places |= {index: {"snapshot": number, "index": i} for i, index in enumerate(indices)}
+            positions |= {
+                index: {"snapshot": number, "index": i} for i, index in enumerate(indices)
+            }
 
         def write(stored: list[StoredArray], max_bytes: float | None) -> None:
-            items = [{**places[i], **dataclasses.asdict(one)} for i, one in enumerate(stored)]
+            items = [{**positions[i], **dataclasses.asdict(one)} for i, one in enumerate(stored)]
             try:
                 self._run(client, extensions.SAVE_REQUEST, items, max_bytes)
             finally:
@@ -89,8 +77,9 @@ class _Workers:
     def read(
         self, stored: Sequence[StoredArray], wanted: Sequence[Any], max_bytes: float | None
     ) -> list[Any]:
+        """`wanted` has a ShapeDtypeStruct with a sharding for each array."""
         client, folder = _our_client(wanted[0].sharding), stored[0].location
-        self._check_shared(client, folder, _existing_witness(folder))
+        self._check_shared(client, folder, _existing_sentinel(folder))
         items = [
             {**dataclasses.asdict(one), **describe_array(w.shape, w.dtype, w.sharding)}
             for one, w in zip(stored, wanted, strict=True)
@@ -112,15 +101,15 @@ class _Workers:
         try:
             return PluginExecutable(client, {key: request}, outputs).run()
         except jax.errors.JaxRuntimeError as error:
-            if (fault := storage.reported_in(str(error))) is None:
+            if (fault := StorageFault.from_message(str(error))) is None:
                 raise
         raise fault
 
-    def _check_shared(self, client: Any, folder: str, witness: pathlib.Path | None) -> None:
+    def _check_shared(self, client: Any, folder: str, sentinel: pathlib.Path | None) -> None:
         request: dict[str, Any] = {"location": folder, "timeout": self._timeout}
-        if witness:
-            digest = hashlib.sha256(witness.read_bytes()).hexdigest()
-            request["witness"] = {"path": str(witness), "sha256": digest}
+        if sentinel:
+            digest = hashlib.sha256(sentinel.read_bytes()).hexdigest()
+            request["witness"] = {"path": str(sentinel), "sha256": digest}
         PluginExecutable(client, {extensions.CHECK_FOLDER_REQUEST: request}).run()
 
 
@@ -134,13 +123,13 @@ def _our_client(sharding: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _fresh_witness(folder: str) -> Iterator[pathlib.Path | None]:
-    """A file that only a machine which shares the folder can see. An object store needs none."""
+def _fresh_sentinel(folder: str) -> Iterator[pathlib.Path | None]:
+    """A temporary file, which the workers can read only if they share the folder with us."""
     if storage.is_url(folder):
         yield None
         return
     path = pathlib.Path(folder).absolute()
-    # Orbax is making and removing its temporary folders meanwhile.
+    # Not in one of Orbax's temporary folders, which it may be making or removing meanwhile.
     stable = (p for p in (path, *path.parents) if ".orbax-checkpoint-tmp" not in str(p))
     home = next(p for p in stable if p.is_dir())
     with tempfile.NamedTemporaryFile("w", dir=home, prefix=".pathways-") as file:
@@ -149,7 +138,7 @@ def _fresh_witness(folder: str) -> Iterator[pathlib.Path | None]:
         yield pathlib.Path(file.name)
 
 
-def _existing_witness(folder: str) -> pathlib.Path | None:
-    """A checkpoint may be read-only, so one of its own files has to do."""
+def _existing_sentinel(folder: str) -> pathlib.Path | None:
+    """For a restore: the folder may be read-only, so one of the checkpoint's own files serves."""
     files = [] if storage.is_url(folder) else [pathlib.Path(folder, n) for n in _DISTINCTIVE]
     return next((file for file in files if file.is_file()), None)

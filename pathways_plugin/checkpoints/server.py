@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from pathways_plugin.checkpoints import tasks
+from pathways_plugin.checkpoints.wire_format import StoredArray
 from pathways_plugin.common import storage
 from pathways_plugin.common.errors import invalid
-from pathways_plugin.common.specs import ArraySpec, StoredArray
+from pathways_plugin.common.specs import ArraySpec
 from pathways_plugin.protocol import arrays, messages
 from pathways_plugin.protocol.plugin_text import Fields
 from pathways_plugin.runtime.dispatcher import Array

@@ -13,15 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from pathways_plugin.checkpoints.wire_format import StorageFault, StoredArray
 from pathways_plugin.common import storage
 from pathways_plugin.common.errors import Code, StatusError, invalid
-from pathways_plugin.common.specs import (
-    ArraySpec,
-    HostArray,
-    StorageFault,
-    StoredArray,
-    aligned_bytes,
-)
+from pathways_plugin.common.specs import ArraySpec, HostArray, aligned_bytes
 from pathways_plugin.compat import profiler, shards
 from pathways_plugin.runtime.tasks import Done, TaskContext
 
@@ -31,7 +26,7 @@ _POLL_SECONDS = 0.1
 
 
 class Tiles(dict[shards.Tile, HostArray], Done):
-    """The value of a snapshot."""
+    """A snapshot of one array: the contents of each distinct shard here."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,18 +45,20 @@ class Snapshot:
 
 @dataclasses.dataclass(frozen=True)
 class CheckFolder:
+    """Checks that a folder is shared with the client, by hashing a file that the client sees."""
+
     location: str
-    witness: str
+    sentinel: str  # That file's path, or empty for an object store.
     sha256: str
     timeout: float
 
     def __call__(self, context: TaskContext, values: list[Any]) -> list[Any]:
         context.roots.admit(self.location)
-        if not self.witness:
+        if not self.sentinel:
             return []
         with _Operation(context, Options(self.timeout), "look at") as operation:
             operation.subject = repr(self.location)
-            path = storage.kvstore(storage.resolve(self.witness))
+            path = storage.kvstore(storage.resolve(self.sentinel))
             seen = operation.wait(operation.wait(operation.ts.KvStore.open(path)).read(b""))
         if hashlib.sha256(seen.value).hexdigest() != self.sha256:
             raise StatusError(
@@ -76,16 +73,16 @@ class CheckFolder:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """For one save or restore."""
+    """The options of one save or restore."""
 
     timeout: float
     max_bytes: float = math.inf  # Of shards being written or read at once, on each worker.
-    original_errors: bool = False  # Report a failure with `storage.report`.
+    original_errors: bool = False  # Whether to report a failure as a `StorageFault`.
 
 
 @dataclasses.dataclass(frozen=True)
 class Write:
-    """Its arguments are snapshots."""
+    """Writes snapshots, which are its arguments, to storage."""
 
     arrays: Sequence[tuple[ArraySpec, StoredArray]]
     options: Options
@@ -140,6 +137,8 @@ class Write:
 
 @dataclasses.dataclass(frozen=True)
 class Read:
+    """Reads from storage the shards that this worker's devices need."""
+
     arrays: Sequence[tuple[ArraySpec, StoredArray]]
     options: Options
 
@@ -198,7 +197,7 @@ class _Reading:
             )
         self._operation, self._store, self._stored = operation, store, stored
         self._shards, self._spec = context.shards, context.shards.own_part(spec)
-        self._holders = collections.defaultdict(list)  # Each tile's places among our devices.
+        self._holders = collections.defaultdict(list)  # Each tile's positions in our devices.
         for index, tile in enumerate(context.shards.own_tiles(spec)):
             self._holders[tile].append(index)
         self._values: list[Any] = [None] * len(self._spec.devices)
@@ -211,7 +210,7 @@ class _Reading:
         return self._shards.join(self._spec, self._values) if self._values else None
 
     def _footprint(self, tile: shards.Tile) -> int:
-        """TensorStore decodes every chunk that the tile touches, whole."""
+        """The memory needed to read a tile: TensorStore decodes each chunk it touches, whole."""
         chunk = self._store.chunk_layout.read_chunk.shape or ()
         sizes = [math.ceil(b / n) * n - a // n * n for (a, b), n in zip(tile, chunk, strict=True)]
         return int(math.prod(sizes) * self._store.dtype.numpy_dtype.itemsize)
@@ -220,6 +219,7 @@ class _Reading:
         store, shape = self._store, self._spec.shard_shape
         dtype = store.dtype.numpy_dtype
         part = np.ndarray(shape, dtype, aligned_bytes(dtype.itemsize * math.prod(shape)))
+        # Unless it is strict, the stored array may be smaller, and the rest is padded with zeros.
         held = tuple((min(a, n), min(b, n)) for (a, b), n in zip(tile, store.shape, strict=True))
         if held != tile:
             part[...] = 0
@@ -239,13 +239,14 @@ class _Reading:
 
 
 class _Operation(contextlib.AbstractContextManager["_Operation"]):
-    """Gives TensorStore's futures a deadline, and its errors our codes."""
+    """One save or restore's use of TensorStore. It adds a deadline, cancels what is unfinished
+    after a failure, and turns TensorStore's errors into ours."""
 
     def __init__(self, context: TaskContext, options: Options, verb: str) -> None:
         import tensorstore  # A server that stores nothing starts faster without it.
 
         self.ts: Any = tensorstore
-        self.subject: object = "the checkpoint"
+        self.subject: object = "the checkpoint"  # What an error message will name.
         self._tile: shards.Tile | None = None  # The part of the subject that is being read.
         self._task, self._options, self._verb = context, options, verb
         self._deadline = time.monotonic() + options.timeout
@@ -255,7 +256,7 @@ class _Operation(contextlib.AbstractContextManager["_Operation"]):
         self.on_failure = self._undo.callback
 
     def spec(self, stored: StoredArray, writes: ArraySpec | None = None) -> dict[str, Any]:
-        """Built here, and not taken from the client, so that it stays within the roots."""
+        """TensorStore's spec. One taken from the client could point outside --storage-root."""
         self.subject = stored
         spec: dict[str, Any] = {"driver": stored.driver, "kvstore": self._kvstore(stored, writes)}
         spec |= {"recheck_cached_data": False, "recheck_cached_metadata": False}
@@ -264,7 +265,7 @@ class _Operation(contextlib.AbstractContextManager["_Operation"]):
         if not writes:
             spec["fill_missing_data_reads"] = stored.may_lack_chunks
             return {"driver": "cast", "dtype": stored.cast, "base": spec} if stored.cast else spec
-        # With every chunk stored, a missing one is known to be lost.
+        # Chunks of zeros are stored too, so that a restore can treat a missing chunk as an error.
         spec |= {"store_data_equal_to_fill_value": True, "metadata": stored.metadata}
         spec["dtype"] = stored.cast or writes.dtype.name
         if spec["dtype"] == writes.dtype.name:
@@ -283,7 +284,7 @@ class _Operation(contextlib.AbstractContextManager["_Operation"]):
         if writes and base["driver"] == "file":  # Data files have unique names, and need no locks.
             kvstore |= {"base": {**base, "file_io_locking": {"mode": "non_atomic"}}}
             kvstore |= {"manifest": base}
-        elif base["driver"] != "file":  # Each request to an object store is slow.
+        elif base["driver"] != "file":  # Coalesces reads, as each request to a bucket is slow.
             kvstore["experimental_read_coalescing_threshold_bytes"] = 10**6
         return {**stored.ocdbt_options, **kvstore, "cache_pool": "cache_pool#ocdbt"}
 
@@ -318,7 +319,7 @@ class _Operation(contextlib.AbstractContextManager["_Operation"]):
         if not self._options.original_errors:
             raise storage.failure(action, error) from None
         name = self.subject.name if isinstance(self.subject, StoredArray) else ""
-        raise storage.report(action, StorageFault(error, name, self._tile)) from None
+        raise StorageFault(error, name, self._tile).to_status(action) from None
 
 
 def _relative(name: str) -> str:

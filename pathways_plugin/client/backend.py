@@ -35,7 +35,7 @@ def _use_embedded() -> Any:
     cache = "" if "://" in proxy.configured_cache() else proxy.configured_cache()
     for server in embedded.find(settings.changed_for_devices()):
         connect, activation = _import_the_rest()
-        with contextlib.suppress(SetupError):  # Its own program may just have ended.
+        with contextlib.suppress(SetupError):  # The program that owns it may just have ended.
             client = connect.in_plaintext(server)
             activation.switch_on(client, server, cache)
             return client
@@ -53,7 +53,7 @@ def _use_embedded() -> Any:
 
 
 def _import_the_rest() -> tuple[Any, Any]:
-    """Late, so that it overlaps the embedded server's own imports."""
+    """These are imported late, so that they can load while the embedded server is starting."""
     from pathways_plugin.client import activation, connect
 
     return connect, activation

@@ -12,21 +12,19 @@ import queue
 import threading
 from typing import Any
 
-from pathways_plugin.common import config
+from pathways_plugin.common import config, threads
 from pathways_plugin.common.logs import logger
 
 _MAX_WAITING_RECORDS = 10_000
 _EXIT_SECONDS = 5.0
-_SENDERS = ("google.", "urllib3", "grpc")  # Their own logs would feed back.
+_SENDERS = ("google.", "urllib3", "grpc")  # Sending their logs would make more logs, in a loop.
 
 
 @functools.cache
 def start() -> None:
     records: queue.Queue[logging.LogRecord | None] = queue.Queue(_MAX_WAITING_RECORDS)
-    make_record, connected, failed = (
-        logging.getLogRecordFactory(),
-        *(threading.Event() for _ in "ab"),
-    )
+    make_record = logging.getLogRecordFactory()
+    connected, failed = threading.Event(), threading.Event()
 
     def make_and_copy(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
@@ -40,14 +38,16 @@ def start() -> None:
             handler = _open_handler()
         except Exception as error:
             failed.set()
-            advice = _ADVICE[isinstance(error, ImportError)]
+            advice = "(set GOOGLE_APPLICATION_CREDENTIALS)"
+            if isinstance(error, ImportError):
+                advice = "(pip install google-cloud-logging)"
             logger.warning(
                 "%s is set, but logs stay here: %s %s", config.CLOUD_LOGGING, error, advice
             )
             return
         connected.set()
         for record in iter(records.get, None):
-            with contextlib.suppress(Exception):  # Its own handlers report a bad format.
+            with contextlib.suppress(Exception):  # The program's own handlers report a bad format.
                 handler.handle(record)
         handler.flush()
 
@@ -58,15 +58,8 @@ def start() -> None:
             sender.join(_EXIT_SECONDS)
 
     logging.setLogRecordFactory(make_and_copy)
-    sender = threading.Thread(target=send, name="pathways-cloud-logging", daemon=True)
-    sender.start()
+    sender = threads.start("pathways-cloud-logging", send, on_failure=failed.set)
     atexit.register(finish)
-
-
-_ADVICE = {
-    True: "(pip install google-cloud-logging)",
-    False: "(set GOOGLE_APPLICATION_CREDENTIALS)",
-}
 
 
 def _open_handler() -> Any:

@@ -6,14 +6,13 @@ import ctypes
 import getpass
 import os
 import sys
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 
-from pathways_plugin.common import address, config, versions
+from pathways_plugin.common import address, config, threads, versions
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.compat import proxy
@@ -54,14 +53,17 @@ def to_target(target: address.Target) -> tuple[Any, Endpoint]:
 
 
 def in_plaintext(server: Endpoint) -> Any:
-    """For a server that is known to be up, so that a refusal is final."""
+    """Hardly retries, so the server has to be up already."""
     environment = {config.INSECURE: "true"}
     if isinstance(at := server.address, address.TcpAddress):
-        environment["no_grpc_proxy"] = at.host  # gRPC would use $http_proxy, and our calls do not.
+        environment["no_grpc_proxy"] = (
+            at.host
+        )  # Our own calls ignore $http_proxy, so gRPC must too.
     return _open(server, environment, retry_seconds=1)
 
 
 def _with_alts(server: Endpoint, deadline: float) -> Any:
+    """With jaxlib's default credentials, which are for Google's own server."""
     from pathways_plugin.client import probe
 
     if probe.speaks_plaintext(server):
@@ -101,15 +103,15 @@ def _open(server: Endpoint, environment: Mapping[str, str], retry_seconds: float
     client: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
     def attempt() -> None:
-        _slow_down_polling()
         try:
+            _slow_down_polling()
             client.set_result(proxy.get_client(url, round(retry_seconds), introduction))
         except Exception as error:
             client.set_exception(error)
 
-    # On a thread, because the call has no deadline and does not notice Ctrl-C.
+    # On a thread, because jaxlib's call has no deadline and does not notice Ctrl-C.
     with _environment(environment), _quietly():
-        threading.Thread(target=attempt, name="pathways-connect", daemon=True).start()
+        threads.start("pathways-connect", attempt, on_failure=threads.carry_on)
         if not concurrent.futures.wait([client], retry_seconds + _HANDSHAKE_SECONDS).done:
             raise SetupError(f"The server at {server} stopped answering as we connected.")
         try:
@@ -121,8 +123,11 @@ def _open(server: Endpoint, environment: Mapping[str, str], retry_seconds: float
 
 
 def _slow_down_polling() -> None:
-    """jaxlib's client wakes every 50 microseconds to look for deletes, which takes a tenth of a
-    core. Its threads inherit this thread's timer slack, and it sends deletes before any request."""
+    """Raises this thread's timer slack, which the threads that jaxlib starts from it inherit.
+
+    One of them wakes every 50 microseconds to send batched deletes, which takes a tenth of a core.
+    Waking later does no harm, as any other request sends those deletes first.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(
             _PR_SET_TIMERSLACK, ctypes.c_ulong(_TIMER_SLACK_NANOSECONDS), 0, 0, 0
@@ -132,7 +137,7 @@ def _slow_down_polling() -> None:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        # If a new JAX breaks this, `extras` says so, and the cost is two warnings.
+        # If a new JAX breaks this import, jaxlib's warnings show, and table.py reports it later.
         with contextlib.suppress(ImportError, AttributeError):
             from pathways_plugin.compat.patches import quiet
 

@@ -19,7 +19,7 @@ from pathways_plugin.transfers import shared_memory
 
 
 def find(jax_settings: Mapping[str, Any]) -> Iterator[Endpoint]:
-    """The servers of this process's ancestors, unless it asks for other devices."""
+    """The embedded servers of this process's ancestors that have the devices that it asks for."""
     wanted = {**config.device_variables(), **jax_settings}.items()
     for ancestor in psutil.Process().parents():
         for base in socket_folder.parents():
@@ -41,9 +41,9 @@ def _settings_of(folder: pathlib.Path) -> dict[str, Any]:
 def start(
     jax_settings: Mapping[str, Any], cache_folder: str, meanwhile: Callable[[], object]
 ) -> Endpoint:
-    """Waits until a new server is ready."""
+    """Starts a new server, calls `meanwhile`, and waits until the server is ready."""
     environment = {k: v for k, v in os.environ.items() if k not in ("JAX_PLATFORMS", config.TARGET)}
-    if config.preloaded_modules():  # They are the program's own, so they are on its path.
+    if config.preloaded_modules():  # The server has to find them where this program would.
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     arguments = [cache_folder and os.path.abspath(cache_folder), json.dumps(jax_settings)]
     server = child_process.ChildProcess(

@@ -1,4 +1,4 @@
-"""Keeps asking the server what it is doing: to show slow work, and to notice that it is gone.
+"""A heartbeat to the server, which shows its slow work and notices when it is gone.
 
 jaxlib's client has no keepalive and no deadlines, so by itself it would wait for ever.
 """
@@ -8,12 +8,10 @@ import contextlib
 import json
 import os
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 
 from pathways_plugin.client.servers import Server
-from pathways_plugin.client.sockets import Connections
-from pathways_plugin.common import config, sizes
+from pathways_plugin.common import config, sizes, threads
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.common.logs import logger
 from pathways_plugin.protocol import extensions
@@ -21,58 +19,57 @@ from pathways_plugin.rpc import client as rpc
 
 _TICK_SECONDS = 1.0
 _FIRST_REPORT_SECONDS, _REPORT_EVERY_SECONDS = 3.0, 5.0
-_LAST_WORD_SECONDS = 2.0
+_EXIT_SECONDS = 2.0
 _SESSION_IS_OVER = (Code.UNAVAILABLE.name, Code.UNAUTHENTICATED.name)
 _VERBS = {"compile": "compiling", "upload": "uploading", "download": "downloading"}
 
 
-def start(server: Server, sockets: Connections, is_embedded: bool) -> None:
-    on_terminal = os.isatty(2)
-    if on_terminal or not is_embedded:  # An embedded server cannot go without closing its socket.
-        patience = float("inf") if is_embedded else config.link_timeout()
-        monitor = _Monitor(server, sockets, patience, on_terminal)
-        thread = threading.Thread(target=monitor.run, name="pathways-monitor", daemon=True)
-        thread.start()
+def start(server: Server) -> None:
+    on_terminal, is_embedded = os.isatty(2), server.embedded_cache is not None
+    if on_terminal or not is_embedded:  # An embedded server cannot die without closing its socket.
+        timeout = float("inf") if is_embedded else config.link_timeout()
+        monitor = _Monitor(server, timeout, on_terminal)
+        thread = threads.start("pathways-monitor", monitor.run, on_failure=server.sockets.cut)
         atexit.register(_wait_for_the_reason, thread)
 
 
-def _wait_for_the_reason(monitor: threading.Thread) -> None:
-    """A program that dies of its session's end can be gone before the monitor has said why."""
+def _wait_for_the_reason(monitor: threads.Thread) -> None:
+    """If the program is dying because its session ended, gives the monitor time to log why."""
     if str(getattr(sys, "last_value", "")).startswith(_SESSION_IS_OVER):
-        monitor.join(_LAST_WORD_SECONDS)
+        monitor.join(_EXIT_SECONDS)
 
 
 class _Monitor:
-    def __init__(self, server: Server, sockets: Connections, patience: float, shows: bool) -> None:
-        self._server, self._sockets = server.endpoint, sockets
-        self._patience, self._shows = patience, shows
+    def __init__(self, server: Server, timeout: float, shows_progress: bool) -> None:
+        self._server, self._sockets = server.endpoint, server.sockets
+        self._timeout, self._shows_progress = timeout, shows_progress
         session = {extensions.SESSION_HEADER: str(server.session_id)}
         self._stream = rpc.Stream(server.endpoint, extensions.WATCH_METHOD, session)
-        self._reported: dict[str, float] = {}
+        self._reported: dict[str, float] = {}  # For each kind of work, its age when last shown.
 
     def run(self) -> None:
         with contextlib.closing(self._stream):
             try:
                 while (answer := self._ask()) is not None:
-                    if self._shows:
+                    if self._shows_progress:
                         self._show(json.loads(answer))
-                    self._listen()
+                    self._listen()  # Sleeps for a tick, but notices the session's end.
                 logger.error(
                     "the server at %s has not answered for %g s (%s), so this session is over",
-                    *(self._server, self._patience, config.LINK_TIMEOUT),
+                    *(self._server, self._timeout, config.LINK_TIMEOUT),
                 )
             except StatusError as error:
                 if error.code == Code.ABORTED and error.message != extensions.ENDED_BY_CLIENT:
                     logger.error("%s", error.message)  # jaxlib 0.10 may not pass it on.
-                if error.code != Code.UNAVAILABLE:  # The server is there, and tells jaxlib itself.
+                if error.code != Code.UNAVAILABLE:  # The server is alive, and tells jaxlib itself.
                     return
             self._sockets.cut()
 
     def _ask(self) -> bytes | None:
-        """Counts ticks, so that time for which this process was suspended does not count."""
+        """None after the timeout, which is counted in ticks so that Ctrl-Z does not use it up."""
         self._stream.send(b"")
         ticks = 0
-        while (answer := self._listen()) is None and (ticks := ticks + 1) < self._patience:
+        while (answer := self._listen()) is None and (ticks := ticks + 1) < self._timeout:
             pass
         return answer
 
@@ -85,7 +82,7 @@ class _Monitor:
         return None
 
     def _show(self, progress: Mapping[str, Sequence[int]]) -> None:
-        """Whole lines, which the program's own output cannot garble."""
+        """Logs whole lines and no progress bar, which the program's own output would garble."""
         self._reported = {
             k: at for k, at in self._reported.items() if at <= progress.get(k, [0])[0]
         }

@@ -14,11 +14,11 @@ from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import client as rpc
 
 _RETRY_SECONDS = 0.25
-_CONNECT_SECONDS = 1.5  # A host that drops packets is reported as promptly as one that refuses.
+_CONNECT_SECONDS = 1.5  # Short, so that a host which drops packets is reported promptly.
 _ANSWER_SECONDS = 5.0
 _WELCOME_SECONDS = 30.0
 
-# Wide enough for any server. Whether it suits this jaxlib shows when that connects.
+# A range of versions that any server accepts. jaxlib negotiates the real one when it connects.
 _ANY_VERSION = messages.GetVersionRequest(
     min_version={"protocol_version": 1},
     max_version={"protocol_version": 2**20, "ifrt_serdes_version_number": 2**20},
@@ -80,7 +80,7 @@ def check_server(server: Endpoint, deadline: float) -> None:
 
 
 def check_welcome(server: Endpoint, deadline: float) -> None:
-    """Raises if our server would refuse a session. Another maker's does not know the question."""
+    """Raises if our server would refuse a session. Another maker's server always passes."""
     said = ""
     while True:
         try:
@@ -115,7 +115,7 @@ def speaks_plaintext(server: Endpoint) -> bool:
 
 
 def _ask_version(server: Endpoint, seconds: float) -> StatusError | None:
-    anonymous = dataclasses.replace(server, token="")  # It may be anything, or expect TLS.
+    anonymous = dataclasses.replace(server, token="")  # An unknown peer must not get the token.
     try:
         reply = rpc.call(anonymous, messages.GET_VERSION, _ANY_VERSION, seconds)
         if messages.GetVersionResponse.FromString(reply).version.protocol_version > 0:

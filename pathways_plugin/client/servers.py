@@ -1,8 +1,8 @@
-"""The servers in use that announce our extensions, by their clients."""
+"""What this process keeps for each connected server that has our extensions."""
 
 import os
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
@@ -12,39 +12,47 @@ from pathways_plugin.common.address import Endpoint
 from pathways_plugin.protocol import extensions, marks
 from pathways_plugin.transfers.client import TransferStreams
 
+if TYPE_CHECKING:
+    from pathways_plugin.callbacks.client import CallbackChannel
+
 
 class Server:
+    """It holds no reference to its client, whose destruction is what ends the session."""
+
     def __init__(self, client: Any, endpoint: Endpoint, embedded_cache: str | None) -> None:
-        self.endpoint, self.embedded_cache = endpoint, embedded_cache
+        self.endpoint = endpoint
+        self.embedded_cache = embedded_cache  # A folder or "" if it is embedded, and else None.
         self._key = id(client)
         self.sockets = Connections(endpoint.address)
         self.session_id: int = getattr(client, extensions.SESSION_ATTRIBUTE)
         self.has_our_jaxlib = getattr(client, extensions.JAXLIB_ATTRIBUTE) == jax.lib.__version__
-        self.lanes = TransferStreams(
+        self.streams = TransferStreams(
             endpoint, self.session_id, bool(getattr(client, extensions.RELAY_ATTRIBUTE, 0))
         )
         limit = getattr(client, marks.LIMIT_ATTRIBUTE, 0)
         self.throttle = Throttle(endpoint, self.session_id, limit) if limit else None
-        self._callbacks: Any = None
+        self._callbacks: CallbackChannel | None = None
         self._lock = threading.Lock()
 
-    def callbacks(self) -> Any:
+    def callbacks(self) -> "CallbackChannel":
+        """Opened on first use, as it takes a thread and imports protobuf."""
         from pathways_plugin.callbacks.client import CallbackChannel
 
         with self._lock:
-            self._callbacks = self._callbacks or CallbackChannel(self.endpoint, self.session_id)
+            if not self._callbacks:
+                self._callbacks = CallbackChannel(self.endpoint, self.session_id, self.sockets.cut)
             return self._callbacks
 
     def close(self) -> None:
         """After the session has ended. Our threads notice that, and close their own streams."""
         del _by_client[self._key]
-        self.lanes.close()
+        self.streams.close()
         if self.throttle:
             self.throttle.close()
         self.endpoint.close()
 
 
-_by_client: dict[int, Server] = {}  # By `id`, which keeps no client alive.
+_by_client: dict[int, Server] = {}  # By the client's `id`, so as not to keep it alive.
 
 
 def _disown_all() -> None:
@@ -66,8 +74,3 @@ def add(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> Server |
 def of(client: Any) -> Server | None:
     """None for a local backend, and for another maker's server."""
     return _by_client.get(id(client))
-
-
-def throttle_of(client: Any) -> Throttle | None:
-    server = _by_client.get(id(client))
-    return server.throttle if server else None

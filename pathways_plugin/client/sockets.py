@@ -1,5 +1,7 @@
-"""This process's sockets to a server. jaxlib does not say which are its own, so they are found by
-their peer."""
+"""Finds this process's sockets to a server, to shut them down or to drop them after a fork.
+
+jaxlib does not say which sockets are its own, so they are recognised by their peer's address.
+"""
 
 import contextlib
 import os
@@ -20,11 +22,11 @@ class Connections:
             self._peer = _peer(probe)
 
     def disown(self) -> None:
-        """For a forked child, such as a data loader. Otherwise one that outlived a killed parent
-        would keep the session alive, and one that used JAX would garble its requests."""
+        """Drops a forked child's copies of the sockets. With them, a data loader could keep a dead
+        parent's session alive, or garble its parent's requests by using JAX."""
         with open(os.devnull) as nothing:
             for descriptor, _ in self._find():
-                # Not closed, or the number could be reused under its owner.
+                # Replaced and not closed: jaxlib still holds the number, which could be reused.
                 os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
     def cut(self) -> None:
@@ -43,7 +45,7 @@ class Connections:
 
 
 def _duplicate(descriptor: int) -> socket.socket:
-    # With a default timeout set, this would make the socket non-blocking for its owner too.
+    # With a default timeout, Python would make the duplicate non-blocking, and so jaxlib's too.
     default = socket.getdefaulttimeout()
     socket.setdefaulttimeout(None)
     try:

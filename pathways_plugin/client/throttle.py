@@ -1,9 +1,11 @@
-"""Makes a program wait when it has run far enough ahead of the devices.
+"""Backpressure: makes a program wait when it is too many steps ahead of the devices.
 
-Nothing can cancel a step once it is sent, so the lead is what an interrupted program has to wait
-for. Like plain JAX, we always allow 32 steps. More may be on their way, if a slow link would
-otherwise stand idle. Every few steps we send a mark (protocol/marks.py), whose answer says that the
-steps before it have ended, and how long they took.
+Nothing can cancel a step once it is sent, so after Ctrl-C a program has to wait for them all. Like
+plain JAX, we always allow 32 steps ahead. We allow more if they are very short, or if a slow link
+needs them to stay full (its bandwidth-delay product).
+
+Every few steps we send a progress marker. Its answer says that the steps before it have ended, and
+how long they took.
 """
 
 import collections
@@ -16,109 +18,118 @@ from pathways_plugin.common.errors import StatusError
 from pathways_plugin.protocol import marks
 from pathways_plugin.transfers.client import TransferStream
 
-# Starts the plugin program for the lane of that number. Gives the function that waits until jaxlib
-# has read the server's reply to it.
-SendMark = Callable[[int], Callable[[], None]]
+# Sends a marker, to be answered on the transfer stream of that number. Gives a function that waits
+# until jaxlib has read its own reply to that request.
+SendMarker = Callable[[int], Callable[[], None]]
 
-_PLAIN_LEAD = 32
-# For steps so short that 32 would leave the server idle while an answer travels. So many go from
-# one mark to the next, behind as many again. A higher number would cost the client threads, and
-# time when a function's steps suddenly grow long.
-_QUICK_LEAD = 64
-_MARKS_IN_A_LEAD = 4
-_ROUND_TRIPS = 2  # Of work on the link: steps and answers travel in bursts.
-_MARK_SECONDS = 0.02  # Of work. Marking shorter steps that often would slow them down.
-_UNKNOWN_SECONDS = 1.0  # What a function is taken to cost until it has been timed.
+_STEPS_AHEAD = 32
+_MARKERS_AHEAD = 4  # So there is normally a marker for every 8 steps.
+# Steps are "short" while all those since the last marker take less than this together. They get
+# fewer markers, which would otherwise slow them down.
+_SHORT_SECONDS = 0.02
+# How many short steps may be ahead, and how many go between two markers. With only 32, the server
+# would idle while an answer travels. With more, jaxlib would start more threads, and Ctrl-C would
+# wait longer if a function's steps suddenly grew long.
+_SHORT_STEPS_AHEAD = 64
+_ROUND_TRIPS = 2  # Of work kept on a slow link. One is too few, as traffic comes in bursts.
+_UNKNOWN_SECONDS = 1.0  # The estimate for a function that has not been timed yet.
 _SHORTEST_SECONDS = 20e-6  # jaxlib's client cannot send steps any faster.
 _REMEMBERED_FUNCTIONS = 4096
 
 
 @dataclasses.dataclass
-class _Mark:
+class _Marker:
     number: int
-    steps: list[Hashable]  # The function of each step since the previous mark.
+    steps: list[Hashable]  # The function of each step since the previous marker.
     counts: collections.Counter[Hashable]
     wait_for_reply: Callable[[], None]
+
+
+def _new_steps() -> collections.deque[Hashable]:
+    """Bounded, because threads that run callbacks count steps but never send a marker."""
+    return collections.deque(maxlen=2 * _SHORT_STEPS_AHEAD)
 
 
 class Throttle:
     def __init__(self, server: Endpoint, session_id: int, max_queued_steps: int) -> None:
         self._server, self._session_id = server, session_id
-        self._lead = min(_PLAIN_LEAD, max_queued_steps)
-        self._gap = max(self._lead // _MARKS_IN_A_LEAD, 1)  # In steps, between marks.
-        self._quick_lead = min(_QUICK_LEAD, max_queued_steps)
-        self._lock, self._is_marking = threading.RLock(), False
-        self._lane: TransferStream | None = None
+        self._max_ahead = min(_STEPS_AHEAD, max_queued_steps)
+        self._gap = max(self._max_ahead // _MARKERS_AHEAD, 1)  # Steps between markers.
+        self._max_short_ahead = min(_SHORT_STEPS_AHEAD, max_queued_steps)
+        self._lock, self._is_waiting = threading.RLock(), False
+        self._stream: TransferStream | None = None
         self._round_trip = 0.0
-        self._seconds: dict[Hashable, float] = {}  # Of a step, by its function.
-        self._unmarked: list[Hashable] = []
-        self._unmarked_seconds = 0.0
-        self._marks: collections.deque[_Mark] = collections.deque()
-        self._marks_sent = 0
-        self.is_in_a_quick_run = False
+        self._seconds: dict[Hashable, float] = {}  # The estimated step time of each function.
+        self._recent = _new_steps()  # The steps since the last marker.
+        self._recent_seconds = 0.0
+        self._markers: collections.deque[_Marker] = collections.deque()
+        self._markers_sent = 0
+        self.steps_are_short = False
 
     def count_step(self, function: Hashable) -> bool:
-        """Whether it is time to call `mark_and_wait`."""
-        self._unmarked.append(function)
-        self._unmarked_seconds += self._seconds.get(function, _UNKNOWN_SECONDS)
-        self.is_in_a_quick_run = quick = self._unmarked_seconds <= _MARK_SECONDS
-        return len(self._unmarked) >= (self._quick_lead if quick else self._gap)
+        """Whether it is time to call `wait_for_room`."""
+        self._recent.append(function)
+        self._recent_seconds += self._seconds.get(function, _UNKNOWN_SECONDS)
+        self.steps_are_short = short = self._recent_seconds <= _SHORT_SECONDS
+        return len(self._recent) >= (self._max_short_ahead if short else self._gap)
 
-    def mark_and_wait(self, send_mark: SendMark) -> None:
+    def wait_for_room(self, send_marker: SendMarker) -> None:
         with self._lock:
-            if self._is_marking:  # This is a signal handler's step, in the middle of our wait.
+            if self._is_waiting:  # Re-entered: a signal handler ran a step during our wait.
                 return
             try:
-                self._is_marking = True
-                self._mark_and_wait(send_mark)
+                self._is_waiting = True
+                self._send_marker_and_wait(send_marker)
             except StatusError:  # The session is over, which jaxlib's client reports.
                 self.close()
             except BaseException:  # After Ctrl-C, half of an answer may have been read.
                 self.close()
                 raise
             finally:
-                self._is_marking = False
+                self._is_waiting = False
 
     def close(self) -> None:
-        lane, self._lane, self._marks_sent = self._lane, None, 0
-        self._marks.clear()
-        if lane:
-            lane.close()
+        stream, self._stream, self._markers_sent = self._stream, None, 0
+        self._markers.clear()
+        if stream:
+            stream.close()
 
-    def _mark_and_wait(self, send_mark: SendMark) -> None:
-        steps, self._unmarked, self._unmarked_seconds = self._unmarked, [], 0.0
-        if not self._lane:
-            self._lane = TransferStream(self._server, self._session_id)
-            self._round_trip = self._lane.time_round_trip()
-            if self._round_trip < _MARK_SECONDS:  # A busy machine can look like a slow link.
-                self._round_trip = min(self._lane.time_round_trip() for _ in range(3))
-        self._marks_sent += 1
-        wait_for_reply = send_mark(self._lane.number)
-        self._marks.append(
-            _Mark(self._marks_sent, steps, collections.Counter(steps), wait_for_reply)
+    def _send_marker_and_wait(self, send_marker: SendMarker) -> None:
+        steps = list(self._recent)
+        self._recent, self._recent_seconds = _new_steps(), 0.0
+        if not self._stream:
+            self._stream = TransferStream(self._server, self._session_id)
+            self._round_trip = self._stream.time_round_trip()
+            if self._round_trip < _SHORT_SECONDS:  # On a fast link, noise would dominate.
+                self._round_trip = min(self._stream.time_round_trip() for _ in range(3))
+        self._markers_sent += 1
+        wait_for_reply = send_marker(self._stream.number)
+        self._markers.append(
+            _Marker(self._markers_sent, steps, collections.Counter(steps), wait_for_reply)
         )
         while not self._has_room():
-            self._take_answer(*marks.ANSWER.unpack(self._lane.next_answer()))
+            self._take_answer(*marks.ANSWER.unpack(self._stream.next_answer()))
 
     def _has_room(self) -> bool:
-        """For the steps up to the next mark."""
-        lead = sum(len(mark.steps) for mark in self._marks)
-        if lead + self._gap <= self._lead:
+        """Whether the program may send its steps up to the next marker."""
+        ahead = sum(len(marker.steps) for marker in self._markers)
+        if ahead + self._gap <= self._max_ahead:
             return True
         seconds = sum(
             count * self._seconds.get(function, _UNKNOWN_SECONDS)
-            for mark in self._marks
-            for function, count in mark.counts.items()
+            for marker in self._markers
+            for function, count in marker.counts.items()
         )
-        on_the_link = _ROUND_TRIPS * self._round_trip * lead / seconds
-        return lead <= max(on_the_link, self._quick_lead * (seconds <= _MARK_SECONDS))
+        on_the_link = _ROUND_TRIPS * self._round_trip * ahead / seconds
+        return ahead <= max(on_the_link, self._max_short_ahead * (seconds <= _SHORT_SECONDS))
 
     def _take_answer(self, number: int, timed: int, each: float) -> None:
+        """The last `timed` steps before the marker of that number took `each` seconds."""
         if len(self._seconds) > _REMEMBERED_FUNCTIONS:
             self._seconds.clear()
-        while self._marks and self._marks[0].number <= number:
-            if (mark := self._marks.popleft()).number == number:
+        while self._markers and self._markers[0].number <= number:
+            if (marker := self._markers.popleft()).number == number:
                 seconds = max(each, _SHORTEST_SECONDS)
-                self._seconds.update(dict.fromkeys(mark.steps[-timed:], seconds))
-                # jaxlib starts a thread for every reply in a backlog, and keeps them all.
-                mark.wait_for_reply()
+                self._seconds.update(dict.fromkeys(marker.steps[-timed:], seconds))
+                # Lets jaxlib catch up: it starts a thread for each unread reply, and keeps them.
+                marker.wait_for_reply()

@@ -8,7 +8,7 @@ from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import proxy, settings
 
 _OWN_CACHE = "the server has a compile cache of its own"
-# Each with the test for a value that we do not honour, and the reason.
+# For each setting: a predicate for the values that have no effect, and the reason to give.
 _NEVER_HONOURED: dict[str, tuple[Any, str]] = {
     "jax_enable_pgle": (bool, "it would profile this process, and the devices are in another"),
     "jax_compilation_cache_expect_pgle": (bool, _OWN_CACHE),
@@ -36,7 +36,7 @@ def warn(name: str, reason: str) -> None:
 
 
 def check_at_start(client: Any, is_embedded: bool) -> None:
-    """For those that JAX reads only as it opens its devices."""
+    """Checks the settings that JAX reads only as it opens its devices."""
     if client.platform == "cpu" and not settings.value("jax_cpu_enable_async_dispatch"):
         warn(
             "jax_cpu_enable_async_dispatch=False",

@@ -1,4 +1,8 @@
-"""What a colocated function needs to know about the program that calls it."""
+"""Calls a colocated function, and tells the server the program's state as of each call.
+
+A call carries only arrays. So the state (JAX's settings, modules' digests, the import path) goes as
+JSON in the function's name, and the function is compiled again whenever that state changes.
+"""
 
 import atexit
 import collections
@@ -20,10 +24,11 @@ import jax
 from pathways_plugin.client import servers
 from pathways_plugin.common import versions
 from pathways_plugin.common.logs import logger
-from pathways_plugin.compat import sources
+from pathways_plugin.compat import colocated_settings, sources
+from pathways_plugin.compat.patches import wait_ignoring_errors
 from pathways_plugin.protocol import extensions
 
-_RECENT_STATES = 4  # For each function, beside its first. Any other state costs a round trip.
+_RECENT_STATES = 4  # Cached for each function, beside its first. A miss costs a round trip.
 _MAX_UNFINISHED_CALLS = 16  # Of one thread. After Ctrl-C, the program has to wait for them.
 
 _embedded = weakref.WeakSet[servers.Server]()
@@ -34,15 +39,8 @@ _last_calls = collections.defaultdict[tuple[int, int, int], collections.deque[An
 )
 
 
-def switch_on() -> None:
-    from pathways_plugin.compat.patches import colocated
-
-    sources.watch()
-    colocated.install(servers.of, _Executable)
-
-
-class _Executable:
-    """A function, compiled once for each state of the program that it is called in."""
+class Executable:
+    """Replaces jaxlib's. `compile_with` compiles the function with a suffix to its name."""
 
     def __init__(self, client: Any, compile_with: Callable[[str], Any]) -> None:
         server = servers.of(client)
@@ -51,11 +49,11 @@ class _Executable:
         self._key = uuid.uuid4().hex
         self._recent = collections.deque[tuple[dict[str, Any], Any]](maxlen=_RECENT_STATES)
         state = self._state()
-        # The server keeps the function, and what it has stored, for as long as this one lasts.
+        # Never evicted: the server drops the function and its globals with its last executable.
         self._first = state, self._compile(state)
         answer = self._first[1].cost_analysis().get(extensions.PYTHON_ANSWER)
-        self._follows_state = bool(answer)
-        self._heed(answer)
+        self._follows_state = bool(answer)  # An older server gives no answer.
+        self._read_answer(answer)
 
     def execute_sharded(self, arguments: Any, with_tokens: bool) -> Any:
         results = self._for_this_state().execute_sharded(arguments, with_tokens=True)
@@ -63,7 +61,7 @@ class _Executable:
         caller = os.getpid(), threading.get_ident(), self._server.session_id
         (tokens := _last_calls[caller]).append(results.consume_token())
         if len(tokens) > _MAX_UNFINISHED_CALLS:
-            _wait_for(tokens.popleft())
+            wait_ignoring_errors(tokens.popleft())
         return results
 
     def _for_this_state(self) -> Any:
@@ -77,18 +75,16 @@ class _Executable:
         return executable
 
     def _compile(self, state: dict[str, Any]) -> Any:
-        told = {"python": versions.PYTHON, "key": self._key, **state}
-        return self._compile_with(extensions.PYTHON_SETTINGS_MARK + json.dumps(told))
+        fields = {"python": versions.PYTHON, "key": self._key, **state}
+        return self._compile_with(extensions.PYTHON_SETTINGS_MARK + json.dumps(fields))
 
     def _state(self) -> dict[str, Any]:
-        from pathways_plugin.compat.patches import colocated
-
-        everywhere, in_this_thread = colocated.settings()
+        everywhere, in_this_thread = colocated_settings.capture()
         state = {
             "x64": bool(jax.config.jax_enable_x64),
             "config": everywhere,
             "thread_config": in_this_thread,
-            "placement": colocated.placement(self._client),
+            "placement": colocated_settings.capture_placement(self._client),
             "modules": _modules(sources.version()),
         }
         with contextlib.suppress(FileNotFoundError):  # The working folder was deleted.
@@ -96,13 +92,13 @@ class _Executable:
             state["path"] = _absolute(folder, *(e for e in sys.path if isinstance(e, str)))
             if self._server in _embedded:
                 state["folder"] = folder
-        if self._server in _embedded:  # No other server is told the program's secrets.
+        if self._server in _embedded:  # These may hold secrets, so no other server gets them.
             state["environment"] = dict(os.environ)
             state["arguments"] = list(map(str, sys.argv))
             state["files"] = _own_files(sources.version())
         return state
 
-    def _heed(self, text: str | None) -> None:
+    def _read_answer(self, text: str | None) -> None:
         where = f"the server at {self._server.endpoint}"
         if not text:
             _warn_once(
@@ -119,7 +115,7 @@ class _Executable:
                 f"colocated functions use the package {package}, of which {where} has another "
                 "version than this program. Install the same one on both sides."
             )
-        # With the same JAX, these belong to parts of it that the server has yet to import.
+        # With the same JAX, an unknown setting only means that the server has yet to import it.
         if answer["settings"] and answer["jax"] != jax.__version__:
             _warn_once(
                 f"{where} has jax {answer['jax']}, so colocated functions do not get these "
@@ -134,6 +130,7 @@ def _absolute(folder: str, *entries: str) -> list[str]:
 
 @functools.lru_cache(1)
 def _modules(version: object) -> dict[str, Any]:
+    """The fields of `ClientModules` in colocated/modules.py. `version` is only the cache's key."""
     loaded = {name: source for name, source in sources.loaded().items() if source.is_python}
     return {
         "number": next(_numbers),
@@ -153,25 +150,21 @@ def _warn_once(message: str) -> None:
     logger.warning("%s", message)
 
 
-def _wait_for(token: Any) -> None:
-    with contextlib.suppress(jax.errors.JaxRuntimeError):  # Its results carry the error.
-        token.block_until_ready()
-
-
 @functools.cache
 def _wait_at_exit() -> None:
-    """Plain JAX runs each call at once, so programs do not wait for one that only has effects."""
+    """Plain JAX finishes each call before it returns, so a program that calls a function only for
+    its effects may exit without waiting."""
 
     @atexit.register
     def wait() -> None:
         if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
             return
         tokens = [last[-1] for (pid, *_), last in _last_calls.copy().items() if pid == os.getpid()]
-        # jaxlib's wait is deaf to Python's own handler.
+        # Python's handler for Ctrl-C cannot interrupt jaxlib's wait, but the default action can.
         handler = signal.getsignal(signal.SIGINT)
         if handler is signal.default_int_handler:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
         for token in tokens:
-            _wait_for(token)
+            wait_ignoring_errors(token)
         if handler is signal.default_int_handler:
             signal.signal(signal.SIGINT, handler)

@@ -11,12 +11,13 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pathways_plugin.colocated import surroundings
 from pathways_plugin.colocated.modules import ClientModules, Modules
+from pathways_plugin.colocated.process_state import ProcessState, adopt
 from pathways_plugin.common.errors import Code, StatusError, not_as_slice_loss
 from pathways_plugin.common.specs import ArraySpec
 from pathways_plugin.compat import colocated_settings
 from pathways_plugin.compat.colocated_settings import Settings
+from pathways_plugin.compat.patches import table
 from pathways_plugin.runtime.tasks import TaskContext
 
 # Gets the number of a colocated object that is about to be constructed, and may raise.
@@ -35,30 +36,33 @@ class FunctionSource:
     settings: Settings
     placement: Mapping[str, Any]  # The default device and the current mesh.
     modules: ClientModules
-    surroundings: surroundings.Surroundings | None  # Only for an embedded server.
+    process_state: ProcessState | None  # Only for an embedded server.
 
 
 @dataclasses.dataclass(frozen=True)
 class Differences:
-    """What the client has and this process lacks, and a function may do without."""
+    """Mismatches with the client that deserve a warning there, but no error."""
 
     packages: Sequence[str] = ()  # Installed on both sides, in different versions.
     settings: Sequence[str] = ()
 
 
 class _Unpickled:
+    """A function, unpickled on first use and shared by all the sources with its key."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.call: Any = None
 
 
 class Functions:
-    """Those of one session."""
+    """One session's colocated functions."""
 
     def __init__(self, devices: Sequence[Any], before_making: BeforeMaking) -> None:
         from pathways_plugin.compat import colocated
 
-        colocated.install(tuple(devices))
+        colocated.number_devices(devices)
+        table.install(table.FOR_COLOCATED_SERVERS, required=True)
         self.unpickle = functools.partial(
             colocated.Function, stores=colocated.Stores(before_making), devices=devices
         )
@@ -72,13 +76,15 @@ class Functions:
         with self._lock:
             unpickled = self._by_key.setdefault(source.key, _Unpickled())
         function = Function(self, source, unpickled)
-        # New surroundings have to wait their turn: earlier calls may still need the old ones.
-        if not source.surroundings:
+        # With a process state, loading waits for the call: earlier calls may need the old state.
+        if not source.process_state:
             function.load()
         return function
 
 
 class Function:
+    """The task for one source: it calls the function in that state of the client."""
+
     def __init__(self, session: Functions, source: FunctionSource, unpickled: _Unpickled) -> None:
         self._session, self._source, self._unpickled = session, source, unpickled
 
@@ -103,7 +109,7 @@ class Function:
     def __call__(self, context: TaskContext, values: list[Any]) -> list[Any]:
         self._session.modules.session_ended = context.session_ended
         source, call = self._source, self.load()
-        for value in values:  # An input's failure may be a real loss, so it keeps its own code.
+        for value in values:  # Outside `_reported`, so that a lost input keeps its DATA_LOSS.
             value.block_until_ready()
         arguments = [context.shards.split(value) for value in values]
         with _reported(Code.UNKNOWN, f"The colocated function {source.name} failed on the server."):
@@ -113,8 +119,8 @@ class Function:
     @contextlib.contextmanager
     def _as_in_the_client(self) -> Iterator[None]:
         source, session = self._source, self._session
-        if source.surroundings:
-            surroundings.adopt(source.surroundings)
+        if source.process_state:
+            adopt(source.process_state)
         try:
             with (
                 colocated_settings.applied(source.settings, session.updates),
@@ -134,9 +140,9 @@ def _reported(code: Code, failure: str) -> Iterator[None]:
         yield
     except BaseException as error:  # Even SystemExit has to be answered.
         if not isinstance(error, StatusError):
-            told = traceback.format_exc()
-        elif error.code == Code.DATA_LOSS:  # An object really went with its worker.
+            details = traceback.format_exc()
+        elif error.code == Code.DATA_LOSS:  # Ours: a colocated object was lost with its worker.
             raise StatusError(error.code, error.message) from None
         else:
-            told = error.message
-        raise StatusError(code, not_as_slice_loss(f"{failure} {told}")) from None
+            details = error.message
+        raise StatusError(code, not_as_slice_loss(f"{failure} {details}")) from None

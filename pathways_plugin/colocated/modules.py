@@ -22,7 +22,7 @@ from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.compat import sources
 from pathways_plugin.compat.sources import UNKNOWN, Source
 
-_STARTED_NS = time.time_ns()  # Before anything is preloaded.
+_STARTED_NS = time.time_ns()  # Before --preload, so a newer file may have changed since its import.
 
 _lock = threading.RLock()
 _sessions = weakref.WeakSet["Modules"]()
@@ -30,13 +30,15 @@ _sessions = weakref.WeakSet["Modules"]()
 
 @dataclasses.dataclass(frozen=True)
 class ClientModules:
-    number: int = 0  # Higher for a later account from the same client.
+    """The modules that a client had imported at some moment."""
+
+    number: int = 0  # Higher for a later moment.
     digests: Mapping[str, str] = dataclasses.field(default_factory=dict)
     own: Collection[str] = ()  # Those that are not in an installed package.
 
 
 class Modules:
-    """Those of one session."""
+    """One session's view of `sys.modules`: the packages that it uses, and which are outdated."""
 
     def __init__(self) -> None:
         self.session_ended: threading.Event | None = None  # Known from its first call.
@@ -47,13 +49,14 @@ class Modules:
         with _lock:
             _watch()
             importlib.invalidate_caches()
-            # Only now: like any Python program, a session ignores edits made while it runs.
+            # Checked once: like any Python program, a session ignores edits made while it runs.
             self._stale = {source for source in sources.loaded().values() if source.has_changed()}
             _sessions.add(self)
 
     @contextlib.contextmanager
     def checked(self, client: ClientModules) -> Iterator[None]:
-        """Around the client's code. A wrong module may be why that raised, so its error wins."""
+        """Checks the modules before and after the client's code runs. If that code raises and a
+        module is wrong, the module's error is raised, since it is the likely cause."""
         with used_packages.recording() as used:
             with _lock:
                 self._client = max(self._client, client, key=lambda modules: modules.number)
@@ -71,9 +74,10 @@ class Modules:
         return sources.version(), self._client.number
 
     def _refresh(self) -> None:
+        """Reloads or forgets the outdated modules that no other session is using."""
         importlib.invalidate_caches()
         loaded, in_use = sources.loaded(), self._used_by_others()
-        free = {
+        replaceable = {
             name: source
             for name, source in loaded.items()
             if source.is_python
@@ -81,18 +85,20 @@ class Modules:
             and self._is_own(name, source)
             and package_of(name) not in in_use
         }
-        outdated = [name for name, source in free.items() if self._is_outdated(name, source)]
+        outdated = [name for name, source in replaceable.items() if self._is_outdated(name, source)]
         for name in outdated:
-            # The client has reloaded it. In place, as there, since its functions refer to it.
-            if package_of(name) in self._used and free[name].has_changed():
-                importlib.reload(sys.modules[name])
+            # The client has reloaded it. So do we, in place, as loaded functions refer to it.
+            if package_of(name) in self._used and replaceable[name].has_changed():
+                with used_packages.importing(name):
+                    importlib.reload(sys.modules[name])
         if any(package_of(name) not in self._used for name in outdated):
-            # The others too, as they may hold on to parts of the outdated ones.
-            for name in free:
+            # Up-to-date modules go too, as they may hold objects from the outdated ones.
+            for name in replaceable:
                 if package_of(name) not in self._used:
                     _forget(name)
 
     def _check(self, used: set[str]) -> None:
+        """Raises if a module of a package that this session uses is outdated."""
         state, used = self._state(), used_packages.with_their_needs(used | self._used)
         for name, source in sources.loaded().items():
             if (package := package_of(name)) not in used:
@@ -152,6 +158,6 @@ def _watch() -> None:
 def _forget(name: str) -> None:
     module = sys.modules.pop(name, None)
     parent, _, child = name.rpartition(".")
-    # `from parent import child` would find it there, if the parent stays.
+    # Or `from parent import child` would still find the old module, as an attribute.
     if parent in sys.modules and vars(sys.modules[parent]).get(child) is module:
         delattr(sys.modules[parent], child)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pathways_plugin.colocated.functions import FunctionSource
 from pathways_plugin.colocated.modules import ClientModules
-from pathways_plugin.colocated.surroundings import Surroundings
+from pathways_plugin.colocated.process_state import ProcessState
 from pathways_plugin.common import versions
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.compat.colocated_settings import Settings
@@ -52,7 +52,7 @@ def prepare(session: Session, data: bytes) -> Callable[[], Plugin]:
         settings.get("placement", dict, {}),
         _read_modules(settings.child("modules", optional=True)),
         # Only an embedded server is sure to have the client's files and packages.
-        _read_surroundings(settings) if host.is_private else None,
+        _read_process_state(settings) if host.is_private else None,
     )
 
     def load() -> Plugin:
@@ -87,8 +87,8 @@ def _read_modules(fields: Fields) -> ClientModules:
     return ClientModules(fields.get("number", int, 0), fields.get("digests", dict, {}), own)
 
 
-def _read_surroundings(fields: Fields) -> Surroundings:
-    return Surroundings(
+def _read_process_state(fields: Fields) -> ProcessState:
+    return ProcessState(
         list(map(str, fields.get("path", list, []))),
         fields.get("folder", str, ""),
         fields.get("environment", dict) if "environment" in fields else None,

@@ -4,14 +4,14 @@ import builtins
 import collections
 import contextlib
 import contextvars
-import functools
 import importlib
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 _recording = contextvars.ContextVar[set[str] | None]("used packages", default=None)
-# What each package imported as it was loaded. Importing it again does not repeat that.
+# The package whose import is under way, and whose top-level code may therefore be running.
+_importing = contextvars.ContextVar("package being imported", default="")
+# A dependency graph: what each package imported as it loaded, which a later import does not repeat.
 _needs = collections.defaultdict[str, set[str]](set)
 
 
@@ -21,7 +21,7 @@ def package_of(module: str) -> str:
 
 @contextlib.contextmanager
 def recording() -> Iterator[set[str]]:
-    _install()
+    """Gives a set, which fills with the packages that this thread imports meanwhile."""
     used = set[str]()
     token = _recording.set(used)
     try:
@@ -30,13 +30,23 @@ def recording() -> Iterator[set[str]]:
         _recording.reset(token)
 
 
+@contextlib.contextmanager
+def importing(module: str) -> Iterator[None]:
+    token = _importing.set(package_of(module))
+    try:
+        yield
+    finally:
+        _importing.reset(token)
+
+
 def tie_together(packages: set[str]) -> None:
-    """For those that were imported before any recording: each may need the others."""
+    """For packages that were imported before any recording: assumes that each needs the others."""
     for package in packages:
         _needs[package] |= packages
 
 
 def with_their_needs(packages: Iterable[str]) -> set[str]:
+    """The transitive closure in the dependency graph."""
     found, pending = set[str](), list(packages)
     while pending:
         if (package := pending.pop()) not in found:
@@ -45,26 +55,31 @@ def with_their_needs(packages: Iterable[str]) -> set[str]:
     return found
 
 
-@functools.cache
-def _install() -> None:
-    """Import hooks never hear of a module that is loaded already, so these wrap the callers."""
+def install() -> None:
     import_statement, import_module = builtins.__import__, importlib.import_module
 
     def statement(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
-        if not level and (used := _recording.get()) is not None:
+        if (used := _recording.get()) is None:
+            return import_statement(name, globals, locals, fromlist, level)
+        importer = globals.get("__name__", "") if globals else ""
+        if not level:
             used.add(package_of(name))
-            # Unpickling looks like a statement at the top of a module, but for this list.
+            # At the top level of a module, globals and locals are one. So they are when pickle
+            # imports something, but it passes a list as `fromlist`, where a statement has a tuple.
             if globals and globals is locals and not isinstance(fromlist, list):
-                _needs[package_of(globals.get("__name__", ""))].add(package_of(name))
-        return import_statement(name, globals, locals, fromlist, level)
+                _needs[package_of(importer)].add(package_of(name))
+        with importing(importer if level else name):
+            return import_statement(name, globals, locals, fromlist, level)
 
     def by_name(name: str, package: str | None = None) -> Any:
-        if (used := _recording.get()) is not None:
-            used.add(wanted := package_of(name) or package_of(package or ""))
-            if (caller := sys._getframe(1)).f_code.co_name == "<module>":
-                _needs[package_of(caller.f_globals.get("__name__", ""))].add(wanted)
-        return import_module(name, package)
+        if (used := _recording.get()) is None:
+            return import_module(name, package)
+        used.add(wanted := package_of(name) or package_of(package or ""))
+        if importer := _importing.get():
+            _needs[importer].add(wanted)
+        with importing(wanted):
+            return import_module(name, package)
 
     builtins.__import__, importlib.import_module = statement, by_name

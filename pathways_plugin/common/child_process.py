@@ -1,4 +1,7 @@
-"""Starts a helper process that serves a private socket. See lifeline.py for its side."""
+"""Starts a child process that serves a private socket: an embedded server, or a TLS or ssh tunnel.
+
+parent_watch.py is the child's side, and describes what the two say to each other.
+"""
 
 import atexit
 import contextlib
@@ -8,20 +11,19 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
 
 import pathways_plugin
-from pathways_plugin.common import socket_folder
+from pathways_plugin.common import socket_folder, threads
 from pathways_plugin.common.address import UnixAddress
 from pathways_plugin.common.errors import SetupError
-from pathways_plugin.common.parent_watch import EXITING, JOB_SIGNALS, READY, SOCKET
+from pathways_plugin.common.parent_watch import EXITING, GROUP_SIGNALS, READY, SOCKET
 
 _STOP_SECONDS = 3.0
 _FINISH_SECONDS = 10.0
 _READ_BYTES = 2**16
 
-# The helper has to find this very package, without the rest of the program's path ahead of its own.
+# Runs a module of ours. Our package's folder goes last on the path, so that it shadows nothing.
 _BOOTSTRAP = (
     "import runpy, sys; sys.path.append(sys.argv.pop(1)); "
     "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
@@ -42,16 +44,16 @@ class ChildProcess:
         needs_terminal: bool = False,
     ) -> None:
         self._what = what
-        # Until the helper has handlers of its own, a signal to the whole job has to wait.
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+        # The child inherits this mask, so these signals cannot kill it before it has handlers.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, GROUP_SIGNALS)
         try:
             self._folder = socket_folder.make(prefix(os.getpid()))
-            self._lifeline, theirs = socket.socketpair()
+            self._socket, theirs = socket.socketpair()
             _in_use.add(self)
             command = [sys.executable, "-P", "-c", _BOOTSTRAP]
             command += [os.path.dirname(pathways_plugin.__path__[0]), f"pathways_plugin.{module}"]
             with theirs:
-                for end in (self._lifeline, theirs):  # Despite socket.setdefaulttimeout.
+                for end in (self._socket, theirs):  # Despite socket.setdefaulttimeout.
                     end.setblocking(True)
                 self._process = subprocess.Popen(
                     [*command, self._folder, *arguments],
@@ -68,43 +70,43 @@ class ChildProcess:
         self.pid = self._process.pid
 
     def wait_until_ready(self, meanwhile: Callable[[], object] = lambda: None) -> UnixAddress:
-        said = b""
+        received = b""
         try:
             meanwhile()
-            while not said.endswith(READY) and (more := self._lifeline.recv(_READ_BYTES)):
-                said += more
+            while not received.endswith(READY) and (more := self._socket.recv(_READ_BYTES)):
+                received += more
         except BaseException:  # Ctrl-C
             self._stop()
             raise
-        output = said.removesuffix(READY).decode(errors="replace")
-        if not said.endswith(READY):
+        output = received.removesuffix(READY).decode(errors="replace")
+        if not received.endswith(READY):
             raise SetupError(f"{self._what} could not start{self._stop()}:\n{output.strip()}")
         if output and sys.stderr:
             sys.stderr.write(output)  # Such as what plain JAX would have said as it started.
-        threading.Thread(target=self._reap, name="pathways-helper", daemon=True).start()
+        threads.start("pathways-reaper", self._reap, on_failure=threads.carry_on)
         return UnixAddress(os.path.join(self._folder, SOCKET))
 
     def release(self) -> None:
         _in_use.discard(self)
-        self._lifeline.close()
+        self._socket.close()
 
     def finish(self) -> None:
-        """As this process exits: waits while the helper completes what was asked of it."""
+        """As this process exits: waits while the child completes what was asked of it."""
         try:
-            self._lifeline.settimeout(_FINISH_SECONDS)
-            self._lifeline.sendall(EXITING)
-            is_alive = bool(self._lifeline.recv(1))
+            self._socket.settimeout(_FINISH_SECONDS)
+            self._socket.sendall(EXITING)
+            is_alive = bool(self._socket.recv(1))
         except OSError as error:
             is_alive = isinstance(error, TimeoutError)
         if not is_alive:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _stop(self) -> str:
-        """Gives the way in which it ended, if that says anything."""
+        """Gives its signal or exit status for an error message, unless that is just 0 or 1."""
         self.release()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_STOP_SECONDS)
-        self._process.kill()  # It may be deaf inside XLA.
+        self._process.kill()  # It may be stuck inside XLA.
         if (code := self._reap()) < 0:
             return f" ({signal.Signals(-code).name})"
         return f" (exit status {code})" * (code > 1)
@@ -120,21 +122,21 @@ def prefix(pid: int) -> str:
 
 
 def _release_all() -> None:
-    """In a fork, which would otherwise keep its parent's helpers alive."""
-    for helper in _in_use.copy():
-        helper.release()
+    """Runs after a fork, whose copies of the sockets would otherwise keep the children alive."""
+    for child in _in_use.copy():
+        child.release()
 
 
 class _AfterExitHandlers:
-    """The program's exit handlers, and JAX's, may still use a helper. `atexit` drops its handlers
-    only after it has run them all, so this one's destructor comes last."""
+    """Finishes the children after every `atexit` handler, since those may still be using them.
+    `atexit` drops its handlers only once it has run them all, so this destructor comes last."""
 
     def __call__(self) -> None:
         pass
 
     def __del__(self) -> None:
-        for helper in _in_use.copy():
-            helper.finish()
+        for child in _in_use.copy():
+            child.finish()
 
 
 os.register_at_fork(after_in_child=_release_all)

@@ -1,4 +1,4 @@
-"""What Python does for a program at exit, for a server that has run some of that program's code.
+"""Runs `atexit` handlers and flushes files, in a server that has run a client's Python code.
 
 A server ends with `os._exit`, which would otherwise lose that code's buffered output, and leave its
 temporary files and child processes behind.
@@ -9,22 +9,21 @@ import contextlib
 import gc
 import io
 import sys
-import threading
+
+from pathways_plugin.common import threads
 
 _PATIENCE_SECONDS = 5.0
 
 
 def run() -> None:
     """Gives up on a handler that hangs. It can be called again."""
-    thread = threading.Thread(target=_run, name="exit-handlers", daemon=True)
-    thread.start()
-    thread.join(_PATIENCE_SECONDS)
+    threads.start("exit-handlers", _run, on_failure=threads.carry_on).join(_PATIENCE_SECONDS)
 
 
 def _run() -> None:
     atexit._run_exitfuncs()
     gc.collect()
-    # The server's own start-up objects are frozen, so this list is short.
+    # This scan is short, as `gc.freeze` has hidden the server's own start-up objects.
     files = [found for found in gc.get_objects() if issubclass(type(found), io.IOBase)]
     for file in (*files, sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):  # It is closed, or not for writing.

@@ -1,10 +1,10 @@
-"""The inside of a helper process, which serves a private socket for the program that started it.
+"""The main loop of a child process (child_process.py), which ends when its parent program does.
 
 Its arguments are FOLDER and then its own. Its standard input is a socket to that program:
 
-  * The helper writes whatever it prints while it starts, and then READY.
-  * The program writes EXITING as it exits, and waits for a byte while the helper finishes its work.
-  * The end of the stream means that the program is gone, or has no more use for the helper.
+  * The child writes whatever it prints while it starts, and then READY.
+  * The program writes EXITING as it exits, and waits for a byte while the child finishes its work.
+  * The end of the stream means that the program is gone, or has no more use for the child.
 """
 
 import contextlib
@@ -14,21 +14,20 @@ import shutil
 import signal
 import socket
 import sys
-import threading
 import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from pathways_plugin.common import socket_folder
+from pathways_plugin.common import socket_folder, threads
 from pathways_plugin.common.errors import SetupError
 
 SOCKET = "socket"
 SETTINGS = "settings.json"  # Beside an embedded server's socket, for processes that might share it.
 READY, EXITING = b"\0", b"x"
 
-# What terminals and schedulers send to every process of a job. They are the program's to act on,
-# and it may need its helper to save its state.
-JOB_SIGNALS = (
+# What terminals and schedulers send to a whole group of processes. The child outlives them, as the
+# program may need it to save a checkpoint first.
+GROUP_SIGNALS = (
     *(signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM),
 )
@@ -39,30 +38,29 @@ _PR_SET_PDEATHSIG = 1
 
 
 class ParentWatch:
-    """`start` replaces the attributes that its helper needs."""
+    """The function that is given to `run` may replace the hooks that the constructor sets."""
 
     def __init__(self) -> None:
         self.folder, self.arguments = sys.argv[1], sys.argv[2:]
         self.socket_path = os.path.join(self.folder, SOCKET)
-        # Serves at `socket_path` again, after a cleaner has removed it.
+        # Serves at `socket_path` again, after a cleaner of temporary files has removed it.
         self.listen_again: Callable[[], object] | None = None
-        # How many programs are using the helper, its own included.
+        # How many programs are using the child, its own included.
         self.count_users: Callable[[], int] = lambda: 0
-        # Completes what the program asked for. The helper has to go on serving afterwards.
+        # Completes what the program asked for. The child has to go on serving afterwards.
         self.finish_work: Callable[[], object] = lambda: None
         self.before_stopping: Callable[[], object] = lambda: None
         self._program = socket.socket(fileno=os.dup(0))
         self._stdout, self.stderr = os.dup(1), os.dup(2)
         self._stop_keeping_folder: Callable[[], object] = lambda: None
 
-    def run(self, start: Callable[["ParentWatch"], None]) -> NoReturn:
-        """`start` returns once it serves at `socket_path`, on other threads."""
-        _outlive_job_signals()
+    def run(self, start: Callable[["ParentWatch"], object]) -> NoReturn:
+        """`start` has to return once other threads are serving at `socket_path`."""
+        _outlive_group_signals()
         faulthandler.enable()  # Or a crash in XLA would look like a closed socket and nothing more.
         _redirect(self._program.fileno(), 1, 2)
         _silence(0)
-        watcher = threading.Thread(target=self._watch_program, name="program", daemon=True)
-        watcher.start()
+        watcher = threads.start("parent-watch", self._watch_program, on_failure=threads.carry_on)
         try:
             start(self)
         except SetupError as error:
@@ -74,7 +72,7 @@ class ParentWatch:
         _redirect(self.stderr, 2)
         with contextlib.suppress(OSError):  # The watcher deals with a program that has gone.
             self._program.sendall(READY)
-        watcher.join()
+        watcher.join()  # It ends the process itself, so this returns only if it died.
         self.stop(1)
 
     def stop(self, code: int = 0) -> NoReturn:
@@ -100,9 +98,10 @@ class ParentWatch:
                     self._remove_folder()
                 self._program.sendall(EXITING)
         if not self._falls_idle_within(_SHARED_POLL_SECONDS):
-            # Another program is using it. Whoever reads the first one's output waits for its end.
+            # Another program is still using this server. Close the parent's output, or whoever
+            # reads it through a pipe would wait for our end.
             _silence(1, 2, self._stdout, self.stderr)
-            self._keep_folder()  # Again, in case it joined just as the first one was exiting.
+            self._keep_folder()  # The folder is gone if that program joined during the exit.
             while self.count_users():
                 time.sleep(_SHARED_POLL_SECONDS)
         self.stop()
@@ -114,12 +113,12 @@ class ParentWatch:
         return not self.count_users()
 
 
-def _outlive_job_signals() -> None:
-    """With handlers, because the processes that users' code starts here would inherit SIG_IGN."""
-    before = {number: signal.signal(number, lambda *_: None) for number in JOB_SIGNALS}
-    for number in JOB_SIGNALS:
+def _outlive_group_signals() -> None:
+    """With empty handlers and not SIG_IGN, which processes that colocated code starts inherit."""
+    before = {number: signal.signal(number, lambda *_: None) for number in GROUP_SIGNALS}
+    for number in GROUP_SIGNALS:
         signal.siginterrupt(number, False)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)  # They were blocked until now.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)  # They were blocked until now.
     os.register_at_fork(after_in_child=lambda: [signal.signal(*pair) for pair in before.items()])
 
 

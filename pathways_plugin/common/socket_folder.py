@@ -1,4 +1,4 @@
-"""A private temporary folder for a Unix socket, which has to last as long as a job does."""
+"""A private temporary folder for a Unix socket, which has to last as long as a long run does."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from pathways_plugin.common import threads
 from pathways_plugin.common.address import MAX_SOCKET_PATH_BYTES
 from pathways_plugin.common.errors import SetupError
 
@@ -50,7 +51,7 @@ def keep(socket_path: str, listen_again: Callable[[], object] | None = None) -> 
     folder, stopped = pathlib.Path(socket_path).parent, threading.Event()
 
     def look_after() -> None:
-        touched = time.time()  # The cleaners' clock, which also runs while a laptop sleeps.
+        touched = time.time()  # The wall clock, as cleaners use: it runs while a laptop sleeps.
         while not stopped.wait(_CHECK_SECONDS):
             with contextlib.suppress(OSError, SetupError):  # The cleaner may still be at work.
                 if listen_again and not os.path.exists(socket_path):
@@ -66,6 +67,5 @@ def keep(socket_path: str, listen_again: Callable[[], object] | None = None) -> 
         stopped.set()
         thread.join()
 
-    thread = threading.Thread(target=look_after, name="socket-folder", daemon=True)
-    thread.start()
+    thread = threads.start("socket-folder", look_after, on_failure=threads.carry_on)
     return stop

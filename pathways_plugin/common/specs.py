@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
@@ -121,36 +121,6 @@ class Move:
     keeps_layout: bool = False
     target: ArraySpec | None = None  # What this worker ends up with.
     parts: list[int] = dataclasses.field(default_factory=list)  # Which each of its devices gets.
-
-
-@dataclasses.dataclass(frozen=True)
-class StoredArray:
-    """Where a checkpoint keeps one array, and how."""
-
-    location: str
-    name: str
-    driver: str = "zarr"  # Or "zarr3".
-    ocdbt: bool = False
-    metadata_key: str = ""
-    cast: str = ""  # The dtype to store it as, or to read it as.
-    # For writing, as TensorStore takes them.
-    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    ocdbt_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    # For reading.
-    strict: bool = True  # Or else it is padded or truncated to fit.
-    may_lack_chunks: bool = False  # Old checkpoints leave out those that are all zeros.
-
-    def __str__(self) -> str:
-        return f"{self.name!r} in {self.location!r}"
-
-
-@dataclasses.dataclass(eq=False)
-class StorageFault(Exception):
-    """TensorStore's own error on a worker, for the client to raise again."""
-
-    error: Exception
-    array: str
-    tile: Sequence[Sequence[int]] | None  # The start and stop along each axis, if a read failed.
 
 
 def aligned_bytes(size: int) -> memoryview:

@@ -1,6 +1,5 @@
-"""Where checkpoints and profiles go: an absolute path, or a place in an object store."""
+"""Checks the locations of checkpoints and profiles: absolute paths, or URLs in an object store."""
 
-import json
 import os
 import posixpath
 import re
@@ -9,11 +8,9 @@ from typing import Any
 
 from pathways_plugin.common import config
 from pathways_plugin.common.errors import Code, SetupError, StatusError, invalid
-from pathways_plugin.common.specs import StorageFault
 
 _URL = re.compile(r"(\w+)://([^/]*)(.*)", re.DOTALL)
 _BUCKET = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
-_FAULT_MARK = "\npathways_plugin fault: "
 
 ERRORS = (ValueError, TypeError, IndexError)  # What TensorStore raises.
 
@@ -23,7 +20,7 @@ def is_url(location: str) -> bool:
 
 
 def resolve(location: str) -> str:
-    """With no `..` and no links, so that what is checked is what is opened."""
+    """The canonical form, with no `..` and no links, so that what is checked is what is opened."""
     location = location.removeprefix("file://")
     if url := _URL.fullmatch(location):
         scheme, bucket, path = url.groups()
@@ -36,7 +33,7 @@ def resolve(location: str) -> str:
 
 
 def kvstore(location: str) -> dict[str, Any]:
-    """TensorStore's name for it. A folder's location has to end in a slash."""
+    """TensorStore's spec for a location. A folder's location has to end in a slash."""
     if not (url := _URL.fullmatch(location)):
         return {"driver": "file", "path": location}
     scheme, bucket, path = url.groups()
@@ -45,12 +42,13 @@ def kvstore(location: str) -> dict[str, Any]:
 
 
 class Roots:
-    """The places that `--storage-root` allows. Without any, every place is allowed."""
+    """The locations that `--storage-root` allows. Without any, every location is allowed."""
 
     def __init__(self, roots: Sequence[str] = (), are_checked: bool = False) -> None:
         self.locations = list(roots if are_checked else map(_checked_root, roots))
 
     def admit(self, location: str) -> str:
+        """Gives its canonical form, or raises if it is outside the roots."""
         resolved = resolve(location)
         if self.locations and not any(_is_within(resolved, root) for root in self.locations):
             leads = "" if resolved == location else f", which leads to {resolved!r},"
@@ -62,12 +60,12 @@ class Roots:
         return resolved
 
     def admit_for_xla(self, path: str) -> None:
-        """XLA opens it itself, and takes a relative path from the server's working folder."""
+        """For a path that XLA will open, which may be relative to the server's working folder."""
         if self.locations:
             self.admit(path if is_url(path) else os.path.join(os.getcwd(), path))
 
     def admit_tree(self, location: str) -> str:
-        """Also follows the links inside it, which can take a while."""
+        """Like `admit`, but also checks every link inside the folder, which can take a while."""
         resolved = self.admit(location)
         pending, seen = [resolved] if self.locations and not is_url(resolved) else [], set()
         while pending:
@@ -97,7 +95,7 @@ def _checked_root(root: str) -> str:
 
 
 def failure(action: str, error: Exception) -> StatusError:
-    """Without TensorStore's own code, as DATA_LOSS or NOT_FOUND would read as a lost slice."""
+    """Drops most of TensorStore's codes: elastic training takes NOT_FOUND for a lost slice."""
     name, _, reason = str(error).partition(": ")
     if name not in Code.__members__:
         name, reason = "", str(error)
@@ -106,22 +104,3 @@ def failure(action: str, error: Exception) -> StatusError:
     return StatusError(
         Code[name] if kept else Code.FAILED_PRECONDITION, f"Cannot {action}: {reason}"
     )
-
-
-def report(action: str, fault: StorageFault) -> StatusError:
-    """Only text reaches the client, so the fault travels as JSON at the end of the message."""
-    status = failure(action, fault.error)
-    kind = next(kind.__name__ for kind in ERRORS if isinstance(fault.error, kind))
-    details = json.dumps([kind, str(fault.error), fault.array, fault.tile])
-    return StatusError(status.code, status.message + _FAULT_MARK + details)
-
-
-def reported_in(message: str) -> StorageFault | None:
-    """The reverse of `report`. None for any other error, such as a lost slice."""
-    summary, mark, details = message.rpartition(_FAULT_MARK)
-    if not mark:
-        return None
-    (kind, text, array, tile), _ = json.JSONDecoder().raw_decode(details)
-    error = {kind.__name__: kind for kind in ERRORS}[kind](text)
-    error.add_note(f"A Pathways worker raised this. {summary}")
-    return StorageFault(error, array, tile)

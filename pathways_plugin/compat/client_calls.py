@@ -1,7 +1,7 @@
 """The custom calls by which a program reaches back into the Python process that lowered it.
 
-Host callbacks run with the program. The other two are compiler hooks: they run while XLA partitions
-it, and the client's program names them by an address that means nothing on the server.
+Host callbacks run with the program. Compiler hooks (compiler_hooks.py) run while XLA partitions it,
+and the client's program names them by an address that means nothing on the server.
 """
 
 import functools
@@ -19,7 +19,7 @@ from jax._src.lib.mlir import ir
 
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.common.specs import DType, Shape
-from pathways_plugin.compat import hook_codec
+from pathways_plugin.compat import compiler_hooks
 
 AskClient = Callable[[str, bytes], bytes]  # Calls a compiler hook in the client, by name.
 ResultTypes = list[tuple[DType, Shape] | None]  # None stands for a token.
@@ -45,7 +45,10 @@ def may_be_in(artifact: bytes) -> bool:
 
 
 class ClientCalls:
-    """Finds them in a module, and points the hooks at `ask`. Keep it until compiling ends."""
+    """Finds those custom calls in a module, and redirects the compiler hooks to `ask`.
+
+    Keep this object until compiling ends: it holds the only references to the new hooks.
+    """
 
     def __init__(self, module: Any, ask: AskClient) -> None:
         self.callback_results: dict[int, ResultTypes] = {}
@@ -80,7 +83,7 @@ class ClientCalls:
         self.callback_results[index] = [_result_type(result.type) for result in op.results]
 
     def _redirect_inspection(self, op: Any) -> None:
-        inspect = functools.partial(self._forwarder(op), hook_codec.INSPECT)
+        inspect = functools.partial(self._forwarder(op), compiler_hooks.INSPECT)
         self.hooks.append(inspect)
         address = xla_client.encode_inspect_sharding_callback(inspect)
         op.attributes["backend_config"] = ir.StringAttr.get(address)
@@ -95,7 +98,9 @@ class ClientCalls:
 
     def _forwarder(self, op: Any) -> Callable[..., Any]:
         ask, key = self._ask, op.attributes["backend_config"].value_bytes
-        return lambda hook, *values: hook_codec.load(ask(hook, hook_codec.dump([*values, key])))
+        return lambda hook, *values: compiler_hooks.load(
+            ask(hook, compiler_hooks.dump([*values, key]))
+        )
 
 
 def _result_type(kind: Any) -> tuple[DType, Shape] | None:
@@ -114,9 +119,9 @@ def _register_partitioner() -> None:
     register = functools.partial(
         xla_client.register_custom_call_partitioner,
         name=_REMOTE_PARTITION,
-        prop_user_sharding=forward(hook_codec.PROPAGATE),
-        partition=forward(hook_codec.PARTITION),
-        infer_sharding_from_operands=forward(hook_codec.INFER),
+        prop_user_sharding=forward(compiler_hooks.PROPAGATE),
+        partition=forward(compiler_hooks.PARTITION),
+        infer_sharding_from_operands=forward(compiler_hooks.INFER),
         can_side_effecting_have_replicated_sharding=True,
     )
     register()

@@ -1,18 +1,31 @@
-"""A client's JAX settings, in force only for its colocated functions and the threads they start."""
+"""Carries a client's JAX settings to its colocated functions.
+
+The client calls `capture`. On the server, `applied` puts them in force for one call and the threads
+that it starts, and for nothing else in that process.
+"""
 
 import contextlib
 import contextvars
 import dataclasses
 import enum
 import functools
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jax._src import config
+from jax._src import config, mesh
+
+# These describe a process's own backend, files and peers, so the server keeps its own.
+_KEPT_BY_THE_SERVER = re.compile(
+    "jax_(platforms|platform_name|xla_backend|backend_target|pjrt_client_create_options"
+    "|num_cpu_devices|.*_visible_devices|mock_.*|mtls_.*|default_device|compilation_cache_dir"
+    "|share_binary_between_hosts|thread_guard)"
+)
+_PLAIN_TYPES = {bool, int, float, str, type(None)}
 
 # What a session's functions have passed to `jax.config.update`: for each name, the client's value
-# at that time and the new one. It holds until the client's changes.
+# at that time, and the new one. An update holds until the client's value changes.
 Updates = dict[str, tuple[Any, Any]]
 
 
@@ -27,7 +40,57 @@ class Settings:
         return sorted(self.everywhere.keys() - config.config._value_holders.keys())
 
 
+def capture() -> tuple[dict[str, Any], dict[str, Any]]:
+    """All of JAX's settings, and then those that context managers have changed in this thread."""
+    everywhere, in_this_thread = {}, {}
+    for name, holder, has_context in _holders(len(config.config._value_holders)):
+        value = holder.value
+        shared = holder.get_global() if has_context else value
+        everywhere[name] = shared if type(shared) in _PLAIN_TYPES else _plain(shared)
+        if value is not shared:
+            in_this_thread[name] = _plain(value)
+    return everywhere, in_this_thread
+
+
+@functools.lru_cache(1)
+def _holders(count: int) -> list[tuple[str, Any, bool]]:
+    """`count` is only the cache's key. It grows as parts of JAX are imported and define more."""
+    return [
+        (name, holder, isinstance(holder, config.State))
+        for name, holder in config.config._value_holders.copy().items()
+        if isinstance(holder.value, (*_PLAIN_TYPES, enum.Enum))
+        and not _KEPT_BY_THE_SERVER.fullmatch(name)
+    ]
+
+
+def _plain(value: Any) -> Any:
+    return value.name if isinstance(value, enum.Enum) else value
+
+
+def capture_placement(client: Any) -> dict[str, Any]:
+    """The default device and the current meshes, if they are that client's."""
+    found: dict[str, Any] = {}
+    if getattr(default := config.default_device.value, "client", None) is client:
+        found["default_device"] = [default.id]
+    legacy = mesh.thread_resources.env.physical_mesh
+    for kind, current in {"mesh": mesh.get_concrete_mesh(), "legacy_mesh": legacy}.items():
+        if (
+            not current.empty
+            and current.devices.flat[0].client is client
+            and all(isinstance(name, str) for name in current.axis_names)
+        ):
+            found[kind] = {
+                "devices": current.device_ids.ravel().tolist(),
+                "shape": current.devices.shape,
+                "names": current.axis_names,
+                "types": [axis.name for axis in current.axis_types],
+            }
+    return found
+
+
 class _Scope:
+    """The settings of one call, or of a thread that it started."""
+
     def __init__(self, settings: Settings, updates: Updates, undo: contextlib.ExitStack) -> None:
         self.settings, self.updates, self._undo = settings, updates, undo
         self.flags: dict[str, Any] = {}
@@ -55,7 +118,6 @@ _scope = contextvars.ContextVar[_Scope | None]("settings", default=None)
 
 @contextlib.contextmanager
 def applied(settings: Settings, updates: Updates) -> Iterator[None]:
-    _install()
     with contextlib.ExitStack() as undo:
         scope = _Scope(settings, updates, undo)
         undo.callback(_scope.reset, _scope.set(scope))
@@ -64,13 +126,11 @@ def applied(settings: Settings, updates: Updates) -> Iterator[None]:
         yield
 
 
-@functools.cache
-def _install() -> None:
+def install_scopes() -> None:
     _give_flags_a_value_in_each_scope()
     _keep_updates_in_their_session(config.State)
     _keep_updates_in_their_session(config.Flag)
     _cover_settings_defined_later()
-    _pass_on_to_new_threads()
 
 
 def _give_flags_a_value_in_each_scope() -> None:
@@ -87,7 +147,7 @@ def _give_flags_a_value_in_each_scope() -> None:
 
 
 def _keep_updates_in_their_session(kind: Any) -> None:
-    """A function that turned `jax_enable_x64` off for the server would narrow everyone's arrays."""
+    """Or a function that turned `jax_enable_x64` off would narrow every session's arrays."""
     set_everywhere = kind._set
 
     def update(holder: Any, value: Any) -> None:
@@ -102,7 +162,7 @@ def _keep_updates_in_their_session(kind: Any) -> None:
 
 
 def _cover_settings_defined_later() -> None:
-    """Some are defined only when a part of JAX is imported, which a function may be first to do."""
+    """JAX defines some settings only as a submodule is imported, which may be during a call."""
     add_option = config.Config.add_option
 
     def add(self: Any, name: str, holder: Any, *args: Any, **kwargs: Any) -> None:
@@ -113,7 +173,7 @@ def _cover_settings_defined_later() -> None:
     config.Config.add_option = add
 
 
-def _pass_on_to_new_threads() -> None:
+def install_inheritance() -> None:
     """As on plain JAX, a new thread has the program's settings without its context managers."""
     start = threading.Thread.start
 

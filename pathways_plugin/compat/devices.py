@@ -1,4 +1,4 @@
-"""The server's own JAX backend."""
+"""Opens and describes the server's own JAX backend."""
 
 import os
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def open_backend(platform: str | None, cpu_devices: int | None) -> Any:
 
 
 def configure(platform: str | None, cpu_devices: int | None) -> None:
-    """With none of a client program's settings."""
+    """Sets JAX up for a server, undoing any client's settings that this process inherited."""
     inherited = jax.config.jax_platforms or ""
     jax.config.update("jax_platforms", platform or (None if "proxy" in inherited else inherited))
     if platform or jax.config.read("jax_platform_name") == "proxy":
@@ -51,7 +51,7 @@ def configure(platform: str | None, cpu_devices: int | None) -> None:
 
 
 def colocated_cpus(backend: Any) -> list[Any]:
-    """One for each accelerator. Without them, JAX would run colocated Python in the client."""
+    """A CPU device for each accelerator. Without them, colocated Python would run in the client."""
     if backend.platform == "cpu":
         return []
     return list(xla_client.make_cpu_client(num_devices=backend.local_device_count()).devices())
@@ -128,5 +128,5 @@ def compiler_identity(backend: Any) -> bytes:
 # Programs launched with one id run in order on CPU, where the default id is the thread's.
 set_launch_order_id = _jax.set_execution_stream_id
 
-# jaxlib parks the host memory of freed arrays until its next call.
+# jaxlib defers freeing a deleted array's host memory until its next call, or this one.
 release_host_memory = _jax.collect_garbage

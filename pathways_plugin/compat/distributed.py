@@ -1,4 +1,4 @@
-"""A `jax.distributed` job whose members we watch ourselves."""
+"""Forms a `jax.distributed` job with XLA's failure detection off, since the head does that."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _JOIN_SECONDS = 120
 
 
 def start_coordinator(address: str, size: int) -> Any:
-    """Its `shutdown` stops it."""
+    """Gives the service, which has a `shutdown` method."""
     return _jax.get_distributed_runtime_service(
         address, size, heartbeat_timeout=_NEVER_SECONDS, shutdown_timeout=1, recoverable=True
     )

@@ -101,7 +101,8 @@ class Compiled:
 
 
 def _consumed(header: str) -> tuple[int, ...]:
-    """Before jaxlib 0.12.2, a donated argument that XLA found no output for stays alive."""
+    """The arguments that a call deletes, from the first line of its HLO text. Before jaxlib 0.12.2,
+    a donated argument survives unless XLA aliased it to an output."""
     found = _ALIASES.findall(header)
     if jaxlib_version >= (0, 12, 2):
         found += _DONOR.findall("".join(_DONORS.findall(header)))
@@ -182,7 +183,7 @@ class Completion:
         self._output = weakref.ref(outputs[0]) if outputs else lambda: None
 
     def is_ready(self) -> bool:
-        """jaxlib can only wait for a token, so this asks an output that is still there."""
+        """jaxlib cannot poll a token, so this polls the first output, if that still exists."""
         try:
             return (output := self._output()) is not None and bool(output.is_ready())
         except jax.errors.JaxRuntimeError:  # It was donated.

@@ -15,6 +15,8 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
+    """A post-import hook: lets the other finders find the module, and wraps its loader."""
+
     def __init__(self, name: str, callback: Callable[[], None]) -> None:
         self._name, self._callback = name, callback
         self._searching = False

@@ -22,7 +22,7 @@ def _importing(module: str) -> Callable[[], object]:
     return lambda: importlib.import_module(module)
 
 
-# By a part of the custom call's name, which stands in a program's bytes as plain text.
+# Each key is a part of a custom call's name, which appears as plain text in a program's bytes.
 _LOADERS: dict[bytes, Callable[[], object]] = {
     b"lapack_": _lapack,
     b"hybrid_": _hybrid_solvers,

@@ -1,16 +1,26 @@
-"""Sends plugin programs through jaxlib's client."""
+"""Sends plugin programs through jaxlib's client.
+
+A plugin program is a request of ours, in JSON, that jaxlib "compiles" and "executes" like any other
+program. So it keeps its place among the session's requests, and can take and give arrays.
+"""
 
 import base64
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jax._src import util
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 
 
+def cache_programs(function: Callable[..., Any]) -> Any:
+    """An `lru_cache` that `jax.clear_caches()` empties, as a program keeps its client alive."""
+    return util.cache(trace_context_in_key=False)(function)
+
+
 class PluginExecutable:
-    """The server lets go of whatever the program holds when this is dropped."""
+    """Dropping it frees whatever the program holds on the server."""
 
     def __init__(
         self,
@@ -28,22 +38,23 @@ class PluginExecutable:
         self._handlers = [pxla.global_aval_to_result_handler(*o, committed) for o in outputs]
 
     def start(self, *arguments: Any) -> list[Any]:
-        """A failure reaches whoever reads the outputs."""
+        """Does not wait. A failure reaches whoever reads the outputs."""
         results = self._executable.execute_sharded(arguments)
         return results.consume_with_handlers(self._handlers) if self._handlers else []
 
-    def start_with_token(self) -> Any:
-        """For a program with no arguments and no outputs. The token is ready when it has ended."""
-        return self._executable.execute_sharded([], with_tokens=True).consume_token()
+    def start_with_token(self, *arguments: Any) -> tuple[list[Any], Any]:
+        """Also gives a token, which is ready when the program has ended."""
+        results = self._executable.execute_sharded(arguments, with_tokens=True)
+        return results.consume_with_handlers(self._handlers), results.consume_token()
 
     def run(self, *arguments: Any) -> list[Any]:
         """Waits for the program's end, and raises if it failed."""
-        results = self._executable.execute_sharded(arguments, with_tokens=True)
-        outputs: list[Any] = results.consume_with_handlers(self._handlers)
-        results.consume_token().block_until_ready()
+        outputs, token = self.start_with_token(*arguments)
+        token.block_until_ready()
         return outputs
 
-    def figures(self) -> dict[str, Any]:
+    def cost_analysis(self) -> dict[str, Any]:
+        """A query's answer comes back this way."""
         return dict(self._executable.cost_analysis())
 
 

@@ -1,4 +1,4 @@
-"""XLA's profiler."""
+"""Starts and stops XLA's profiler, and converts its traces, in the client or in a worker."""
 
 import functools
 import gzip
@@ -28,19 +28,20 @@ def fields_for_workers(options: Any) -> dict[str, Any]:
 
 
 def wants_chunks(advanced_configuration: Mapping[str, Any]) -> bool:
-    """jaxlib 0.10 ignores the option."""
+    """Whether continuous profiling is on, which makes a trace in chunks. jaxlib 0.10 has none."""
     return bool(advanced_configuration.get(CONTINUOUS)) and hasattr(_profiler, "export_to_xprof")
 
 
 def start(fields: Mapping[str, Any]) -> Any:
-    """For a worker, with some of `fields_for_workers`."""
+    """Starts a worker's trace. `fields` comes from the client's `fields_for_workers`."""
     if not hasattr(_profiler, "export_to_xprof"):
-        _exporter()
+        _exporter()  # Made now, as it cannot be during the trace.
     return _session(fields)
 
 
 def stop(session: Any, in_chunks: bool) -> tuple[bytes, bool]:
-    """A serialised XSpace, or else a file of chunks, which jaxlib makes only as it exports."""
+    """Gives the trace, and whether it is a file of chunks instead of one serialised XSpace.
+    jaxlib makes such a file only by exporting to a folder."""
     if not in_chunks:
         return session.stop(), False
     with tempfile.TemporaryDirectory() as folder:
@@ -58,7 +59,7 @@ def _session(fields: Mapping[str, Any]) -> Any:
 
 
 def timeline(xspace: bytes) -> dict[str, Any]:
-    """In Chrome's format. jaxlib converts only as it exports."""
+    """The trace in Chrome's JSON format, which jaxlib makes only by exporting to a folder."""
     with tempfile.TemporaryDirectory() as folder:
         if hasattr(_profiler, "export_to_xprof"):
             _profiler.export_to_xprof(

@@ -1,6 +1,7 @@
-"""JAX's table of backends, and jaxlib's proxy client."""
+"""Registers, configures and opens jaxlib's proxy client."""
 
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,9 @@ from jax._src import xla_bridge
 from jax._src.lib import _jax, ifrt_proxy
 
 NAME = "proxy"
-is_server = False  # Then JAX_PLATFORMS=proxy was meant for its clients.
+is_server = False  # A server ignores a JAX_PLATFORMS=proxy that it inherited.
+
+_this_thread = threading.local()
 
 
 def register(factory: Callable[[], Any]) -> None:
@@ -53,3 +56,13 @@ def with_compile_option(options: Any, name: str, value: str | int) -> Any:
     copy = _jax.CompileOptions.ParseFromString(options.SerializeAsString())
     copy.env_option_overrides = [*copy.env_option_overrides, (name, value)]
     return copy
+
+
+def become_callback_thread(execution_stream_id: int) -> None:
+    """The programs that this thread starts will carry that id, by which the server knows them."""
+    _this_thread.runs_callbacks = True
+    _jax.set_execution_stream_id(execution_stream_id)
+
+
+def is_callback_thread() -> bool:
+    return getattr(_this_thread, "runs_callbacks", False)

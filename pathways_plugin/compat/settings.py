@@ -33,12 +33,12 @@ _SERVER_VALUES: dict[str, Any] = {
     **dict.fromkeys(("jax_thread_guard", "jax_debug_leaked_clients_on_clear_backends"), False),
 }
 
-# XLA's options that say where things are on this machine, or how they are used.
+# XLA's options for paths and caches, which mean nothing on another machine.
 _LOCAL_OPTION = re.compile("_(dir|file|cache_mode)$")
 
 
 def value(name: str) -> Any:
-    """None for one that this JAX does not have."""
+    """None for a setting that this JAX does not have."""
     holder = jax.config._value_holders.get(name)
     return None if holder is None else holder.value
 
@@ -67,7 +67,7 @@ def process_count() -> int:
 
 
 def debug_options_set_by_jax(options: Any) -> dict[str, Any]:
-    """Those in which JAX's compile options differ from what XLA's defaults and flags give."""
+    """The debug options in which JAX's compile options differ from XLA's defaults and flags."""
     untouched = _jax.CompileOptions()
     ours, stock = (o.executable_build_options.debug_options for o in (options, untouched))
     names = [n for n in dir(type(ours)) if n.startswith("xla_") and not _LOCAL_OPTION.search(n)]

@@ -1,7 +1,8 @@
-"""Moving and regrouping the shards of the server's own arrays.
+"""Moves and rearranges the shards of the server's own arrays.
 
-Only the client needs to know which part of an array a shard is. So a value here is labelled as if
-each shard were a replica, which holds for every kind of sharding, and jaxlib never reads the label.
+Only the client needs to know which part of an array each shard is. So a jax.Array here has a dummy
+"label" (an abstract value and a sharding) that calls every shard a replica. That serves for every
+kind of sharding, because jaxlib does not check shards against it.
 """
 
 import dataclasses
@@ -35,8 +36,8 @@ class _Label:
 
 class Shards:
     def __init__(self, devices: Sequence[Any]) -> None:
-        """In a cluster, some are other workers', or None while their slice is down. A value then
-        has only the shards that are here."""
+        """In a cluster, some of `devices` are other workers', or None while their slice is down.
+        A value has only the shards on this process's own devices."""
         self._devices = devices
         self._own = {
             i for i, d in enumerate(devices) if d and d.process_index == d.client.process_index()
@@ -81,7 +82,7 @@ class Shards:
         )[0]
 
     def reshard(self, value: Value, source: ArraySpec, target: ArraySpec) -> Value:
-        if self.custom_layout(value):  # JAX might keep it, and the client expects the default.
+        if self.custom_layout(value):  # The client expects the result in the default layout.
             value = self.put(source, list(map(self.fetch, self.split(value))))
         sharding = self._true_sharding(source)
         whole = jax.make_array_from_single_device_arrays(source.shape, sharding, self.split(value))
@@ -90,7 +91,8 @@ class Shards:
         return self.join(target, [by_device[self._devices[i]] for i in target.devices])
 
     def custom_layout(self, value: Value) -> Any:
-        """None for the default. XLA does not check an argument's, so a copy must keep it."""
+        """None for the default layout. A copy has to keep any other, since XLA would misread an
+        argument in the wrong layout without complaint."""
         shard = self.split(value)[0]
         if shard.dtype.hasobject or not shard.size or not shard.ndim:
             return None
@@ -109,11 +111,11 @@ class Shards:
 
     def fetch(self, value: Value) -> HostArray:
         """The first shard. It waits for the value, and on CPU gives a view of it."""
-        # jaxlib keeps the host copy on the array that was read, so read a throwaway.
+        # jaxlib caches the host copy on the array that was read, so this reads a clone.
         return value.clone()._single_device_array_to_np_array_did_copy()[0]  # type: ignore[no-any-return]
 
     def fetch_tiles(self, value: Value, spec: ArraySpec) -> dict[Tile, HostArray]:
-        """Each distinct shard for which the first device that has it is here."""
+        """The tiles whose first replica is here. So in a cluster, one worker fetches each."""
         firsts = dict(zip(tiles(spec)[::-1], spec.devices[::-1], strict=True))
         here = dict(zip(self.own(spec.devices), self.split(value), strict=True))
         distinct = {tile: here[device].clone() for tile, device in firsts.items() if device in here}
@@ -122,7 +124,9 @@ class Shards:
         return {t: s._single_device_array_to_np_array_did_copy()[0] for t, s in distinct.items()}
 
     def result_handler(self, spec: ArraySpec) -> Any:
-        if self.own(spec.devices) != spec.devices:  # jaxlib would remember the others' devices.
+        if (
+            self.own(spec.devices) != spec.devices
+        ):  # jaxlib's own would keep other workers' devices.
             return functools.partial(self.join, spec)
         label = self._label(spec)
         return _jax.array_result_handler(label.aval, label.sharding, True, *_skip_checks())
@@ -138,7 +142,7 @@ class Shards:
         return _Label(core.ShapedArray(shape, dtype), sharding, devices)
 
     def _true_sharding(self, spec: ArraySpec) -> Any:
-        """As a mesh with an axis for each dimension, the only kind that JAX reshards freely."""
+        """The real sharding, as a NamedSharding: the only kind that JAX reshards freely."""
         tiling = _tiling(spec)
         devices, split_axes = np.array([self._devices[i] for i in spec.devices]), 0
         if tiling.is_tiled():

@@ -1,4 +1,5 @@
-"""The source that each of this process's modules was imported from, which Python does not keep."""
+"""Records a digest of each module's file as it is imported, to notice later edits and differences
+between a client and a server."""
 
 import dataclasses
 import functools
@@ -15,7 +16,7 @@ from typing import Any
 # In place of a digest, when a file changed between its import and our reading it.
 UNKNOWN = "unknown"
 
-# Their versions are compared as a whole, and may differ between a client and a server.
+# Not tracked: a client and a server may have different versions of these.
 _IGNORED = {*sys.stdlib_module_names, "jax", "jaxlib", "jax_plugins", "numpy", "pathways_plugin"}
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
@@ -50,7 +51,7 @@ class Source:
 
 
 class _Recorder(importlib.abc.MetaPathFinder):
-    """Finds a module as the later finders would, and takes a note of its file."""
+    """An import hook, which asks the later finders for a module and records its file."""
 
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}
@@ -58,7 +59,7 @@ class _Recorder(importlib.abc.MetaPathFinder):
         self._searches = set[tuple[int, str]]()
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        search = threading.get_ident(), name  # A later finder may ask all the others in its turn.
+        search = threading.get_ident(), name  # Against recursion: a later finder may ask us again.
         if name.partition(".")[0] in _IGNORED or search in self._searches:
             return None
         self._searches.add(search)
@@ -77,7 +78,7 @@ class _Recorder(importlib.abc.MetaPathFinder):
         was_edited = edits_since_ns and edits_since_ns < stamp[0] <= time.time_ns()
         source = self.sources[name] = Source(spec, None if was_edited else stamp, is_early)
         self.count += 1
-        if not source.is_installed:  # These get edited, so they cannot wait until they are needed.
+        if not source.is_installed:  # Users edit their own files, so hash those at once.
             _ = source.digest
 
 
@@ -85,7 +86,8 @@ _recorder = _Recorder()
 
 
 def watch(edits_since_ns: int = 0) -> None:
-    """Of the modules imported so far, those with files newer than the given time are suspect."""
+    """Starts recording. A module that is imported already, and whose file is newer than
+    `edits_since_ns`, may have been edited after its import, so its digest is UNKNOWN."""
     if _recorder not in sys.meta_path:
         for name, spec in _specs().items():
             _recorder.note(name, spec, True, edits_since_ns)
@@ -93,14 +95,14 @@ def watch(edits_since_ns: int = 0) -> None:
 
 
 def version() -> tuple[int, int]:
-    """It changes whenever `loaded` may have."""
+    """A cheap cache key, which changes whenever the result of `loaded` may have."""
     return len(sys.modules), _recorder.count
 
 
 def loaded() -> dict[str, Source]:
     specs, sources = _specs(), _recorder.sources
     for name, spec in specs.items():
-        if name not in sources or sources[name].spec is not spec:  # Another finder came first.
+        if name not in sources or sources[name].spec is not spec:  # It bypassed our hook.
             _recorder.note(name, spec, is_early=False)
     return {name: sources[name] for name in specs if name in sources}
 

@@ -58,7 +58,7 @@ class Certificate:
 
 
 def self_signed(names: Sequence[str]) -> Certificate:
-    """The same names get the same one again, so that clients' copies outlast a restart."""
+    """Reuses the certificate for these names, so that clients' copies survive a restart."""
     names = sorted({*names, socket.gethostname().lower(), "localhost", "127.0.0.1", "::1"})
     folder = config.state_folder() / "certificates"
     stem = hashlib.sha256(" ".join(names).encode()).hexdigest()[:12]
@@ -76,7 +76,7 @@ def self_signed(names: Sequence[str]) -> Certificate:
 
 def _make(into: Certificate, names: Sequence[str]) -> None:
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    # Its own name, or a client that trusts several could pick the wrong one.
+    # A unique subject, or a client that trusts several of ours could check against the wrong one.
     subject = x509.Name(
         [x509.NameAttribute(x509.NameOID.COMMON_NAME, f"pathways {into.file.stem}")]
     )
@@ -87,7 +87,7 @@ def _make(into: Certificate, names: Sequence[str]) -> None:
     builder = builder.not_valid_after(now - _CLOCK_SKEW + _LIFETIME)
     for extension in (
         x509.SubjectAlternativeName(map(_general_name, names)),
-        x509.BasicConstraints(ca=False, path_length=None),  # It can vouch for nothing else.
+        x509.BasicConstraints(ca=False, path_length=None),  # It cannot sign other certificates.
         x509.ExtendedKeyUsage([x509.oid.ExtendedKeyUsageOID.SERVER_AUTH]),
     ):
         builder = builder.add_extension(extension, critical=False)

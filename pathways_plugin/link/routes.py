@@ -1,4 +1,4 @@
-"""From a target to an endpoint: its credentials, and a tunnel if it needs one."""
+"""Turns a target into an endpoint: finds its credentials, and opens a tunnel if it needs one."""
 
 from pathways_plugin.common import config, credentials
 from pathways_plugin.common.address import Address, Endpoint, TcpAddress, TlsTarget, listener_of

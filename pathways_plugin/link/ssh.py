@@ -23,7 +23,7 @@ def open_tunnel(target: SshTarget, cpu_devices: int, timeout: float) -> Endpoint
         *("--", target.host),
     ]
     options = {
-        "ControlMaster": "no",  # It would outlive us. One that is there already is used.
+        "ControlMaster": "no",  # A new master would outlive us. An existing one is still used.
         "RemoteCommand": "none",
         "ClearAllForwardings": "no",
         "ServerAliveInterval": -(-int(link_timeout) // _ALIVE_CHECKS),
@@ -41,12 +41,12 @@ def open_tunnel(target: SshTarget, cpu_devices: int, timeout: float) -> Endpoint
         "advice": _advice(target, shlex.join(["ssh", *(a for a in destination if a != "--")])),
     }
     what = f"The server at {target}"
-    keeper = ChildProcess(what, "link.ssh_process", [json.dumps(plan)], needs_terminal=True)
-    return Endpoint(keeper.wait_until_ready(), "", str(target), keeper.release)
+    child = ChildProcess(what, "link.ssh_process", [json.dumps(plan)], needs_terminal=True)
+    return Endpoint(child.wait_until_ready(), "", str(target), child.release)
 
 
 def _advice(target: SshTarget, login: str) -> dict[int, str]:
-    """By ssh's exit status."""
+    """What to tell the user, for each exit status of ssh."""
     command, setting = config.ssh_command(), config.SSH_COMMAND
     install = (
         f"copy this project's source there (this client has {versions.summary()}) and run "

@@ -1,10 +1,11 @@
-"""A helper that runs ssh as link/ssh.py plans it, and tells the far server that we are alive.
+"""A child process that runs the ssh command from link/ssh.py, and sends heartbeats through it.
 
-It keeps the terminal, where ssh asks for passwords and about host keys.
+It stays attached to the terminal, where ssh asks for passwords and about host keys.
 """
 
 import collections
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -13,9 +14,9 @@ import threading
 import time
 from typing import IO
 
-from pathways_plugin.common import config
+from pathways_plugin.common import config, threads
 from pathways_plugin.common.errors import SetupError
-from pathways_plugin.common.parent_watch import JOB_SIGNALS, ParentWatch
+from pathways_plugin.common.parent_watch import GROUP_SIGNALS, ParentWatch
 from pathways_plugin.protocol import extensions
 
 _HEARTBEAT_SECONDS = 1.0
@@ -26,28 +27,29 @@ _REMEMBERED_LINES = 20
 _STOP_SIGNAL = signal.SIGALRM
 
 
-class _Keeper:
-    def __init__(self, lifeline: ParentWatch) -> None:
-        self._lifeline, self._plan = lifeline, json.loads(lifeline.arguments[0])
-        self._said: collections.deque[bytes] = collections.deque(maxlen=_REMEMBERED_LINES)
+class _Tunnel:
+    """The constructor returns once the far server is ready."""
+
+    def __init__(self, parent: ParentWatch) -> None:
+        self._parent, self._plan = parent, json.loads(parent.arguments[0])
+        self._last_lines: collections.deque[bytes] = collections.deque(maxlen=_REMEMBERED_LINES)
         self._ready = threading.Event()
-        for number in set(JOB_SIGNALS) - {_STOP_SIGNAL}:
+        for number in set(GROUP_SIGNALS) - {_STOP_SIGNAL}:
             signal.signal(number, signal.SIG_IGN)  # ssh inherits this, and respects it.
-        tunnel = f"{lifeline.socket_path}:{self._plan['far_socket']}"
+        tunnel = f"{parent.socket_path}:{self._plan['far_socket']}"
         command = ["ssh", "-L", tunnel, *self._plan["arguments"]]
         pipe = subprocess.PIPE
         try:
             self._ssh = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
         except OSError as error:
             raise SetupError(f"Cannot run ssh: {error}. Install OpenSSH's client.") from None
-        lifeline.before_stopping = self._hang_up
+        parent.before_stopping = self._hang_up
+        give_up = functools.partial(parent.stop, 1)
         self._readers = [
-            threading.Thread(target=self._pass_on, args=[stream], daemon=True)
+            threads.start("ssh-output", self._forward_output, stream, on_failure=give_up)
             for stream in (self._ssh.stdout, self._ssh.stderr)
         ]
-        for reader in self._readers:
-            reader.start()
-        threading.Thread(target=self._beat, daemon=True).start()
+        threads.start("ssh-heartbeat", self._send_heartbeats, on_failure=give_up)
         self._wait_until_ready()
 
     def _wait_until_ready(self) -> None:
@@ -62,32 +64,34 @@ class _Keeper:
                     f"It was not ready after {self._plan['timeout']:g} s. Check that the host is "
                     f"up, or raise {config.CONNECTION_TIMEOUT}."
                 )
-        if not os.path.exists(self._lifeline.socket_path):
+        if not os.path.exists(self._parent.socket_path):
             raise self._failure("ssh did not open its end of the tunnel.")
 
     def _failure(self, advice: str) -> SetupError:
-        return SetupError(b"".join(self._said).decode(errors="replace").replace("\r", "") + advice)
+        return SetupError(
+            b"".join(self._last_lines).decode(errors="replace").replace("\r", "") + advice
+        )
 
-    def _pass_on(self, stream: IO[bytes]) -> None:
-        """At once, as it may be a request to log in somewhere."""
+    def _forward_output(self, stream: IO[bytes]) -> None:
+        """Shows each line at once, since it may be asking the user to log in somewhere."""
         for line in stream:
             if line.rstrip().endswith(extensions.ATTACHED_LINE.encode()):
                 self._ready.set()
             else:
-                self._said.append(line)
+                self._last_lines.append(line)
                 with contextlib.suppress(OSError):
-                    os.write(self._lifeline.stderr, line)
+                    os.write(self._parent.stderr, line)
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         with contextlib.suppress(OSError, ValueError):
             while self._ssh.stdin and self._ssh.poll() is None:
                 os.write(self._ssh.stdin.fileno(), b"\n")
                 time.sleep(_HEARTBEAT_SECONDS)
         if self._ready.is_set():
-            self._lifeline.stop()
+            self._parent.stop()
 
     def _hang_up(self) -> None:
-        """The end of its input stops the server even through a shared master connection."""
+        """Closes ssh's input first. That stops the far server even if ssh shares its connection."""
         if self._ssh.stdin:
             self._ssh.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -95,9 +99,5 @@ class _Keeper:
         self._ssh.send_signal(_STOP_SIGNAL)
 
 
-def _start(lifeline: ParentWatch) -> None:
-    _Keeper(lifeline)
-
-
 if __name__ == "__main__":
-    ParentWatch().run(_start)
+    ParentWatch().run(_Tunnel)

@@ -9,7 +9,7 @@ from pathways_plugin.common.child_process import ChildProcess
 from pathways_plugin.common.errors import SetupError
 
 _WRONG_NAME_CODES = (62, 64)  # OpenSSL's, for a host name and for an address.
-_TIME_CODES = (9, 10)
+_TIME_CODES = (9, 10)  # Not yet valid, and expired.
 
 
 def context(ca_file: str) -> ssl.SSLContext:
@@ -19,7 +19,7 @@ def context(ca_file: str) -> ssl.SSLContext:
         raise SetupError(
             f"{config.CA_FILE} is {ca_file!r}, which is not a PEM file of certificates: {error}"
         ) from None
-    # Python 3.13 alone would refuse many a certificate that a team made with openssl.
+    # The same checks on every Python. The strict ones of 3.13 refuse many home-made certificates.
     made.verify_flags = (
         made.verify_flags & ~ssl.VERIFY_X509_STRICT
     ) | ssl.VERIFY_X509_PARTIAL_CHAIN

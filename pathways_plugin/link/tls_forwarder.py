@@ -1,6 +1,7 @@
-"""A helper that carries each connection to its socket on to HOST and PORT, trusting CA_FILE.
+"""A child process that forwards each connection on its Unix socket to a server, over TLS.
 
-It is a process because jaxlib's client can wait for the server while it holds the GIL.
+Its arguments are HOST, PORT and CA_FILE. A thread would not do: jaxlib's client can wait for the
+server while it holds the GIL.
 """
 
 import asyncio
@@ -9,8 +10,8 @@ import functools
 import socket
 import ssl
 import sys
-import threading
 
+from pathways_plugin.common import threads
 from pathways_plugin.common.parent_watch import ParentWatch
 from pathways_plugin.link import tls
 
@@ -41,20 +42,20 @@ async def _forward(
     await asyncio.gather(_carry(reader, far[1]), _carry(far[0], writer))
 
 
-def _start(lifeline: ParentWatch) -> None:
-    host, port, ca_file = lifeline.arguments
+def _start(parent: ParentWatch) -> None:
+    host, port, ca_file = parent.arguments
     forward = functools.partial(_forward, host, int(port), tls.context(ca_file))
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+    threads.start("tls-forwarder", loop.run_forever, on_failure=lambda: parent.stop(1))
 
     def listen() -> None:
         listening = asyncio.start_unix_server(
-            forward, lifeline.socket_path, limit=_READ_BYTES, backlog=socket.SOMAXCONN
+            forward, parent.socket_path, limit=_READ_BYTES, backlog=socket.SOMAXCONN
         )
         asyncio.run_coroutine_threadsafe(listening, loop).result()
 
     listen()
-    lifeline.listen_again = listen
+    parent.listen_again = listen
 
 
 if __name__ == "__main__":

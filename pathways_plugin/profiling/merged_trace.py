@@ -14,7 +14,7 @@ _DEVICE = re.compile(rb"(/device:\w+:)\d+")
 
 
 def merge(traces: Sequence[Trace]) -> bytes:
-    """The first is the client's. Traces in chunks are left out."""
+    """The first trace is the client's. Chunked traces are left out."""
     whole = [trace for trace in traces if not trace.is_chunked]
     if sum(len(trace.xspace) for trace in whole) > framing.MAX_MESSAGE_BYTES:
         logger.warning(
@@ -50,7 +50,8 @@ def _add_plane(space: Any, plane: Any) -> None:
 
 
 def _join(target: Any, plane: Any) -> None:
-    """Events and their values refer to names by number, and each plane has its own numbers."""
+    """Adds a plane to another of the same name. Events and stats refer to their metadata by id,
+    and each plane has its own ids, so those of `plane` are renumbered."""
     numbers = {entry.name: number for number, entry in target.stat_metadata.items()}
     fresh = itertools.count(max(target.stat_metadata, default=0) + 1)
     stats = {}

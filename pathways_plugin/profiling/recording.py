@@ -11,7 +11,7 @@ from pathways_plugin.compat import profiler
 from pathways_plugin.profiling import traces
 from pathways_plugin.profiling.worker_traces import WorkerTraces
 
-# All that a server reads of the options, if it is older than `WorkerTraces.took_all_options`.
+# The only options that an older server applies. `WorkerTraces.took_all_options` is false for it.
 _ALWAYS_TAKEN = ("host_tracer_level", "advanced_configuration")
 
 
@@ -20,7 +20,7 @@ class Recording:
         self, options: Any, server: tuple[Endpoint, int] | None, may_chunk: bool = True
     ) -> None:
         """`options` is a `jax.profiler.ProfileOptions`. `server` comes with the session's id."""
-        # XLA would wait too, but by then the workers would have begun.
+        # XLA would wait for that time too, but only here, and the workers would start early.
         time.sleep(max(0, options.start_timestamp_ns - time.time_ns()) / 1e9)
         self._fields = profiler.fields_for_workers(options)
         self._chunks = may_chunk and profiler.wants_chunks(options.advanced_configuration)
@@ -44,7 +44,7 @@ class Recording:
             return [ours]
         try:
             theirs = self._workers.stop()
-        except StatusError as error:  # The client's trace may show what went wrong.
+        except StatusError as error:  # Keeps the client's trace, which may show what went wrong.
             logger.warning("this profile will lack the workers' traces: %s", error.message)
             return [ours]
         if dropped := self._dropped_options(self._workers, ours, theirs):

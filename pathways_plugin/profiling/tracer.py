@@ -1,4 +1,4 @@
-"""Traces of this process, of which XLA can take one at a time."""
+"""Traces a server's or a worker's own process, for one owner at a time, as XLA allows."""
 
 import dataclasses
 import threading

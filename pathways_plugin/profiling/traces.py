@@ -23,7 +23,7 @@ class Trace:
 
 
 def process_name(role: str) -> str:
-    """JAX names a trace after the host alone, which a client and a worker may share."""
+    """With the role, since a client and a worker may share a host. JAX uses the host alone."""
     return f"{role}-{os.uname().nodename}"
 
 
@@ -32,7 +32,7 @@ def run_folder(location: str, run: str) -> str:
 
 
 def write_run(folder: str, traces: Sequence[Trace], with_timeline: bool = True) -> None:
-    """One file for each process, and one timeline of them all, which is all that JAX allows."""
+    """One file for each process, and one timeline of them all: JAX expects only one a run."""
     names = [re.sub(r"[^\w.-]", "_", trace.name) for trace in traces]
     for name, trace in zip(names, traces, strict=True):
         _write(f"{folder}/{name}.xplane.{'riegeli' if trace.is_chunked else 'pb'}", trace.xspace)
@@ -66,5 +66,5 @@ def _write(location: str, data: bytes) -> None:
     else:
         path = pathlib.Path(location)
         os.makedirs(path.parent, exist_ok=True)
-        path.unlink(missing_ok=True)  # Or a link there would be followed.
+        path.unlink(missing_ok=True)  # Or writing would follow a link, out of --storage-root.
         path.write_bytes(data)

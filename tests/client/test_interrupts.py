@@ -115,13 +115,13 @@ leave.set()
 def test_ctrl_c_as_jax_starts_leaves_nothing_half_done(launch):
     program = launch.program("""
         import gc, psutil
-        from pathways_plugin.client import activation
-        def interrupt(name, stock=activation._patch):
-            if name == "moves":
-                activation._patch = stock
+        from pathways_plugin.compat.patches.table import Patch
+        def interrupt(patch, *arguments, stock=Patch.run):
+            if patch.installer.startswith("moves"):
+                Patch.run = stock
                 raise KeyboardInterrupt
-            return stock(name)
-        activation._patch = interrupt
+            stock(patch, *arguments)
+        Patch.run = interrupt
         try: jax.devices()
         except KeyboardInterrupt: print("interrupted")
         print([int(jax.jit(jnp.negative)(np.array(i))) for i in range(3)])
@@ -140,13 +140,13 @@ def test_short_steps_fill_a_slow_link_and_long_ones_do_not(launch):
     program = launch.program(
         LEAD
         + """
-throttle, tiny, n = servers.throttle_of(jax.devices()[0].client), jax.jit(jnp.negative), 5000
+throttle, tiny, n = servers.of(jax.devices()[0].client).throttle, jax.jit(jnp.negative), 5000
 def most_ahead(step, count):
     global x
     most = 0
     for _ in range(count):
         x = step(x)
-        most = max(most, sum(len(mark.steps) for mark in throttle._marks))
+        most = max(most, sum(len(mark.steps) for mark in throttle._markers))
     return most
 short = most_ahead(tiny, 1500)
 throttle.close()

@@ -1,4 +1,4 @@
-"""A colocated function sees its program's settings, surroundings and modules."""
+"""A colocated function sees its program's settings, process state and modules."""
 
 import concurrent.futures
 import sys

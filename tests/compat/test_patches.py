@@ -1,78 +1,60 @@
-"""Each patch is still needed. When one of these fails on a new JAX, retire that patch."""
+"""Each row of the table of patches is true, and its patch is still needed."""
 
+import collections
+import contextlib
 import json
+import pathlib
+import re
 import sys
 
 import jax
 import pytest
+from compat.probes import PROBES
 from processes import Launcher
 
-PROBES = {
-    "host callbacks": "jax.jit(lambda x: jax.debug.print('{}', x))(1)",
-    "reversed inputs": "jax.device_put(np.float32([1, 2])[::-1])",
-    "broadcast inputs": "jax.device_put(np.broadcast_to(np.float32(1), (3,)))",
-    "refilled inputs": "1 / (len(refilled()) == 200)",
-    "platforms by name": "jax.devices('cpu')",
-    "copies between backends": "from_local(sharded(np.ones(2), jax.devices()[:2]))",
-    "DLPack out": "np.from_dlpack(jnp.ones(1))",
-    "DLPack in": "jax.devices()[0].client.device_from_local_hardware_id(0)",
-    "probing for a CUDA pointer": "hasattr(jnp.ones(1), '__cuda_array_interface__')",
-    "memory_stats": "jax.devices()[0].memory_stats()",
-    "Lowered.cost_analysis": "jax.jit(jnp.sin).lower(1.0).cost_analysis()['transcendentals']",
-    "hlo_modules": "jax.jit(jnp.sin).lower(1.0).compile().runtime_executable().hlo_modules()",
-    "is_deleted": "1 / deleted_through_alias(jnp.ones(1)).is_deleted()",
-    "registering again": "jax.extend.backend.register_backend_factory('proxy', print)",
-}
-if sys.version_info >= (3, 12):
-    PROBES["the buffer protocol"] = "memoryview(jnp.ones(1))"
-if jax.__version_info__ >= (0, 12):
-    PROBES["exact programs"] = "1 / (lowered(jax.devices()[0]) == lowered(local[0]))"
-RUN_PROBES = f"""
-import json, jax.extend.backend
-def deleted_through_alias(x):
-    jax.device_put(x, jax.NamedSharding(jax.make_mesh((2,), "x"), jax.P())).delete()
-    return x
-jax.devices()
-local = jax._src.lib.xla_client.make_cpu_client(num_devices=2).devices()
-def refilled(buffer=np.zeros(10_000, np.float32)):
-    sent = [buffer.fill(value) or jnp.array(buffer) for value in range(200)]
-    return [x for value, x in enumerate(sent) if (np.asarray(x) == value).all()]
-def lowered(device):
-    return jax.jit(jax.lax.exp2).lower(jax.device_put(1.0, device)).as_text()
-def from_local(x):
-    return jax.device_put(sharded(np.ones(2), local), x.sharding).block_until_ready()
-works = {{}}
-for name, probe in {PROBES!r}.items():
-    try:
-        eval(probe)
-        works[name] = True
-    except Exception:
-        works[name] = False
-print(json.dumps(works))
-"""
-WITHOUT_PATCHES = """
-import contextlib
-from pathways_plugin.client import connect, activation
-activation.switch_on = lambda *arguments, **options: None
-connect._quietly = contextlib.nullcontext
-"""
+from pathways_plugin.compat.patches import table
+
+HERE = pathlib.Path(__file__).parent
+PERSISTENCE = {"ENABLE_PATHWAYS_PERSISTENCE": 1}
+ROWS = [
+    table.CLOSE_WHEN_DROPPED,
+    table.PLATFORM_NAMES,
+    *table.FOR_EVERY_PROGRAM,
+    *table.FOR_PROFILES,
+    *table.FOR_CHECKPOINTS,
+    *table.FOR_COLOCATED_SERVERS,
+]
+IMPORT_PROBES = f"sys.path.append({str(HERE)!r}); import probes\n"
 
 
-def outcomes(program):
+def printed_by(program):
     return json.loads(program.succeeds().stdout.splitlines()[-1])
+
+
+def failures(program):
+    """Of the probes that the patches should make pass."""
+    outcomes = printed_by(program).items()
+    return {name: error for name, error in outcomes if error and PROBES[name].patch_lifts_it}
 
 
 @pytest.fixture(scope="module")
 def unpatched(server, tmp_path_factory):
-    launcher = Launcher(tmp_path_factory.mktemp("unpatched"))
-    program = launcher.program(WITHOUT_PATCHES + RUN_PROBES, target=server.target)
-    yield outcomes(program), program.stderr
-    launcher.close()
+    with contextlib.closing(Launcher(tmp_path_factory.mktemp("unpatched"))) as launcher:
+        program = launcher.script(
+            HERE / "probes.py", "unpatched", "all", target=server.target, **PERSISTENCE
+        )
+        return printed_by(program), program.stderr
 
 
-@pytest.mark.parametrize("feature", PROBES)
-def test_the_upstream_limit_is_still_there(unpatched, feature):
-    assert not unpatched[0][feature]
+def test_every_row_has_a_probe_and_every_probe_a_row():
+    assert {row.probe for row in ROWS} == PROBES.keys()
+
+
+@pytest.mark.parametrize("name", [name for name, probe in PROBES.items() if probe.applies])
+def test_the_upstream_limit_is_still_there(unpatched, name):
+    error, installers = unpatched[0][name], [row.installer for row in ROWS if row.probe == name]
+    assert error, f"Upstream has lifted this limit. Retire that part of {installers}."
+    assert re.search(PROBES[name].fails_with, error), "The probe fails for another reason."
 
 
 @pytest.mark.parametrize("noise", ["insecure client credentials", "Begin stack trace"])
@@ -81,18 +63,38 @@ def test_the_upstream_noise_is_still_there(unpatched, noise):
 
 
 def test_every_patch_lifts_its_limit(launch, server):
-    program = launch.program(RUN_PROBES, target=server.target)
-    assert outcomes(program) == dict.fromkeys(PROBES, True)
-    assert len(program.stderr.splitlines()) == 1, program.stderr
+    program = launch.script(
+        HERE / "probes.py", "patched", "all", target=server.target, **PERSISTENCE
+    )
+    assert failures(program) == {}
+    lines = [line for line in program.stderr.splitlines() if "absl" not in line]  # Not Orbax's.
+    assert [line[:15] for line in lines] == ["pathways: using"] * 3  # The probes connect thrice.
+
+
+def test_each_function_is_replaced_once_and_as_its_row_says(launch, server):
+    found = printed_by(launch.script(HERE / "audit.py", target=server.target, **PERSISTENCE))
+    expected = collections.defaultdict(list)
+    for row in ROWS:
+        expected[row.installer] += row.replaces
+    if sys.version_info < (3, 12):
+        expected["interchange.py:install_buffer_protocol"] = []
+    if jax.__version_info__ < (0, 11):
+        expected["compiling.py:install_exact_programs"] = []
+    if not hasattr(jax._src.lib._jax, "shard_args"):
+        expected["uploads.py:install"].remove("_jax.shard_args")
+    assert found["by_installer"] == {name: sorted(names) for name, names in expected.items()}
+    # The same names, each once, and none from outside the table, but for one that JAX sets.
+    names = [name for replaced in expected.values() for name in replaced]
+    assert found["all"] == sorted([*names, "xla_bridge._default_backend"])
 
 
 def test_a_patch_that_cannot_be_installed_costs_only_its_feature(launch, server):
     removal = "del jax._src.lib._jax.hlo_module_cost_analysis\n"
-    program = launch.program(removal + RUN_PROBES, target=server.target)
-    assert [name for name, works in outcomes(program).items() if not works] == [
-        "Lowered.cost_analysis"
-    ]
-    assert "Lowered.cost_analysis will not work with jax 0." in program.stderr
+    program = launch.program(
+        removal + IMPORT_PROBES + "probes.main('patched')", target=server.target
+    )
+    assert list(failures(program)) == ["a_lowered_program_has_a_cost_analysis"]
+    assert program.stderr.count("Lowered.cost_analysis will not work with jax 0.") == 1
 
 
 def test_a_server_that_announces_no_extensions_is_sent_none(launch):
@@ -102,10 +104,11 @@ def test_a_server_that_announces_no_extensions_is_sent_none(launch):
         setup="from pathways_plugin.protocol import extensions; extensions.VERSION = 0",
     )
     program = launch.program(
-        RUN_PROBES + "assert jax.devices()[0].memory_stats() is None", target=server.target
+        IMPORT_PROBES + "probes.main('patched'); assert jax.devices()[0].memory_stats() is None",
+        target=server.target,
     )
-    failing = {name for name, works in outcomes(program).items() if not works}
-    assert failing == {"host callbacks", "is_deleted", "exact programs"} & PROBES.keys()
+    expected = {name for name, probe in PROBES.items() if probe.needs_our_server and probe.applies}
+    assert failures(program).keys() == expected
 
 
 def test_jaxlibs_own_transfers_still_take_calls_of_their_own(launch):
@@ -123,5 +126,5 @@ def test_jaxlibs_own_transfers_still_take_calls_of_their_own(launch):
         launch.program(prelude + code, target=server.target).succeeds()
         return [server.stderr.count(f"HostBuffer{name}") for name in ("Store", "Lookup")]
 
-    assert calls(WITHOUT_PATCHES) == [100, 100]
+    assert calls(IMPORT_PROBES + "probes.leave_out_the_patches()\n") == [100, 100]
     assert calls("") == [132, 100]  # The first few small uploads go jaxlib's way.

@@ -8,8 +8,9 @@ from orbax.checkpoint._src.path import async_path
 from orbax.checkpoint._src.serialization import jax_array_handlers as stock
 from orbax.checkpoint._src.serialization import types
 
+from pathways_plugin.checkpoints.client import Workers
 from pathways_plugin.compat.orbax import restoring, saving
-from pathways_plugin.compat.orbax.workers import Workers, is_remote
+from pathways_plugin.compat.orbax.conversions import is_remote
 
 
 class WorkerArrayHandler(stock.ArrayHandler):  # type: ignore[misc]
@@ -33,12 +34,12 @@ class WorkerArrayHandler(stock.ArrayHandler):  # type: ignore[misc]
 
     async def deserialize(self, infos: Any, args: Any = None) -> list[Any]:
         if args is None:
-            return list(await super().deserialize(infos, args))  # For its error.
+            return list(await super().deserialize(infos, args))  # Which raises Orbax's own error.
         types.check_input_arguments(infos, args)
         await asyncio.gather(*(info.await_path_creation() for info in infos))
         has_shardings = await async_path.exists(infos[0].parent_dir / stock._SHARDING_FILE_NAME)
-        places = await stock._deserialize_shardings(infos, args, has_shardings)
-        items = list(zip(infos, args, places, strict=True))
+        targets = await stock._deserialize_shardings(infos, args, has_shardings)
+        items = list(zip(infos, args, targets, strict=True))
         results: dict[int, Any] = {}
         if local := [item for item in items if not is_remote(item[2])]:
             arrays = await stock._deserialize_arrays(

@@ -1,7 +1,7 @@
 """Puts our handler where Orbax looks for one, and teaches Orbax about s3://."""
 
 import functools
-from collections.abc import Callable
+import sys
 from typing import Any
 
 import jax
@@ -18,43 +18,61 @@ from orbax.checkpoint._src.serialization.pathways_types import CheckpointingImpl
 from orbax.checkpoint.experimental.v1._src.layout import safetensors_layout
 from orbax.checkpoint.experimental.v1._src.serialization import registration
 
+from pathways_plugin.checkpoints.client import Workers
+from pathways_plugin.common import storage
 from pathways_plugin.common.logs import logger
+from pathways_plugin.compat.orbax.conversions import is_remote
 from pathways_plugin.compat.orbax.handler import CloudPathwaysArrayHandler, WorkerArrayHandler
-from pathways_plugin.compat.orbax.workers import Workers, is_remote
-from pathways_plugin.compat.patches import pathwaysutils_handler, wrap
+from pathways_plugin.compat.patches import table, wrap
 
+_DEFAULT_TIMEOUT_SECONDS = 3600.0
 _S3 = "s3://"
-# Options of other handlers: Google's, and the one that reads once and broadcasts.
+# Options that only other handlers take: Google's, and the one that reads once and broadcasts.
 _UNNEEDED = ("timeout", "use_ocdbt", "replica_axis_index", "primary_replica_id", "broadcast_")
 
-_original_chooser = pathways_handler_registry.get_pathways_array_handler
+_workers: Workers | None = None  # From the latest registration.
 
 
-def register(workers: Workers, replace_any: bool) -> None:
+def register_by_default() -> None:
+    """For ENABLE_PATHWAYS_PERSISTENCE, which yields to a handler that the program chose itself."""
+    if _workers is None:
+        register(_DEFAULT_TIMEOUT_SECONDS, replace_any=False)
+
+
+def register(timeout: float, replace_any: bool) -> None:
+    global _workers
+    _workers = Workers(timeout)
+    present = type_handler_registry.get_type_handler(jax.Array)
+    if replace_any or not _was_chosen_by_hand(present):
+        keeps_options = _is_stock(present) or isinstance(present, WorkerArrayHandler)
+        handler = WorkerArrayHandler(_workers, present if keeps_options else _stock_handler({}))
+        type_handler_registry.GLOBAL_TYPE_HANDLER_REGISTRY.add(
+            jax.Array, handler, override=True, ignore_warnings=True
+        )
+    table.install(table.FOR_CHECKPOINTS, required=True)
+
+
+def install_choice_of_handler() -> None:
+    """For Orbax v1, which builds a registry of its own, and `pathways.register_type_handlers`."""
+
+    @wrap(pathways_handler_registry, "get_pathways_array_handler")
     def choose(
+        original: Any,
         use_single_replica_array_handler: bool = False,
         checkpointing_impl: Any = None,
         **options: Any,
     ) -> Any:
-        """For v1, which builds a registry of its own, and `pathways.register_type_handlers`."""
+        assert _workers
         if checkpointing_impl is CheckpointingImpl.PERSISTENCE:
-            return CloudPathwaysArrayHandler(workers, _stock_handler(options))
+            return CloudPathwaysArrayHandler(_workers, _stock_handler(options))
         if checkpointing_impl is CheckpointingImpl.NO_DISPATCHER:  # MaxText's pre-training.
-            return WorkerArrayHandler(workers, _stock_handler(options))
-        return _original_chooser(use_single_replica_array_handler, checkpointing_impl, **options)
+            return WorkerArrayHandler(_workers, _stock_handler(options))
+        return original(use_single_replica_array_handler, checkpointing_impl, **options)
 
-    pathways_handler_registry.get_pathways_array_handler = choose
-    # v1 would turn no choice into PERSISTENCE, whose name is only for programs that ask for it.
+    # v1's own default is PERSISTENCE, but only programs that ask for it may get Google's name.
     registration.resolve_pathways_checkpointing_impl = lambda context: (
         context.pathways_options.checkpointing_impl or CheckpointingImpl.NO_DISPATCHER
     )
-    present = type_handler_registry.get_type_handler(jax.Array)
-    if replace_any or not _was_chosen_by_hand(present):
-        keeps_options = _is_stock(present) or isinstance(present, WorkerArrayHandler)
-        handler = WorkerArrayHandler(workers, present if keeps_options else _stock_handler({}))
-        type_handler_registry.GLOBAL_TYPE_HANDLER_REGISTRY.add(
-            jax.Array, handler, override=True, ignore_warnings=True
-        )
 
 
 def _stock_handler(options: dict[str, Any]) -> Any:
@@ -69,12 +87,12 @@ def _is_stock(handler: Any) -> bool:
 
 def _was_chosen_by_hand(handler: Any) -> bool:
     if type(handler) is cloud_pathways_array_handler.CloudPathwaysArrayHandler:
-        return not pathwaysutils_handler.has_run()
+        # `pathwaysutils.initialize()` registers this one unasked.
+        return not getattr(sys.modules.get("pathwaysutils._initialize"), "_initialization_count", 0)
     return not _is_stock(handler)
 
 
-@functools.cache
-def warn_of_bypasses() -> None:
+def install_warnings() -> None:
     """For the ways in which Orbax still moves the workers' arrays through the client."""
 
     @functools.cache
@@ -105,15 +123,13 @@ def warn_of_bypasses() -> None:
         return original(entry, wanted)
 
 
-@functools.cache
-def allow_s3(kvstore: Callable[[str], dict[str, Any]]) -> None:
-    """Upstream limit: Orbax takes s3:// for a relative path. Treated like gs://, a checkpoint is
-    finalised by a marker file, as an object store cannot rename."""
+def install_s3() -> None:
+    """Has Orbax treat s3:// like gs://, where it finalises a checkpoint without renaming it."""
     gcs_utils._GCS_PATH_PREFIX = (*gcs_utils._GCS_PATH_PREFIX, _S3)
 
     @wrap(gcs_utils, "get_kvstore_for_gcs")
     def get_kvstore(original: Any, path: Any) -> Any:
-        return kvstore(str(path)) if str(path).startswith(_S3) else original(path)
+        return storage.kvstore(str(path)) if str(path).startswith(_S3) else original(path)
 
     @wrap(tensorstore_utils, "_use_gcs_driver")
     def is_object_store(original: Any, path: str) -> bool:

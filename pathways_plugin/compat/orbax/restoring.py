@@ -19,8 +19,9 @@ from orbax.checkpoint._src.arrays import numpy_utils
 from orbax.checkpoint._src.serialization import jax_array_handlers as stock
 from orbax.checkpoint._src.serialization import serialization, tensorstore_utils, types
 
-from pathways_plugin.common.specs import StorageFault, StoredArray
-from pathways_plugin.compat.orbax import workers
+from pathways_plugin.checkpoints.client import Workers
+from pathways_plugin.checkpoints.wire_format import StorageFault, StoredArray
+from pathways_plugin.compat.orbax import conversions
 
 Item = tuple[Any, Any, Any]  # Orbax's ParamInfo and RestoreArgs, and a sharding or a Format.
 
@@ -32,23 +33,23 @@ class _Plan:
     store: Any
 
 
-async def restore(handler: Any, servers: workers.Workers, items: Sequence[Item]) -> list[Any]:
+async def restore(handler: Any, workers: Workers, items: Sequence[Item]) -> list[Any]:
     infos, start = [info for info, _, _ in items], time.time()
     if not stock._validate_ocdbt_settings(infos):
         await stock._validate_non_ocdbt_files(infos, handler._metadata_key)
     plans = await asyncio.gather(*(_plan(handler._metadata_key, *item) for item in items))
     stored, wanted = [plan.stored for plan in plans], [plan.wanted for plan in plans]
-    limit = workers.max_bytes(infos[0].byte_limiter)
+    limit = conversions.max_bytes(infos[0].byte_limiter)
     try:
-        arrays = await asyncio.to_thread(servers.read, stored, wanted, limit)
+        arrays = await asyncio.to_thread(workers.read, stored, wanted, limit)
     except StorageFault as fault:
         if fault.tile is None:
             raise fault.error from None
         store = next(plan.store for plan in plans if plan.stored.name == fault.array)
         raise _failed_read(store, fault.tile) from fault.error
-    for index, (_, _, place) in enumerate(items):
-        if isinstance(place, Format) and place.layout is not None:
-            arrays[index] = jax.device_put(arrays[index], place)
+    for index, (_, _, target) in enumerate(items):
+        if isinstance(target, Format) and target.layout is not None:
+            arrays[index] = jax.device_put(arrays[index], target)
     folder, size = infos[0].parent_dir, sum(array.nbytes for array in arrays)
     stock._log_io_metrics(types.IoDirection.READ, size, start, folder)
     side_files = handler._array_metadata_store
@@ -57,7 +58,7 @@ async def restore(handler: Any, servers: workers.Workers, items: Sequence[Item])
     return arrays
 
 
-async def _plan(metadata_key: str | None, info: Any, arg: Any, place: Any) -> _Plan:
+async def _plan(metadata_key: str | None, info: Any, arg: Any, target: Any) -> _Plan:
     spec = tensorstore_utils.build_array_read_spec(
         info,
         use_ocdbt=info.is_ocdbt_checkpoint,
@@ -65,13 +66,13 @@ async def _plan(metadata_key: str | None, info: Any, arg: Any, place: Any) -> _P
         raise_array_data_missing_error=info.raise_array_data_missing_error,
         target_dtype=arg.dtype,
     )
-    shape, cast, sharding = stock._physical_read_spec(arg, workers.sharding_of(place))
+    shape, cast, sharding = stock._physical_read_spec(arg, conversions.sharding_of(target))
     if stock._has_prng_key_dtype(arg):
         cast = None  # A key's data is read as it is stored.
     store = await tensorstore.open(spec.json, open=True, context=info.ts_context)
     shape, strict = tuple(store.shape if shape is None else shape), getattr(arg, "strict", True)
     await _check_first_shard(store, shape, sharding, strict, info.byte_limiter)
-    stored = workers.stored_array(
+    stored = conversions.stored_array(
         info,
         metadata_key,
         cast="" if cast is None else np.dtype(cast).name,
@@ -86,7 +87,8 @@ async def _plan(metadata_key: str | None, info: Any, arg: Any, place: Any) -> _P
 async def _check_first_shard(
     store: Any, shape: tuple[int, ...], sharding: Any, strict: bool, limiter: Any
 ) -> None:
-    """Runs Orbax's read of one shard up to where it reserves memory, which ends its checks."""
+    """A dry run of Orbax's read of one shard. Orbax reserves memory once all its checks have
+    passed, so a limiter that raises `_Checked` stops it there, before any data is read."""
     shard_shape = sharding.shard_shape(shape)
     with contextlib.suppress(_Checked):
         await serialization._read_array_index_and_device_put(
@@ -112,7 +114,7 @@ class _StopBeforeReading:
     limiter: Any
 
     async def wait_for_bytes(self, size: int) -> None:
-        await workers.check_fits(self.limiter, size)
+        await conversions.check_fits(self.limiter, size)
         raise _Checked
 
 

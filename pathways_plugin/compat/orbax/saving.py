@@ -19,8 +19,9 @@ from orbax.checkpoint._src.metadata import array_metadata
 from orbax.checkpoint._src.serialization import jax_array_handlers as stock
 from orbax.checkpoint._src.serialization import replica_slices, tensorstore_utils, types
 
-from pathways_plugin.common.specs import StorageFault, StoredArray
-from pathways_plugin.compat.orbax import workers
+from pathways_plugin.checkpoints.client import Workers, Write
+from pathways_plugin.checkpoints.wire_format import StorageFault, StoredArray
+from pathways_plugin.compat.orbax import conversions
 
 _OCDBT_OPTIONS = ("config", "assume_config", "target_data_file_size")
 
@@ -38,14 +39,15 @@ class _Captured:
 
 
 class Save:
-    """Creating it captures the arrays that Orbax would copy to the host before `save` returns."""
+    """The constructor snapshots the arrays that Orbax would copy to the host before `save` returns.
+    `commit` writes them in the background, and then the arrays that Orbax defers, in batches."""
 
-    def __init__(self, handler: Any, servers: workers.Workers, items: Sequence[Item]) -> None:
-        self._handler, self._workers = handler, servers
+    def __init__(self, handler: Any, workers: Workers, items: Sequence[Item]) -> None:
+        self._handler, self._workers = handler, workers
         values, self._infos, args = zip(*items, strict=True)
         stock.check_array_values(values, self._infos)
         first = self._infos[0]
-        servers.check_folder(_eventual_folder(first), values[0].sharding)
+        workers.check_folder(_eventual_folder(first), values[0].sharding)
         self._key_kinds = {
             info.name: {array_metadata.RANDOM_KEY_IMPL: str(jax.random.key_impl(value))}
             for value, info, _ in items
@@ -55,7 +57,7 @@ class Save:
         self._shardings = [array.sharding for array in arrays]
         self._bytes = sum(array.nbytes for array in arrays)
 
-        limit = workers.max_bytes(first.device_host_byte_limiter)
+        limit = conversions.max_bytes(first.device_host_byte_limiter)
         now, soon, last = stock._partition_arrays_by_priority(
             arrays, self._infos, args, handler._callback, limit
         )
@@ -69,7 +71,7 @@ class Save:
             later, device_host_max_bytes=limit, replica_ids=[None] * len(later), dispatcher=None
         )
 
-    def _capture(self, items: Sequence[Item]) -> tuple[workers.Write, list[_Captured]]:
+    def _capture(self, items: Sequence[Item]) -> tuple[Write, list[_Captured]]:
         for array, _, _ in items:
             array._check_if_deleted()
         captured = [
@@ -84,7 +86,7 @@ class Save:
         return write, captured
 
     def _write_shape(self, array: Any) -> tuple[int, ...]:
-        """Orbax sizes chunks for a shard's replicas to write a part each."""
+        """The shape that Orbax bases chunks on: a shard, or the part that one replica writes."""
         handler, shape = self._handler, None
         if handler._use_replica_parallel:
             _, shape, _ = replica_slices._get_replica_parallel_axis_and_local_shape(
@@ -111,14 +113,16 @@ class Save:
             await handler._array_metadata_store.write(folder, metadata, process_index=0)
         stock._log_io_metrics(types.IoDirection.WRITE, self._bytes, start, folder)
 
-    async def _write(self, write: workers.Write, captured: list[_Captured]) -> list[Any]:
+    async def _write(self, write: Write, captured: list[_Captured]) -> list[Any]:
         limiter = self._infos[0].byte_limiter
         specs = [self._spec(one) for one in captured]
         stored = [self._stored(c.info, spec.json) for c, spec in zip(captured, specs, strict=True)]
         for one in captured:
-            await workers.check_fits(limiter, math.prod(one.write_shape) * one.like.dtype.itemsize)
+            await conversions.check_fits(
+                limiter, math.prod(one.write_shape) * one.like.dtype.itemsize
+            )
         try:
-            await asyncio.to_thread(write, stored, workers.max_bytes(limiter))
+            await asyncio.to_thread(write, stored, conversions.max_bytes(limiter))
         except StorageFault as fault:
             raise fault.error from None
         for one in captured:
@@ -143,7 +147,7 @@ class Save:
         tensorstore.Spec(spec)  # Raises what Orbax would for a bad name or option. It does no I/O.
         spec = json.loads(json.dumps(spec, default=int))  # A size may be one of numpy's integers.
         spec = spec["base"] if spec["driver"] == "cast" else spec
-        return workers.stored_array(
+        return conversions.stored_array(
             info,
             self._handler._metadata_key,
             cast=spec["dtype"],
@@ -153,6 +157,6 @@ class Save:
 
 
 def _eventual_folder(info: Any) -> str:
-    """Orbax may still be making it, in the background."""
+    """The folder's path, without waiting for Orbax to create it in the background."""
     folder = info._parent_dir
-    return workers.location(folder if hasattr(folder, "as_posix") else folder.path)
+    return conversions.location(folder if hasattr(folder, "as_posix") else folder.path)

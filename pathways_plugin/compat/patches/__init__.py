@@ -1,13 +1,15 @@
-"""What jaxlib's proxy client lacks, made up for in the user's process.
+"""Makes up for the limits of jaxlib's proxy client, in the user's process.
 
-Nothing here is installed until our backend is in use, and each patch leaves other backends alone.
-Each names the upstream limit that it exists for, and tests/client/test_patches.py fails once a new
-JAX lifts that limit.
+table.py lists every patch, says why it exists, and explains how to add one. The other modules hold
+the replacements, which use the tools below. Nothing is installed until our backend is in use.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
+
+import jax
 
 
 def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -26,8 +28,15 @@ def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def is_proxy(client: Any) -> bool:
+    """True for any maker's server. `servers.of` in client/servers.py finds only ours."""
     return bool(client.runtime_type.startswith("proxy/"))
 
 
 def is_proxy_array(array: Any) -> bool:
     return is_proxy(array.sharding._device_assignment[0].client)
+
+
+def wait_ignoring_errors(array_or_token: Any) -> None:
+    """For backpressure. A failure is left for whoever reads the program's results."""
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        array_or_token.block_until_ready()

@@ -1,7 +1,4 @@
-"""Runs `jax.experimental.buffer_callback` as an ordinary host callback, on copies of its buffers.
-
-Upstream limit: its function works on XLA's buffers in place, and those are in the server.
-"""
+"""Runs `jax.experimental.buffer_callback` as a host callback, on copies of its buffers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +21,7 @@ class _Buffer:
         self.__dlpack_device__ = data.__dlpack_device__
 
     def __dlpack__(self, **options: Any) -> Any:
-        # For an older consumer, numpy exports only what may be written to.
+        # numpy refuses to export a read-only array to a consumer of DLPack before 1.0.
         return (self._data if self.writeable else self._data.copy()).__dlpack__(**options)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:

@@ -1,68 +1,50 @@
-"""Host callbacks and compiler hooks.
-
-Upstream limit: the proxy client refuses to compile a program with Python callbacks, and the hooks
-of `custom_partitioning` and `inspect_array_sharding` are addresses in this process.
-"""
+"""Keeps a program's host callbacks in this process, where callbacks/client.py runs them."""
 
 import collections
 import contextlib
-import threading
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import jax
-from jax._src import compiler, config, custom_partitioning, xla_bridge
+from jax._src import config, custom_partitioning, xla_bridge
 from jax._src.interpreters import pxla
-from jax._src.lib import _jax, xla_client
+from jax._src.lib import xla_client
 
-from pathways_plugin.compat import hook_codec, proxy
-from pathways_plugin.compat.patches import is_proxy, wrap
+from pathways_plugin.compat import compiler_hooks, proxy
+from pathways_plugin.compat.patches import compiling, is_proxy, wait_ignoring_errors, wrap
 from pathways_plugin.compat.patches.platforms import local_cpu
+from pathways_plugin.protocol import extensions
 
 Function = Callable[..., Any]
 
 _MAX_UNFINISHED_CALLS = 32  # As many as XLA lets plain JAX have in flight.
 
-_inspectors: weakref.WeakValueDictionary[bytes, Function] = weakref.WeakValueDictionary()
-_thread = threading.local()
 
-
-class Channel(Protocol):
-    def offer(self, functions: Sequence[Function]) -> tuple[str, int]:
-        """Keeps the functions for the server to call. Gives the compile option that names them."""
-
-
-def install(open_channel: Callable[[Any], Channel | None]) -> None:
-    @wrap(compiler, "backend_compile_and_load")
-    def compile_and_load(
-        original: Any,
-        backend: Any,
-        module: Any,
-        executable_devices: Any,
-        options: Any,
-        host_callbacks: Any,
-    ) -> Any:
-        uses_python = host_callbacks or _inspectors or custom_partitioning._sharding_callbacks
-        channel = open_channel(backend) if uses_python else None
-        # On TPU they are opaque capsules, which are left for the client to refuse.
-        if channel and host_callbacks and all(map(callable, host_callbacks)):
-            name, key = channel.offer([_with_current_context(f) for f in host_callbacks])
-            options = proxy.with_compile_option(options, name, key)
-            host_callbacks = []
-        return original(backend, module, executable_devices, options, host_callbacks)
+def install() -> None:
+    @compiling.add_step
+    def offer_callbacks(wanted: compiling.Compilation) -> None:
+        functions = wanted.host_callbacks
+        has_hooks = compiler_hooks.inspectors or custom_partitioning._sharding_callbacks
+        if not wanted.server or not (functions or has_hooks):
+            return
+        channel = wanted.server.callbacks()  # The server calls compiler hooks on it too.
+        # On TPU, callbacks are opaque capsules, which are left for jaxlib's client to refuse.
+        if functions and all(map(callable, functions)):
+            key = channel.offer([_with_current_context(f) for f in functions])
+            wanted.add_option(extensions.CALLBACKS_OPTION, key)
+            wanted.host_callbacks = []
 
     @wrap(xla_client, "encode_inspect_sharding_callback")
     def encode(original: Any, inspector: Function) -> Any:
         address = original(inspector)
-        _inspectors[address] = inspector
+        compiler_hooks.inspectors[address] = inspector
         return address
 
     @wrap(xla_bridge, "local_devices")
     def local_devices(original: Any, *args: Any, **kwargs: Any) -> Any:
-        # JAX puts a callback's arguments on this device, and they have only just left the server.
-        if kwargs.get("backend") == "cpu" and is_dedicated_thread():
+        # JAX puts a callback's arguments on this device. The server's CPU would upload them again.
+        if kwargs.get("backend") == "cpu" and proxy.is_callback_thread():
             return [local_cpu()]
         return original(*args, **kwargs)
 
@@ -72,21 +54,21 @@ def install(open_channel: Callable[[Any], Channel | None]) -> None:
     def after_dispatch(original: Any, self: Any, token_bufs: Any, token: Any) -> None:
         if self.has_host_callbacks and is_proxy(self.backend):
             if self.backend.platform == "cpu":
-                # Plain JAX on CPU finishes such a call before it returns, so what it prints comes
-                # in order and what it raises comes here.
+                # Plain JAX on CPU finishes a step with callbacks before it returns, so their
+                # output comes in order and their errors are raised at the call.
                 token.block_until_ready()
             else:
                 unfinished.append(token)
                 if len(unfinished) > _MAX_UNFINISHED_CALLS:
-                    with contextlib.suppress(jax.errors.JaxRuntimeError):  # Its results report it.
-                        unfinished.popleft().block_until_ready()
+                    wait_ignoring_errors(unfinished.popleft())
         original(self, token_bufs, token)
 
 
 def _with_current_context(function: Function) -> Function:
-    """The callback runs on another thread, which a `with jax.enable_x64()` does not reach.
+    """Carries this thread's `with jax.enable_x64()` and the like to the callback's own thread.
 
-    These are the settings for which JAX compiles a program again, so they hold at all its calls.
+    JAX compiles a program again when one of these settings changes, so the values at compile time
+    hold for all of its calls.
     """
     holders = config.config._value_holders
     names = {*config.config_ext.trace_context_names()} & holders.keys() - {"jax_default_device"}
@@ -106,25 +88,3 @@ def _with_current_context(function: Function) -> Function:
             return function(*arguments)
 
     return call
-
-
-def dedicate_thread(execution_stream_id: int) -> None:
-    _thread.runs_callbacks = True
-    _jax.set_execution_stream_id(execution_stream_id)
-
-
-def is_dedicated_thread() -> bool:
-    return getattr(_thread, "runs_callbacks", False)
-
-
-def run_compiler_hook(name: str, data: bytes) -> bytes:
-    *arguments, key = hook_codec.load(data)
-    if name == hook_codec.INSPECT:
-        _inspectors[key](*arguments)
-        return hook_codec.dump(None)
-    hook = {
-        hook_codec.PROPAGATE: custom_partitioning._custom_partitioning_propagate_user_sharding,
-        hook_codec.PARTITION: custom_partitioning._custom_partitioning_partition,
-        hook_codec.INFER: custom_partitioning._custom_partitioning_infer_sharding_from_operands,
-    }[name]
-    return hook_codec.dump(hook(*arguments, key))

@@ -1,89 +1,90 @@
-"""Counts each step that is sent to a server, so that the program can be made to wait.
+"""Reports each step that JAX sends to a server to that server's throttle (client/throttle.py)."""
 
-Upstream limit: plain JAX waits once a device has 32 programs in flight. The proxy client sends
-them for as long as its connection takes any.
-"""
-
-import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax._src import api, tree_util, util
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 
-from pathways_plugin.compat.patches import callbacks, wrap
-from pathways_plugin.compat.plugin_executable import PluginExecutable
+from pathways_plugin.client import servers
+from pathways_plugin.client.throttle import Throttle
+from pathways_plugin.compat import proxy
+from pathways_plugin.compat.patches import wait_ignoring_errors, wrap
+from pathways_plugin.compat.plugin_executable import PluginExecutable, cache_programs
+from pathways_plugin.protocol import marks
 
-_MAX_KEPT_OUTPUTS, _MAX_KEPT_SIZE = 8, 2**14  # Of one step, and in elements.
+_MAX_DEFERRED_OUTPUTS = 8  # Of one step.
+_MAX_DEFERRED_ELEMENTS = 2**14  # Of one output.
 
 _flatten = tree_util.dispatch_registry.flatten
 
 
-class _Kept(list[Any]):
-    """The small outputs of short steps since the last mark. Freeing an array takes a request, which
-    costs nearly as much as such a step. Those that are freed together share one."""
+class _DeferredFrees(list[Any]):
+    """Holds the small outputs of short steps until the next progress marker, to free them in one
+    batch. Freeing each by itself takes a request, which costs nearly as much as such a step."""
 
+    # These let JAX treat it as a cache, so that `jax.clear_caches()` empties it.
     __hash__ = object.__hash__  # type: ignore[assignment]
     cache_clear = list.clear
 
 
-_kept = _Kept()
+_deferred = _DeferredFrees()
 
 
-def install(request: str, throttle_of: Callable[[Any], Any]) -> None:
-    @util.cache(trace_context_in_key=False)
-    def program(client: Any, lane: int) -> PluginExecutable:
-        return PluginExecutable(client, {request: {"lane": lane}})
-
-    def mark(client: Any, lane: int) -> Callable[[], None]:
-        token = program(client, lane).start_with_token()
-
-        def wait() -> None:
-            with contextlib.suppress(jax.errors.JaxRuntimeError):  # The next read reports that.
-                token.block_until_ready()
-
-        return wait
-
-    def mark_and_wait(client: Any, throttle: Any) -> None:
-        _kept.clear()
-        if not callbacks.is_dedicated_thread():  # The steps ahead may be waiting for this one.
-            throttle.mark_and_wait(lambda lane: mark(client, lane))
-
+def install() -> None:
     @wrap(pxla.ExecuteReplicated, "__call__")
     def slow_path(original: Any, self: Any, *arguments: Any) -> Any:
         outputs = original(self, *arguments)
-        if (throttle := throttle_of(self.backend)) and throttle.count_step(id(self)):
-            mark_and_wait(self.backend, throttle)
+        server = servers.of(self.backend)
+        if server and (throttle := server.throttle) and throttle.count_step(id(self)):
+            _wait_for_room(self.backend, throttle)
         return outputs
-
-    def after_fast_path(function: Any, args: Any, kwargs: Any, outputs: Any) -> None:
-        leaves = (outputs,) if type(outputs) is ArrayImpl else _flatten(outputs)[0]
-        if not leaves:
-            return
-        client = leaves[0].sharding._device_assignment[0].client
-        if throttle := throttle_of(client):
-            # One function may be given arrays of any size.
-            if throttle.count_step((id(function), leaves[0].shape)):
-                mark_and_wait(client, throttle)
-            elif throttle.is_in_a_quick_run and len(leaves) <= _MAX_KEPT_OUTPUTS:
-                _kept.extend([x for x in leaves if math.prod(x.shape) <= _MAX_KEPT_SIZE])
 
     @wrap(_jax.Client, "live_arrays")
     def live_arrays(original: Any, self: Any) -> Any:
-        _kept.clear()
+        _deferred.clear()
         return original(self)
 
-    util.register_cache(_kept, "pathways_plugin")
-    _keep_as_post_hook(after_fast_path)
+    util.register_cache(_deferred, "pathways_plugin")
+    _set_post_hook(_after_fast_path)
 
 
-def _keep_as_post_hook(hook: Callable[..., None]) -> None:
-    """jit's C++ path calls one hook after each call. JAX takes it while it checks for NaNs, which
-    waits for every step anyway, and empties it afterwards."""
+def _after_fast_path(function: Any, args: Any, kwargs: Any, outputs: Any) -> None:
+    leaves = (outputs,) if type(outputs) is ArrayImpl else _flatten(outputs)[0]
+    if not leaves:
+        return
+    client = leaves[0].sharding._device_assignment[0].client
+    if (server := servers.of(client)) and (throttle := server.throttle):
+        # The shape is in the key because one function's step time varies with its arrays' size.
+        if throttle.count_step((id(function), leaves[0].shape)):
+            _wait_for_room(client, throttle)
+        elif throttle.steps_are_short and len(leaves) <= _MAX_DEFERRED_OUTPUTS:
+            _deferred.extend([x for x in leaves if math.prod(x.shape) <= _MAX_DEFERRED_ELEMENTS])
+
+
+def _wait_for_room(client: Any, throttle: Throttle) -> None:
+    _deferred.clear()
+    if not proxy.is_callback_thread():  # Earlier steps may be waiting for this callback.
+        throttle.wait_for_room(functools.partial(_send_marker, client))
+
+
+def _send_marker(client: Any, stream_number: int) -> Callable[[], None]:
+    _, token = _marker_program(client, stream_number).start_with_token()
+    return functools.partial(wait_ignoring_errors, token)
+
+
+@cache_programs
+def _marker_program(client: Any, stream_number: int) -> PluginExecutable:
+    return PluginExecutable(client, {marks.REQUEST: {"lane": stream_number}})
+
+
+def _set_post_hook(hook: Callable[..., None]) -> None:
+    """jit's C++ path has one slot for a hook to call after each step. JAX puts its own there for
+    `jax_debug_nans`, which waits for every step anyway. When JAX empties the slot, ours returns."""
     state = api._post_hook_state
 
     class NeverEmpty:

@@ -1,7 +1,4 @@
-"""DLPack and the buffer protocol, by copying, and honest errors for what needs a pointer.
-
-Upstream limit: jaxlib implements all of these only for memory in its own process.
-"""
+"""DLPack and the buffer protocol, by copying, and clear errors for what needs a pointer."""
 
 import sys
 from typing import Any
@@ -19,7 +16,7 @@ _ELSEWHERE = "The array lives in the Pathways server's process"
 _BUFFER_ERROR = "_pathways_buffer_error"
 
 
-def install_dlpack() -> None:
+def install_dlpack_export() -> None:
     @wrap(ArrayImpl, "__dlpack_device__")
     def device_of(original: Any, self: Any) -> Any:
         return (DLDeviceType.kDLCPU, 0) if _is_exportable(self) else original(self)
@@ -36,7 +33,11 @@ def install_dlpack() -> None:
             copy = jax.device_put(np.array(self), local_cpu())
         return original(copy, max_version=options.get("max_version"))
 
-    # Not `from_dlpack` itself: as a program's first call, it is running before we are installed.
+
+def install_dlpack_import() -> None:
+    """Patches what `from_dlpack` calls. As a program's first JAX call, that function itself is
+    already running by the time that we are installed."""
+
     @wrap(_jax.Client, "device_from_local_hardware_id")
     def device_numbered(original: Any, self: Any, number: int) -> Any:
         return self.devices()[number] if is_proxy(self) else original(self, number)
@@ -70,33 +71,32 @@ def _is_exportable(array: Any) -> bool:
 
 
 def install_buffer_protocol() -> None:
-    """`memoryview(x)` on a CPU server, as on plain JAX's CPU. Only C can offer it before 3.12."""
+    """`memoryview(x)` on a CPU server, as on plain JAX's CPU. Only C can offer it before 3.12.
+
+    numpy tries this protocol first, and swallows whatever it raises, even a KeyboardInterrupt. The
+    next thing that it tries is `__array_struct__`, so the error is saved and raised again there.
+    """
     if sys.version_info < (3, 12):
         return
 
     stock_buffer = ArrayImpl.__buffer__
 
     def buffer(self: Any, flags: int) -> Any:
+        self.__dict__.pop(_BUFFER_ERROR, None)  # Left by a caller other than numpy.
         try:
             if is_proxy_array(self):
                 return _buffer(self, flags)
         except BufferError:
             raise
         except BaseException as error:
-            # numpy tries this first, and drops whatever it raises, be that a KeyboardInterrupt.
             self.__dict__[_BUFFER_ERROR] = error
             raise
         return stock_buffer(self, flags)
 
-    @wrap(ArrayImpl, "__array__")
-    def as_numpy(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        error = self.__dict__.pop(_BUFFER_ERROR, None)
-        # An error that reached the caller, as from memoryview, has the caller's frame on top.
-        if error and error.__traceback__ and error.__traceback__.tb_frame.f_code is buffer.__code__:
-            raise error
-        return original(self, *args, **kwargs)
+    def raise_saved_error(self: Any) -> Any:
+        raise self.__dict__.pop(_BUFFER_ERROR, None) or AttributeError("__array_struct__")
 
-    ArrayImpl.__buffer__ = buffer
+    ArrayImpl.__buffer__, ArrayImpl.__array_struct__ = buffer, property(raise_saved_error)
 
 
 def _buffer(array: Any, flags: int) -> Any:
@@ -104,7 +104,7 @@ def _buffer(array: Any, flags: int) -> Any:
     if array.platform() != "cpu" or array.sharding.num_devices > 1:
         raise BufferError("The buffer protocol is only for arrays on a single CPU device.")
     if array.dtype.isbuiltin != 1 or array.dtype.hasobject:
-        # numpy comes here first for every read, so this must be cheap.
+        # Every np.asarray of such an array passes here, so this has to be cheap.
         name = _xla_name(array.dtype)
         raise BufferError(
             f"Buffers of type {name} are not supported by the Python buffer protocol."

@@ -1,55 +1,78 @@
-"""Questions about devices, arrays and programs."""
+"""Answers queries about devices, arrays and programs that jaxlib's client cannot."""
 
-import sys
-from collections.abc import Callable
+import threading
 from typing import Any
 
-from jax._src import util
 from jax._src.array import ArrayImpl
 from jax._src.lib import _jax, xla_client
 
+from pathways_plugin.client import servers
 from pathways_plugin.compat.patches import is_proxy, wrap
 from pathways_plugin.compat.patches.platforms import local_cpu
-from pathways_plugin.compat.plugin_executable import PluginExecutable, client_of, device_ids
+from pathways_plugin.compat.plugin_executable import (
+    PluginExecutable,
+    cache_programs,
+    client_of,
+    device_ids,
+)
+from pathways_plugin.protocol import extensions
 
-# Each gives the plugin program about those devices, or None if the server does not serve it.
-Question = Callable[[Any, tuple[int, ...]], dict[str, Any] | None]
+
+def _query(key: str, client: Any, devices: tuple[int, ...]) -> PluginExecutable | None:
+    """None unless the server is ours."""
+    if not servers.of(client):
+        return None
+    return PluginExecutable(client, {key: {"devices": {"device_ids": devices}}})
 
 
-def install_memory_stats(question_for: Question) -> None:
-    """Upstream limit: `memory_stats` raises, as the protocol has no request for it."""
-
+def install_memory_stats() -> None:
     @wrap(_jax.Device, "memory_stats")
     def memory_stats(original: Any, self: Any) -> Any:
         if not is_proxy(self.client):
             return original(self)
-        question = question_for(self.client, (self.id,))
-        # None is what JAX gives for any device without figures.
-        return question and PluginExecutable(self.client, question).figures()
+        query = _query(extensions.MEMORY_STATS_REQUEST, self.client, (self.id,))
+        return query and query.cost_analysis()  # JAX gives None for any device without figures.
 
 
-def install_is_deleted(question_for: Question) -> None:
-    """Upstream limit: the client does not learn that an array died with one that it aliased."""
-    original = ArrayImpl.is_deleted
+class _ThisThread(threading.local):
+    is_reading_format = False
 
-    @util.cache(trace_context_in_key=False)
-    def program(client: Any, devices: tuple[int, ...]) -> PluginExecutable | None:
-        question = question_for(client, devices)
-        return PluginExecutable(client, question) if question else None
+
+def install_is_deleted() -> None:
+    """Passes the array to a program that does nothing and does not say what it donates. After that,
+    jaxlib asks the server whether the array is alive.
+
+    JAX's own two callers are on the hot path, so they keep the local answer. An array that they
+    take for alive by mistake fails on the server anyway.
+    """
+    stock_is_deleted, stock_check = ArrayImpl.is_deleted, ArrayImpl._check_if_deleted
+    stock_format = ArrayImpl.format.fget
+    cached_query, this_thread = cache_programs(_query), _ThisThread()
 
     def is_deleted(self: Any) -> bool:
-        # JAX's own checks are on the hot path, and a dead array fails on the server anyway.
-        if not original(self) and sys._getframe(1).f_globals.get("__name__") != "jax._src.array":
-            ask = program(client_of(self.sharding), device_ids(self.sharding))
-            if ask:
-                ask.start(self)
-        return bool(original(self))
+        if not stock_is_deleted(self) and not this_thread.is_reading_format:
+            client, devices = client_of(self.sharding), device_ids(self.sharding)
+            if query := cached_query(extensions.LIVENESS_REQUEST, client, devices):
+                query.start(self)
+        return bool(stock_is_deleted(self))
 
+    def check_if_deleted(self: Any) -> None:
+        if stock_is_deleted(self):
+            stock_check(self)
+
+    def format_of(self: Any) -> Any:
+        try:
+            this_thread.is_reading_format = True
+            return stock_format(self)
+        finally:
+            this_thread.is_reading_format = False
+
+    ArrayImpl._check_if_deleted, ArrayImpl.format = check_if_deleted, property(format_of)
     ArrayImpl.is_deleted = is_deleted
 
 
 def install_lowered_cost_analysis() -> None:
-    """Upstream limit: it needs a local compiler. The count is of the HLO, so the CPU's will do."""
+    """The analysis counts HLO operations, so the local CPU's gives the same figures."""
 
     @wrap(_jax, "hlo_module_cost_analysis")
     def cost_analysis(original: Any, client: Any, module: Any) -> Any:
@@ -57,8 +80,6 @@ def install_lowered_cost_analysis() -> None:
 
 
 def install_hlo_modules() -> None:
-    """Upstream limit: the protocol carries a compiled program's HLO only as text."""
-
     @wrap(_jax.LoadedExecutable, "hlo_modules")
     def hlo_modules(original: Any, self: Any) -> Any:
         if is_proxy(self.client):

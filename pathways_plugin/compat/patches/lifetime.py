@@ -1,8 +1,4 @@
-"""Gives back what a client held, once JAX has let go of it.
-
-Upstream limit: a client is part of a reference cycle, so after `clear_backends()` it stays
-connected until Python next collects garbage, and it prints a stack trace when it goes.
-"""
+"""Ends a session, and stops its child processes, once JAX has let go of its client."""
 
 import atexit
 import contextlib
@@ -14,15 +10,17 @@ from typing import Any
 import jax
 from jax._src import xla_bridge
 
+from pathways_plugin.client import registration
 from pathways_plugin.compat.patches import quiet, wrap
 
+# Unwound when the garbage collection that is under way has ended.
 _after_collection = contextlib.ExitStack()
 gc.callbacks.append(lambda phase, details: _after_collection.close())
 
 
-def install(after_clearing: Callable[[], None]) -> None:
+def install() -> None:
     is_exiting: list[bool] = []
-    atexit.register(is_exiting.append, True)  # JAX clears its backends then too.
+    atexit.register(is_exiting.append, True)  # JAX clears its backends at exit too.
 
     @wrap(xla_bridge, "_clear_backends")
     def clear(original: Any) -> None:
@@ -30,10 +28,10 @@ def install(after_clearing: Callable[[], None]) -> None:
         if not is_exiting:
             jax.clear_caches()
             gc.collect()
-            after_clearing()
+            registration.warn_if_bypassed()
 
 
-def when_dropped(client: Any, close: Callable[[], object]) -> None:
+def close_when_dropped(client: Any, close: Callable[[], object]) -> None:
     """An array that the program still holds keeps its client, and stays usable, as on plain JAX."""
 
     def dropped() -> None:  # In the collection that is about to destroy the client.

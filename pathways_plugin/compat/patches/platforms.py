@@ -1,8 +1,4 @@
-"""Platforms by name.
-
-Upstream limit: JAX looks a backend up by the name it was registered under, so `jax.devices("gpu")`
-does not find GPUs behind "proxy"; and with JAX_PLATFORMS=proxy it starts no CPU backend at all.
-"""
+"""Keeps JAX's table of backends usable when the devices are behind "proxy"."""
 
 import functools
 from typing import Any
@@ -16,7 +12,7 @@ from pathways_plugin.compat.patches import is_proxy, wrap
 
 
 def add_names(client: Any) -> None:
-    """Only from the factory, once it has connected: JAX cannot retry with a half-filled table."""
+    """Lists the client under its platform's name too, and a local CPU if there is no other."""
     selected = [
         name for p in proxy.selected_platforms() for name in xla_bridge.expand_platform_alias(p)
     ]
@@ -37,31 +33,7 @@ def _unnamed_cpu() -> Any:
     return xla_client.make_cpu_client(num_devices=1)
 
 
-def allow_copies_between_backends() -> None:
-    """Upstream limit: jaxlib copies a sharded array between backends only if both are local."""
-
-    @wrap(xla_client, "batched_copy_array_to_devices_with_sharding")
-    def copy(original: Any, *columns: Any) -> Any:
-        arrays, device_lists = columns[:2]
-        crossing = [_crosses(x, devices) for x, devices in zip(arrays, device_lists, strict=True)]
-        if not any(crossing):
-            return original(*columns)
-        return [
-            xla_client.batched_device_put(x.aval, sharding, x._arrays, list(devices), x._committed)
-            if crosses
-            else original([x], [devices], [sharding], [semantics])[0]
-            for crosses, x, devices, sharding, semantics in zip(crossing, *columns, strict=True)
-        ]
-
-
-def _crosses(array: Any, devices: Any) -> bool:
-    source, target = array.sharding._device_assignment[0].client, devices[0].client
-    return source is not target and (is_proxy(source) or is_proxy(target))
-
-
 def allow_registering_again() -> None:
-    """Upstream limit: pathwaysutils registers "proxy" again, which raises once JAX runs."""
-
     def register(original: Any, name: str, *args: Any, **kwargs: Any) -> None:
         if name != proxy.NAME:
             original(name, *args, **kwargs)

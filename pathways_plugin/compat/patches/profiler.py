@@ -1,93 +1,118 @@
 """Makes `jax.profiler` capture the workers too.
 
-The hooks sit below its functions: as a program's first JAX call, one of those is already running
-by the time that we are loaded.
-
-Upstream limit: it traces only this process.
+It replaces the jaxlib module beneath `jax.profiler`, and not that module's own functions. When one
+of those is a program's first JAX call, it is already running by the time that we are loaded.
+The profiling code is imported late, as most programs never profile.
 """
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 from jax._src import profiler, xla_bridge
 from jax._src.lib import _profile_data, _profiler
 
+from pathways_plugin.client import servers
+from pathways_plugin.common import storage
+from pathways_plugin.common.address import Endpoint
+from pathways_plugin.common.logs import logger
+from pathways_plugin.compat import proxy
 from pathways_plugin.compat.patches import wrap
 
 
-class Hooks(Protocol):
-    def record(self, options: Any) -> Any:
-        """Gives something whose `stop` gives the traces, or None if no server of ours is in use."""
-
-    def merge(self, traces: Sequence[Any]) -> bytes: ...
-
-    def write(self, location: str, run: str, captured: Sequence[Any]) -> None: ...
-
-    def serve(self, port: int) -> Any:
-        """Gives something with a `stop` method."""
+def install() -> None:
+    theirs = getattr(sys.modules.get("pathwaysutils.profiling"), "_profiler_thread", None)
+    if theirs or isinstance(profiler._profiler_server, _profiler.ProfilerServer):
+        logger.warning(
+            "jax.profiler.start_server was called before JAX had started, so XProf cannot capture "
+            "the workers through it. Call jax.devices() first."
+        )
+    profiler._profiler = _ProfilerModule()
 
 
-def install(hooks: Hooks) -> None:
-    class Data(_profile_data.ProfileData):  # type: ignore[misc]
-        """Most programs only export it, so its traces are merged when they are first looked at."""
+class _ProfilerModule:
+    """jaxlib's `_profiler` module, with three functions changed."""
 
-        traces: Sequence[Any]
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_profiler, name)
 
-        @functools.cached_property
-        def _merged(self) -> Any:
-            return _profile_data.ProfileData(hooks.merge(self.traces))
+    def ProfilerSession(self, options: Any = None) -> Any:
+        options, server = options or _profiler.ProfileOptions(), _current_server()
+        return _Session(options, server) if server else _profiler.ProfilerSession(options)
 
-        @property
-        def planes(self) -> Any:
-            return self._merged.planes
+    def start_server(self, port: int) -> Any:
+        from pathways_plugin.profiling import endpoint
 
-        def find_plane_with_name(self, name: str) -> Any:
-            return self._merged.find_plane_with_name(name)
+        return endpoint.Endpoint(port, _current_server)
 
-    class Session:
-        def __init__(self, recording: Any, run: str) -> None:
-            self._recording, self._run = recording, run
+    def export_to_xprof(self, data: Any, location: str, session_id: str = "") -> None:
+        if isinstance(data, _ProfileData):
+            _write(location, session_id, data.traces)
+        else:
+            _profiler.export_to_xprof(data, location, session_id)
 
-        def stop(self) -> bytes:
-            with _ending_the_trace_on_failure():
-                return hooks.merge(self._recording.stop())
 
-        def stop_and_export(self, location: str) -> None:
-            with _ending_the_trace_on_failure():
-                hooks.write(location, self._run, self._recording.stop())
+class _Session:
+    """Like jaxlib's `ProfilerSession`, for this process and the workers together."""
 
-        def stop_and_get_profile_data(self) -> Any:
-            data = Data(b"")
-            with _ending_the_trace_on_failure():
-                data.traces = self._recording.stop()
-            return data
+    def __init__(self, options: Any, server: tuple[Endpoint, int]) -> None:
+        from pathways_plugin.profiling.recording import Recording
 
-    class Library:
-        """Stands in for jaxlib's module, as `jax.profiler` alone sees it."""
+        self._recording, self._run = Recording(options, server), options.session_id
 
-        def __getattr__(self, name: str) -> Any:
-            return getattr(_profiler, name)
+    def stop(self) -> bytes:
+        with _ending_the_trace_on_failure():
+            return _merge(self._recording.stop())
 
-        def ProfilerSession(self, options: Any = None) -> Any:
-            options = options or _profiler.ProfileOptions()
-            if recording := hooks.record(options):
-                return Session(recording, options.session_id)
-            return _profiler.ProfilerSession(options)
+    def stop_and_export(self, location: str) -> None:
+        with _ending_the_trace_on_failure():
+            _write(location, self._run, self._recording.stop())
 
-        def start_server(self, port: int) -> Any:
-            return hooks.serve(port)
+    def stop_and_get_profile_data(self) -> Any:
+        data = _ProfileData(b"")
+        with _ending_the_trace_on_failure():
+            data.traces = self._recording.stop()
+        return data
 
-        def export_to_xprof(self, data: Any, location: str, session_id: str = "") -> None:
-            if isinstance(data, Data):
-                hooks.write(location, session_id, data.traces)
-            else:
-                _profiler.export_to_xprof(data, location, session_id)
 
-    profiler._profiler = Library()
+class _ProfileData(_profile_data.ProfileData):  # type: ignore[misc]
+    """Merges its traces lazily, since most programs only export them."""
+
+    traces: Sequence[Any]
+
+    @functools.cached_property
+    def _merged(self) -> Any:
+        return _profile_data.ProfileData(_merge(self.traces))
+
+    @property
+    def planes(self) -> Any:
+        return self._merged.planes
+
+    def find_plane_with_name(self, name: str) -> Any:
+        return self._merged.find_plane_with_name(name)
+
+
+def _current_server() -> tuple[Endpoint, int] | None:
+    """With the session's id. It starts no backend, so it is None after `clear_backends`."""
+    server = servers.of(xla_bridge._backends.get(proxy.NAME))
+    return (server.endpoint, server.session_id) if server else None
+
+
+def _merge(captured: Sequence[Any]) -> bytes:
+    from pathways_plugin.profiling import merged_trace
+
+    return merged_trace.merge(captured)
+
+
+def _write(location: str, run: str, captured: Sequence[Any]) -> None:
+    from pathways_plugin.profiling import traces
+
+    location = location if storage.is_url(location) else os.path.abspath(location)
+    traces.write_run(traces.run_folder(location, run), captured)
 
 
 @contextlib.contextmanager
@@ -95,23 +120,12 @@ def _ending_the_trace_on_failure() -> Iterator[None]:
     try:
         yield
     except BaseException:
-        profiler._profile_state.reset()  # Or no trace could be started again.
+        profiler._profile_state.reset()  # Or JAX would refuse to start another trace.
         raise
 
 
-def attribute_of_each_backend(name: str) -> list[Any]:
-    """Without starting any."""
-    return [getattr(client, name, None) for client in xla_bridge._backends.copy().values()]
-
-
-def has_another_server() -> bool:
-    """jaxlib's own, or that of pathwaysutils."""
-    theirs = getattr(sys.modules.get("pathwaysutils.profiling"), "_profiler_thread", None)
-    return bool(theirs) or isinstance(profiler._profiler_server, _profiler.ProfilerServer)
-
-
 def take_over_from_pathwaysutils() -> None:
-    """`initialize()` routes `jax.profiler` to these functions, which take only gs:// folders."""
+    """`initialize()` routes `jax.profiler` to these functions. They now lead back to JAX's."""
     theirs: Any = sys.modules["pathwaysutils.profiling"]
 
     @wrap(theirs, "start_trace")
@@ -120,7 +134,8 @@ def take_over_from_pathwaysutils() -> None:
 
     @wrap(theirs, "stop_trace")
     def stop_trace(original: Any) -> Any:
-        # Their experimental API, and a call that was under way as we loaded, start their own.
+        # pathwaysutils can still start a trace itself: through its experimental API, or in a
+        # `start_trace` that was under way when we were loaded.
         return original() if theirs._profile_state.executable else theirs._original_stop_trace()
 
     @wrap(theirs, "start_server")
@@ -129,25 +144,17 @@ def take_over_from_pathwaysutils() -> None:
             raise RuntimeError("Only one profiler server can be active at a time.")
         profiler._profiler_server = profiler._profiler.start_server(port)
 
-    @wrap(theirs, "stop_server")
-    def stop_server(original: Any) -> None:
-        if not _stop_our_server():
-            original()
+    wrap(theirs, "stop_server")(_stop_server)
 
 
 def install_stop_server() -> None:
-    """JAX only drops its reference, which does nothing while the program keeps one."""
-    if jax.profiler.stop_server.__module__ != profiler.__name__:
-        return  # It is pathwaysutils'.
-
-    @wrap(jax.profiler, "stop_server")
-    def stop_server(original: Any) -> None:
-        if not _stop_our_server():
-            original()
+    if jax.profiler.stop_server.__module__ == profiler.__name__:  # Or else it is pathwaysutils'.
+        wrap(jax.profiler, "stop_server")(_stop_server)
 
 
-def _stop_our_server() -> bool:
-    if stop := getattr(profiler._profiler_server, "stop", None):
+def _stop_server(original: Any) -> None:
+    if stop := getattr(profiler._profiler_server, "stop", None):  # Only ours has that method.
         profiler._profiler_server = None
         stop()
-    return stop is not None
+    else:
+        original()

@@ -1,8 +1,6 @@
-"""A healthy run prints nothing of jaxlib's.
+"""Hides what jaxlib's client logs in a healthy run, by raising XLA's log level for a moment.
 
-Upstream limit: the proxy client warns for each plaintext channel that it opens, even on a Unix
-socket, and prints a stack trace when it is destroyed. Once its server is gone, it prints an error
-for each program that it lets go of.
+Besides its noise at exit, it warns of each plaintext channel that it opens, even on a Unix socket.
 """
 
 import atexit
@@ -33,7 +31,7 @@ def without_warnings() -> Iterator[None]:
 
 
 def from_now_on() -> None:
-    """For when the backend has no more work to do."""
+    """Hides XLA's errors too, for when the backend has no more work to do."""
     if _log_level() != _INFO:
         utils.absl_set_min_log_level(_FATAL)
 
@@ -48,6 +46,6 @@ def install_silent_exit() -> None:
     @atexit.register
     def keep_client_forever() -> None:
         from_now_on()
-        # The process's end closes the connection just as well.
+        # Leaked, so that its noisy destructor never runs. The process's end closes its sockets.
         client: Any = xla_bridge._backends.get(proxy.NAME)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))

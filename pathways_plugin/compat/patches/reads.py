@@ -1,40 +1,38 @@
-"""Sends `np.asarray(x)`, `float(x)` and their kin down a lane.
+"""Reads arrays for `np.asarray(x)`, `float(x)` and the like on a transfer stream."""
 
-Upstream limit: the proxy client's read is three calls, two of them on threads of their own.
-"""
-
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import util
 from jax._src.array import ArrayImpl
 
+from pathways_plugin.client import servers
 from pathways_plugin.common.errors import StatusError
 from pathways_plugin.compat.patches import wrap
-from pathways_plugin.compat.plugin_executable import PluginExecutable, client_of, device_ids
+from pathways_plugin.compat.plugin_executable import (
+    PluginExecutable,
+    cache_programs,
+    client_of,
+    device_ids,
+)
+from pathways_plugin.transfers.client import TransferStream
 
 _PREFETCHED = "_pathways_prefetched"
 
 
-def install(lanes_of: Callable[[Any], Any]) -> None:
+def install() -> None:
     stock_value = ArrayImpl._value.fget
-
-    @util.cache(trace_context_in_key=False)
-    def program(client: Any, lane: Any, devices: tuple[int, ...]) -> PluginExecutable:
-        return PluginExecutable(client, lane.read_program(devices))
 
     def value(self: Any) -> Any:
         if self._npy_value is None:
             client = client_of(self.sharding)
-            if (lanes := lanes_of(client)) and _suits_us(self, client):
+            if (server := servers.of(client)) and _suits_a_stream(self, client):
                 self._check_if_deleted()
                 result = np.empty(self.shape, self.dtype)
                 try:
-                    with lanes.borrow() as lane:
-                        read = program(client, lane, device_ids(self.sharding))
-                        lane.read(result, lambda: read.start(self))
+                    with server.streams.borrow() as stream:
+                        program = _read_program(client, stream, device_ids(self.sharding))
+                        stream.read(result, lambda: program.start(self))
                 except StatusError as error:
                     raise jax.errors.JaxRuntimeError(str(error)) from None
                 result.flags.writeable = False
@@ -49,13 +47,19 @@ def install(lanes_of: Callable[[Any], Any]) -> None:
     ArrayImpl._value = property(value)
 
 
-def _suits_us(array: Any, client: Any) -> bool:
-    """jaxlib keeps what it has begun, reads the tiles of a split array at once, and has the
-    transfer guard, which plain JAX does not apply on CPU."""
+@cache_programs
+def _read_program(
+    client: Any, stream: TransferStream, devices: tuple[int, ...]
+) -> PluginExecutable:
+    return PluginExecutable(client, stream.read_program(devices))
+
+
+def _suits_a_stream(array: Any, client: Any) -> bool:
+    # jaxlib enforces the transfer guard. Plain JAX does not apply it to reads from a CPU.
     guarded = jax.config.jax_transfer_guard_device_to_host not in (None, "allow")
     return bool(
-        array.is_fully_replicated
-        and _PREFETCHED not in array.__dict__
+        array.is_fully_replicated  # jaxlib reads a split array's tiles in parallel.
+        and _PREFETCHED not in array.__dict__  # jaxlib is reading it already.
         and not array.dtype.hasobject
         and array.nbytes
         and not (guarded and client.platform != "cpu")

@@ -1,126 +1,155 @@
-"""Sends small numpy inputs, and large ones to a head or a server on this machine, down a lane.
+"""Chooses each numpy input's way to the server: a transfer stream if one suits it, or else jaxlib's
+own upload, of a snapshot (numpy_inputs.py)."""
 
-Upstream limit: the proxy client starts a call and a thread for each upload, and copies a large one
-several times. Its data may come long before the request that says where it goes, so a head would
-have to hold it all.
-"""
-
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import core, util
+from jax._src import core
 from jax._src.lib import _jax, xla_client
 
+from pathways_plugin.client import servers
 from pathways_plugin.common.errors import StatusError
-from pathways_plugin.compat.patches import wrap
-from pathways_plugin.compat.plugin_executable import PluginExecutable, client_of, describe_array
+from pathways_plugin.compat.patches import is_proxy, wrap
+from pathways_plugin.compat.patches.numpy_inputs import put_snapshots
+from pathways_plugin.compat.plugin_executable import (
+    PluginExecutable,
+    cache_programs,
+    client_of,
+    describe_array,
+)
+from pathways_plugin.transfers.client import TransferStreams
 
-# A lane's first upload of each kind waits for three round trips, which a batch repays over a run
-# and a model's small weights never would.
-_SMALL_UPLOADS_BEFORE_A_LANE = 32
+# The first upload of a kind on a stream compiles a plugin program, in three round trips. That pays
+# for a batch that is sent at every step, but not for small weights that are sent once. So jaxlib
+# sends the first few small arrays of each kind.
+_SMALL_UPLOADS_LEFT_TO_JAXLIB = 32
 _SMALL_BYTES = 2**16
 
 
+def install() -> None:
+    wrap(xla_client, "batched_device_put")(_batched_device_put)
+    if hasattr(_jax, "shard_args"):  # Newer than jax 0.10. It slices numpy inputs in C++.
+        wrap(_jax, "shard_args")(_shard_args)
+
+
+def _batched_device_put(
+    original: Any,
+    aval: Any,
+    sharding: Any,
+    xs: Any,
+    devices: Any,
+    committed: bool = True,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Makes one array. `xs` has a shard for each device."""
+    if len(xs) == len(devices) > 0 and tuple(devices) == tuple(sharding._device_assignment):
+        result = _try_stream(aval, sharding, committed, xs, whole=False)
+        if result is not None:
+            return result
+
+    def put(shards: Any) -> Any:
+        return original(aval, sharding, shards, devices, committed, *args, **kwargs)
+
+    if devices and is_proxy(devices[0].client):
+        return put_snapshots(xs, put, lambda array: [array])
+    return put(xs)
+
+
+def _shard_args(original: Any, shardings: Any, layouts: Any, how: Any, xs: Any, **kw: Any) -> Any:
+    """Makes an array of each of `xs`, which are whole."""
+    results = [
+        _try_stream(core.shaped_abstractify(x), sharding, True, [x], whole=True)
+        if isinstance(x, np.ndarray) and layout is None
+        else None
+        for x, sharding, layout in zip(xs, shardings, layouts, strict=True)
+    ]
+    if rest := [index for index, result in enumerate(results) if result is None]:
+        columns = [[column[i] for i in rest] for column in (shardings, layouts, how, xs)]
+        for index, result in zip(rest, _shard_by_jaxlib(original, *columns, **kw), strict=True):
+            results[index] = result
+    return results
+
+
+def _shard_by_jaxlib(
+    original: Any, shardings: Any, layouts: Any, how: Any, xs: Any, **kw: Any
+) -> Any:
+    if not any(is_proxy(client_of(sharding)) for sharding in shardings):
+        return original(shardings, layouts, how, xs, **kw)
+    is_upload = [isinstance(x, np.ndarray) for x in xs]
+    return put_snapshots(
+        xs,
+        lambda snapshots: original(shardings, layouts, how, snapshots, **kw),
+        lambda arrays: list(itertools.compress(arrays, is_upload)),
+    )
+
+
+def _try_stream(aval: Any, sharding: Any, committed: bool, values: Any, whole: bool) -> Any:
+    """None if jaxlib has to send it. `values` is the whole array alone, or else each shard."""
+    server = servers.of(client_of(sharding))
+    if not server or not all(_is_plain(value, aval) for value in values) or _is_guarded():
+        return None
+    kind, streams = _kind_of(aval, sharding, committed), server.streams
+    try:
+        if not kind.suits(streams, aval.size * aval.dtype.itemsize):
+            return None
+        if whole:
+            return kind.send(streams, [np.asarray(values[0])[(*t, ...)] for t in kind.tiles])
+        shape = sharding.shard_shape(aval.shape)
+        if all(v.shape == shape for v in values) and (
+            len(values) == 1 or kind.replicas_share_memory(values)
+        ):
+            return kind.send(streams, [values[index] for index in kind.first_holders])
+    except StatusError as error:
+        raise jax.errors.JaxRuntimeError(str(error)) from None
+    return None
+
+
 class _Kind:
-    """Uploads of one type, shape and sharding."""
+    """Uploads of one dtype, shape and sharding. Each distinct tile is sent once, as a "part"."""
 
     def __init__(self, aval: Any, sharding: Any, committed: bool) -> None:
         self._output, self._committed = (aval, sharding), committed
-        self._programs: dict[int, PluginExecutable] = {}
+        self._programs: dict[int, PluginExecutable] = {}  # By the stream's number.
         self._count = 0
-        indices = sharding.devices_indices_map(aval.shape)
-        bounds = [repr(indices[device]) for device in sharding._device_assignment]
-        self.firsts = {bound: bounds.index(bound) for bound in bounds}
-        self._places = [list(self.firsts).index(bound) for bound in bounds]
-        self.tiles = [indices[sharding._device_assignment[i]] for i in self.firsts.values()]
+        devices, indices = sharding._device_assignment, sharding.devices_indices_map(aval.shape)
+        bounds = [repr(indices[device]) for device in devices]
+        distinct = list(dict.fromkeys(bounds))
+        self._part_of_device = list(map(distinct.index, bounds))
+        # For each part: the position of the first device that has it, and its index in the array.
+        self.first_holders = list(map(bounds.index, distinct))
+        self.tiles = [indices[devices[position]] for position in self.first_holders]
 
-    def suits(self, lanes: Any, size: int) -> bool:
+    def suits(self, streams: TransferStreams, size: int) -> bool:
         self._count += 1
-        worthwhile = size > _SMALL_BYTES or self._count > _SMALL_UPLOADS_BEFORE_A_LANE
-        return bool(worthwhile and lanes.carries_upload(size))
+        worthwhile = size > _SMALL_BYTES or self._count > _SMALL_UPLOADS_LEFT_TO_JAXLIB
+        return worthwhile and streams.carries_upload(size)
 
-    def repeats_replicas(self, shards: Sequence[Any]) -> bool:
-        """A program can give each replica data of its own, which has to arrive as it is."""
-        firsts = [_identity(shards[index]) for index in self.firsts.values()]
-        return all(_identity(s) == firsts[p] for s, p in zip(shards, self._places, strict=True))
+    def replicas_share_memory(self, shards: Sequence[Any]) -> bool:
+        """If not, the program may have given replicas different data, and each has to be sent."""
+        views = [(shard.ctypes.data, shard.strides) for shard in shards]
+        return views == [views[self.first_holders[part]] for part in self._part_of_device]
 
-    def send(self, lanes: Any, parts: Sequence[Any]) -> Any:
+    def send(self, streams: TransferStreams, parts: Sequence[Any]) -> Any:
         aval, sharding = self._output
-        relayed = lanes.streams_upload(aval.size * aval.dtype.itemsize)
-        with lanes.borrow() as lane:
-            if lane.number not in self._programs:
+        streamed = streams.streams_upload(aval.size * aval.dtype.itemsize)
+        with streams.borrow() as stream:
+            if stream.number not in self._programs:
                 array = describe_array(aval.shape, aval.dtype, sharding)
-                self._programs[lane.number] = PluginExecutable(
+                self._programs[stream.number] = PluginExecutable(
                     client_of(sharding),
-                    lane.upload_program(array, self._places, relayed),
+                    stream.upload_program(array, self._part_of_device, streamed),
                     [self._output],
                     self._committed,
                 )
-            send = lane.upload_streamed if relayed else lane.upload
-            return send(parts, self._programs[lane.number].start)[0]
+            upload = stream.upload_streamed if streamed else stream.upload
+            return upload(parts, self._programs[stream.number].start)[0]
 
 
-def _identity(view: Any) -> object:
-    return view.ctypes.data, view.strides
-
-
-def install(lanes_of: Callable[[Any], Any]) -> None:
-    kind_of = util.cache(trace_context_in_key=False)(_Kind)
-
-    def on_lane(aval: Any, sharding: Any, committed: bool, values: Any, whole: bool) -> Any:
-        """None if jaxlib has to send it. `values` is the whole array alone, or each shard."""
-        lanes = lanes_of(client_of(sharding))
-        if not lanes or not all(_is_plain(value, aval) for value in values) or _is_guarded():
-            return None
-        kind = kind_of(aval, sharding, committed)
-        try:
-            if not kind.suits(lanes, aval.size * aval.dtype.itemsize):
-                return None
-            if whole:
-                return kind.send(lanes, [np.asarray(values[0])[(*t, ...)] for t in kind.tiles])
-            shape = sharding.shard_shape(aval.shape)
-            if all(v.shape == shape for v in values) and (
-                len(values) == 1 or kind.repeats_replicas(values)
-            ):
-                return kind.send(lanes, [values[index] for index in kind.firsts.values()])
-        except StatusError as error:
-            raise jax.errors.JaxRuntimeError(str(error)) from None
-        return None
-
-    @wrap(xla_client, "batched_device_put")
-    def put(
-        original: Any,
-        aval: Any,
-        sharding: Any,
-        xs: Any,
-        devices: Any,
-        committed: bool = True,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        if len(xs) == len(devices) > 0 and tuple(devices) == tuple(sharding._device_assignment):
-            result = on_lane(aval, sharding, committed, xs, whole=False)
-            if result is not None:
-                return result
-        return original(aval, sharding, xs, devices, committed, *args, **kwargs)
-
-    if hasattr(_jax, "shard_args"):  # Newer than jax 0.10, and it slices numpy inputs in C++.
-
-        @wrap(_jax, "shard_args")
-        def shard(original: Any, shardings: Any, layouts: Any, how: Any, xs: Any, **kw: Any) -> Any:
-            results = [
-                on_lane(core.shaped_abstractify(x), sharding, True, [x], whole=True)
-                if isinstance(x, np.ndarray) and layout is None
-                else None
-                for x, sharding, layout in zip(xs, shardings, layouts, strict=True)
-            ]
-            if rest := [index for index, result in enumerate(results) if result is None]:
-                columns = [[column[i] for i in rest] for column in (shardings, layouts, how, xs)]
-                for index, result in zip(rest, original(*columns, **kw), strict=True):
-                    results[index] = result
-            return results
+_kind_of = cache_programs(_Kind)
 
 
 def _is_plain(value: Any, aval: Any) -> bool:
@@ -133,4 +162,5 @@ def _is_plain(value: Any, aval: Any) -> bool:
 
 
 def _is_guarded() -> bool:
+    """jaxlib enforces the transfer guard, so a guarded upload is left to it."""
     return jax.config.jax_transfer_guard_host_to_device not in (None, "allow")

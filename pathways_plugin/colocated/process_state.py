@@ -16,21 +16,23 @@ from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
-class Surroundings:
+class ProcessState:
     path: Sequence[str]
     folder: str = ""
     environment: Mapping[str, str] | None = None
     arguments: Sequence[str] = ()
-    files: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Of its own modules.
+    files: Mapping[str, str] = dataclasses.field(
+        default_factory=dict
+    )  # Of the program's own modules.
 
 
 _lock = threading.Lock()
-_last = Surroundings(())
+_last = ProcessState(())
 _own_path = frozenset(sys.path)
 
 
 class _ProgramsModules(importlib.abc.MetaPathFinder):
-    """The program's path may no longer lead to a module that it has imported, or never have."""
+    """Finds a module in the file that the program got it from, which may not be on its path."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         file = _last.files.get(name)
@@ -40,7 +42,7 @@ class _ProgramsModules(importlib.abc.MetaPathFinder):
 _finder: Any = _ProgramsModules()
 
 
-def adopt(new: Surroundings) -> None:
+def adopt(new: ProcessState) -> None:
     global _last
     with _lock:
         if new == _last:

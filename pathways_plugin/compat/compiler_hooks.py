@@ -1,7 +1,13 @@
-"""The arguments and results of compiler hooks, as JSON, because nothing is ever unpickled."""
+"""Calls of compiler hooks: the client's functions that XLA needs while it partitions a program.
+
+They come from `custom_partitioning` and `inspect_array_sharding`. Their arguments and results
+travel as JSON, since a pickle would let either side run code in the other.
+"""
 
 import base64
 import json
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from jax._src.lib import xla_client
@@ -9,6 +15,25 @@ from jax._src.lib import xla_client
 from pathways_plugin.common.specs import dtype_named
 
 INSPECT, PROPAGATE, PARTITION, INFER = "inspect", "propagate", "partition", "infer"
+
+# The client's `inspect_array_sharding` functions, by the address that the program names them by.
+inspectors = weakref.WeakValueDictionary[bytes, Callable[..., Any]]()
+
+
+def run(name: str, data: bytes) -> bytes:
+    """In the client, when the server asks."""
+    from jax._src import custom_partitioning
+
+    *arguments, key = load(data)
+    if name == INSPECT:
+        inspectors[key](*arguments)
+        return dump(None)
+    hook = {
+        PROPAGATE: custom_partitioning._custom_partitioning_propagate_user_sharding,
+        PARTITION: custom_partitioning._custom_partitioning_partition,
+        INFER: custom_partitioning._custom_partitioning_infer_sharding_from_operands,
+    }[name]
+    return dump(hook(*arguments, key))
 
 
 def dump(value: Any) -> bytes:

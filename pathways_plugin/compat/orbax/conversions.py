@@ -1,34 +1,15 @@
-"""What the handler needs of the workers, and how it names an array to them."""
+"""Turns Orbax's paths, limits and shardings into what the workers are told."""
 
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 from jax.experimental.layout import Format
 from orbax.checkpoint._src.serialization import limits
 
-from pathways_plugin.common.specs import StoredArray
+from pathways_plugin.checkpoints.wire_format import StoredArray
 from pathways_plugin.compat.patches import is_proxy
 from pathways_plugin.compat.plugin_executable import client_of
-
-# Takes where each captured array goes and the limit on bytes in flight, and waits for the writes.
-Write = Callable[[list[StoredArray], float | None], None]
-
-
-class Workers(Protocol):
-    """Writing and reading raise a `StorageFault` if TensorStore fails there."""
-
-    def check_folder(self, folder: str, sharding: Any) -> None:
-        """Raises unless the workers of that sharding's server see the folder that we see."""
-
-    def capture(self, arrays: Sequence[Any]) -> Write:
-        """Takes the values as they are now."""
-
-    def read(
-        self, stored: Sequence[StoredArray], wanted: Sequence[Any], max_bytes: float | None
-    ) -> list[Any]:
-        """`wanted` has a ShapeDtypeStruct with a sharding for each."""
 
 
 def location(folder: Any) -> str:
@@ -53,10 +34,11 @@ async def check_fits(limiter: Any, size: int) -> None:
         await limiter.wait_for_bytes(size)
 
 
-def sharding_of(place: Any) -> Any:
-    return place.sharding if isinstance(place, Format) else place
+def sharding_of(target: Any) -> Any:
+    """Orbax's target for an array is a sharding, or a Format with a sharding and a layout."""
+    return target.sharding if isinstance(target, Format) else target
 
 
-def is_remote(place: Any) -> bool:
-    sharding = sharding_of(place)
+def is_remote(target: Any) -> bool:
+    sharding = sharding_of(target)
     return isinstance(sharding, jax.sharding.Sharding) and is_proxy(client_of(sharding))

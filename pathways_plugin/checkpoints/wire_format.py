@@ -1,0 +1,59 @@
+"""What the client and the workers tell each other about a checkpoint's arrays and its errors."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pathways_plugin.common import storage
+from pathways_plugin.common.errors import StatusError
+
+_FAULT_PREFIX = "\npathways_plugin fault: "
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredArray:
+    """Where a checkpoint keeps one array, and how."""
+
+    location: str
+    name: str
+    driver: str = "zarr"  # Or "zarr3".
+    ocdbt: bool = False
+    metadata_key: str = ""
+    cast: str = ""  # The dtype to store it as, or to read it as.
+    # For writing, as TensorStore takes them.
+    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    ocdbt_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # For reading.
+    strict: bool = True  # If not, an array of another shape is padded or truncated to fit.
+    may_lack_chunks: bool = False  # Old checkpoints leave out chunks that are all zeros.
+
+    def __str__(self) -> str:
+        return f"{self.name!r} in {self.location!r}"
+
+
+@dataclasses.dataclass(eq=False)
+class StorageFault(Exception):
+    """TensorStore's own error on a worker, for the client to raise again."""
+
+    error: Exception
+    array: str
+    tile: Sequence[Sequence[int]] | None  # The start and stop along each axis, if a read failed.
+
+    def to_status(self, action: str) -> StatusError:
+        """Only text reaches the client, so the fault travels as JSON at the end of the message."""
+        status = storage.failure(action, self.error)
+        kind = next(kind.__name__ for kind in storage.ERRORS if isinstance(self.error, kind))
+        details = json.dumps([kind, str(self.error), self.array, self.tile])
+        return StatusError(status.code, status.message + _FAULT_PREFIX + details)
+
+    @classmethod
+    def from_message(cls, message: str) -> "StorageFault | None":
+        """The reverse of `to_status`. None for any other error, such as a lost slice."""
+        summary, prefix, details = message.rpartition(_FAULT_PREFIX)
+        if not prefix:
+            return None
+        (kind, text, array, tile), _ = json.JSONDecoder().raw_decode(details)
+        error = {kind.__name__: kind for kind in storage.ERRORS}[kind](text)
+        error.add_note(f"A Pathways worker raised this. {summary}")
+        return cls(error, array, tile)
