@@ -204,10 +204,14 @@ class Server(Process):
             )
         return json.loads(messages.StatusReport.FromString(reply).json)
 
+    def metrics_url(self):
+        """The server needs `--metrics-port`."""
+        return self.stderr.partition("metrics at ")[2].split()[0]
+
     def metrics(self):
-        """Prometheus samples. The server needs `--metrics-port`."""
-        url = self.stderr.partition("metrics at ")[2].split()[0]
-        with fetch(urllib.request.Request(url, headers=dict(self.bearer))) as response:
+        with fetch(
+            urllib.request.Request(self.metrics_url(), headers=dict(self.bearer))
+        ) as response:
             families = text_string_to_metric_families(response.read().decode())
             return [sample for family in families for sample in family.samples]
 

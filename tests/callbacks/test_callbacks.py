@@ -234,7 +234,7 @@ def test_a_call_into_the_client_that_we_do_not_serve_is_refused_by_name(remote, 
     assert float(x.sum()) == 2
 
 
-def test_a_callback_can_hand_jax_work_to_other_threads(launch):
+def test_a_callback_can_hand_jax_work_to_other_threads(launch, vacant_server):
     program = launch.program(
         """
         import concurrent.futures
@@ -247,7 +247,7 @@ def test_a_callback_can_hand_jax_work_to_other_threads(launch):
                 return np.int32(sum(pool.map(count, [1, 2])))
         print(jax.pure_callback(outer, jnp.int32(0), 0))
     """,
-        JAX_NUM_CPU_DEVICES=2,
+        target=vacant_server.target,
     )
     assert program.succeeds().stdout == "163\n"
 

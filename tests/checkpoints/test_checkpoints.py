@@ -4,7 +4,7 @@ import pathlib
 import re
 
 import pytest
-from processes import AS_GPU, REPOSITORY, peak_memory
+from processes import TRAIN, peak_memory
 
 FORMATS = pathlib.Path(__file__).with_name("checkpoint_formats.py")
 ON = {"ENABLE_PATHWAYS_PERSISTENCE": 1}
@@ -53,13 +53,14 @@ def test_stock_orbax_reads_ours_and_we_read_theirs(launch, server, tmp_path):
         "import pathwaysutils; pathwaysutils.initialize()",
     ],
 )
+@pytest.mark.any_server
 def test_the_variable_is_enough_and_wins_over_pathwaysutils(launch, server, tmp_path, start):
     code = f"{start}\n{ROUND_TRIP}\nround_trip('v0'); save_with_v1()"
     launch.program(code, target=server.target, **ON).succeeds()
     assert written_by_workers(tmp_path) == ["state", "v0"]
 
 
-def test_each_handler_that_a_program_can_choose(launch, tmp_path):
+def test_each_handler_that_a_program_can_choose(launch, gpu_like_server, tmp_path):
     code = """
 import pathways_plugin
 round_trip("through the client")
@@ -73,8 +74,7 @@ print(ocp.type_handlers.get_type_handler(jax.Array).dispatcher.name())
 pathways_plugin.persistence.register(timeout=60)
 round_trip("ours"); save_with_v1()
 """
-    server = launch.server("--cpu-devices", 2, "--allow-python", setup=AS_GPU)
-    printed = launch.program(ROUND_TRIP + code, target=server.target).succeeds().stdout
+    printed = launch.program(ROUND_TRIP + code, target=gpu_like_server.target).succeeds().stdout
     assert printed.split() == ["ArrayHandler", "CloudPathwaysArrayHandler", "colocated_python"]
     assert written_by_workers(tmp_path) == ["ours", "state"]
 
@@ -88,6 +88,7 @@ assert handler() == "CloudPathwaysArrayHandler"
     launch.program(ROUND_TRIP + code, target=server.target, **ON).succeeds()
 
 
+@pytest.mark.any_server
 def test_what_still_passes_through_the_client_is_reported(launch, server, tmp_path):
     code = """
 import pathways_plugin
@@ -130,14 +131,17 @@ def test_a_bad_value_of_the_variable_is_named(launch):
 
 
 @pytest.mark.slow
-def test_the_training_example_resumes_with_the_same_losses(launch, server, tmp_path):
-    example, settings = REPOSITORY / "examples" / "train.py", {"target": server.target, **ON}
-    whole = launch.script(example, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=4)
-    first = launch.script(example, "--checkpoints", "run", "--epochs", 4, **settings).succeeds()
-    rest = launch.script(example, "--checkpoints", "run", "--profile", "trace", **settings)
-    losses = [re.findall("epoch.*", run.succeeds().stdout) for run in (whole, rest)]
-    assert re.findall("epoch.*", first.stdout) + losses[1] == losses[0]
-    assert len(losses[1]) == 6
+def test_the_training_example_resumes_with_the_same_losses(
+    launch, server, plain_training, tmp_path
+):
+    settings = {"target": server.target, **ON}
+    first = launch.script(TRAIN, "--checkpoints", "run", "--epochs", 4, **settings).succeeds()
+    rest = launch.script(TRAIN, "--checkpoints", "run", "--profile", "trace", **settings).succeeds()
+    before, after, whole = (
+        re.findall("epoch.*", output) for output in (first.stdout, rest.stdout, plain_training)
+    )
+    assert before + after == whole
+    assert len(after) == 6
     assert written_by_workers(tmp_path / "run") == ["default"]
     assert len(list(tmp_path.glob("trace/plugins/profile/*/*.xplane.pb"))) == 2
 

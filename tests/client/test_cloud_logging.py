@@ -5,7 +5,10 @@ import http.server
 import json
 import threading
 
+import pytest
 from processes import wait_until
+
+pytestmark = pytest.mark.any_server
 
 # The library asks a metadata server where it runs, by a name that no variable changes.
 NOWHERE = {"http_proxy": "http://127.0.0.1:9", "no_proxy": "127.0.0.1", "PATHWAYS_CLOUD_LOGGING": 1}

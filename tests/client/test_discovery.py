@@ -36,6 +36,7 @@ def test_importing_starts_nothing_even_when_selected(launch):
     """).succeeds()
 
 
+@pytest.mark.any_server
 def test_selection_through_jax_config(launch, server):
     program = launch.program(
         f"""

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from jax.experimental import pallas as pl
 from oracle import assert_same, split
-from processes import AS_GPU
 
 NAMES = """
     def where(x):
@@ -30,14 +29,12 @@ def test_platforms_by_name_on_a_cpu_server(launch, server):
 
 
 @pytest.mark.parametrize("platforms", ["proxy", "proxy,cpu"])
-def test_platforms_by_name_on_another_kind_of_server(launch, platforms):
-    program = launch.program(
-        NAMES, target=launch.server(setup=AS_GPU).target, JAX_PLATFORMS=platforms
-    )
+def test_platforms_by_name_on_another_kind_of_server(launch, gpu_like_server, platforms):
+    program = launch.program(NAMES, target=gpu_like_server.target, JAX_PLATFORMS=platforms)
     assert program.succeeds().stdout == "gpu server server client server [2 4 6]\n"
 
 
-def test_memory_stats_follow_every_earlier_call_and_count_shared_memory_once(launch):
+def test_memory_stats_follow_every_earlier_call_and_count_shared_memory_once(launch, vacant_server):
     launch.program(
         """
         def in_use():
@@ -52,7 +49,7 @@ def test_memory_stats_follow_every_earlier_call_and_count_shared_memory_once(lau
         assert in_use() == [0, 4000], in_use()
         assert jax.devices()[0].memory_stats()["bytes_limit"] > 2**28
         """,
-        JAX_NUM_CPU_DEVICES=2,
+        target=vacant_server.target,
     ).succeeds()
 
 
@@ -117,29 +114,40 @@ def test_pallas_in_interpret_mode(remote, local):
     assert_same(lambda devices: call(values), remote, local)
 
 
+@pytest.mark.any_server
 def test_dumping_ir(launch, server, tmp_path):
     launch.program("jnp.sin(1.0)", target=server.target, JAX_DUMP_IR_TO=tmp_path / "ir").succeeds()
     (dump,) = tmp_path.glob("ir/*jit_sin*")
     assert "stablehlo.sine" in dump.read_text()
 
 
-def test_an_ffi_target_needs_preloading_and_the_error_says_so(launch, server, tmp_path):
-    """The library is one of jaxlib's own kernels under a new name, so no compiler is needed."""
-    (tmp_path / "my_kernels.py").write_text(
-        "import jax\nfrom jaxlib.cpu import _lapack\n_lapack.initialize()\n"
-        "jax.ffi.register_ffi_target('my_root', _lapack.registrations()['lapack_spotrf_ffi'])"
-    )
-    code = """
-        x = np.float32([[9]])
-        call = jax.ffi.ffi_call("my_root", (jax.typeof(x), jax.typeof(np.int32(0))))
-        print(call(x, uplo=np.uint8(ord("L")))[0])
-    """
-    missing = launch.program(code, target=server.target).fails().stderr
+# One of jaxlib's own kernels under a new name, so that no compiler is needed.
+KERNELS = """
+import jax
+from jaxlib.cpu import _lapack
+_lapack.initialize()
+jax.ffi.register_ffi_target("my_root", _lapack.registrations()["lapack_spotrf_ffi"])
+"""
+CALL_KERNEL = """
+    x = np.float32([[9]])
+    call = jax.ffi.ffi_call("my_root", (jax.typeof(x), jax.typeof(np.int32(0))))
+    print(call(x, uplo=np.uint8(ord("L")))[0])
+"""
+
+
+def test_an_ffi_target_needs_preloading_and_the_error_says_so(launch, server):
+    missing = launch.program(CALL_KERNEL, target=server.target).fails().stderr
     assert "my_root" in missing
     assert "pathways serve --preload MODULE" in missing
-    prepared = launch.server("--preload", "my_kernels", PYTHONPATH=tmp_path)
-    assert launch.program(code, target=prepared.target).succeeds().stdout == "[[3.]]\n"
-    assert launch.program(code, PATHWAYS_PRELOAD="my_kernels").succeeds().stdout == "[[3.]]\n"
+
+
+@pytest.mark.parametrize("embedded", [False, True])
+def test_a_preloaded_ffi_target_runs(launch, tmp_path, embedded):
+    (tmp_path / "my_kernels.py").write_text(KERNELS)
+    settings = {"PATHWAYS_PRELOAD": "my_kernels"}
+    if not embedded:
+        settings = {"target": launch.server("--preload", "my_kernels", PYTHONPATH=tmp_path).target}
+    assert launch.program(CALL_KERNEL, **settings).succeeds().stdout == "[[3.]]\n"
 
 
 @pytest.mark.parametrize("first", ["pathwaysutils.initialize()", "jax.devices()"])
@@ -162,7 +170,9 @@ def test_with_pathwaysutils_and_forked_data_loaders(launch, first):
     assert len(program.stderr.splitlines()) == 1, program.stderr
 
 
-def test_xlas_own_warnings_still_show(launch):
+@pytest.mark.any_server
+def test_xlas_own_warnings_still_show(launch, server):
     """Its client logs a warning for each failed reply."""
-    program = launch.program("jax.jit(jnp.sin, compiler_options={'nonsense': 1})(1.0)").fails()
+    code = "jax.jit(jnp.sin, compiler_options={'nonsense': 1})(1.0)"
+    program = launch.program(code, target=server.target).fails()
     assert "rpc_helper.cc" in program.stderr

@@ -9,7 +9,7 @@ from processes import REPOSITORY, Server
 SPIN = """
 spin = jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda _, x: jnp.sin(x) + 1, x))
 x = spin(jnp.ones(1000), 1).block_until_ready()
-def turns_for(seconds):
+def iterations_for(seconds):
     start = time.monotonic(); spin(x, 5000).block_until_ready()
     return int(5000 * seconds / (time.monotonic() - start))
 """
@@ -32,12 +32,12 @@ def unstarted(step, count):
 """
 
 
-def test_no_wait_swallows_what_a_signal_handler_raises(launch):
+def test_no_wait_swallows_what_a_signal_handler_raises(launch, vacant_server):
     program = launch.program(
         SPIN
         + """
 import signal
-n = turns_for(0.4)
+n = iterations_for(0.2)
 calling_back = jax.jit(lambda x: jax.pure_callback(lambda x: x, x, x))
 calling_back(x)
 waits = {
@@ -61,7 +61,8 @@ for name, wait in waits.items():
             print(name, "swallowed", kind)
         except kind:
             assert np.asarray(y).shape == (1000,)  # It is raised once.
-"""
+""",
+        target=vacant_server.target,
     )
     assert program.succeeds().stdout == ""
 
@@ -71,12 +72,12 @@ for name, wait in waits.items():
     [[], ["--max-queued-steps", 4], pytest.param(["--local-workers", 2], marks=pytest.mark.slow)],
     ids=str,
 )
-def test_long_steps_run_no_further_ahead_than_on_plain_jax(launch, flags):
-    server = launch.server(*flags)
+def test_long_steps_run_no_further_ahead_than_on_plain_jax(launch, request, flags):
+    server = launch.server(*flags) if flags else request.getfixturevalue("vacant_server")
     program = launch.program(
         LEAD
         + """
-n, tiny = turns_for(0.01), jax.jit(jnp.negative)
+n, tiny = iterations_for(0.01), jax.jit(jnp.negative)
 compiled = spin.lower(x, n).compile()
 unstarted(tiny, 1000)  # Their lead must not carry over.
 leads = [unstarted(lambda x: spin(x, n), 120)]
@@ -102,7 +103,7 @@ def unfinished(step, count):
     results[count // 2].is_ready(); time.sleep(0.2)  # The first question only asks the server.
     return not results[count // 2].is_ready()
 print(unfinished(colocated_python(lambda x: time.sleep(0.03) or x), 50))
-n, entered, leave = turns_for(0.015), threading.Event(), threading.Event()
+n, entered, leave = iterations_for(0.015), threading.Event(), threading.Event()
 threading.Thread(target=jax.debug.callback, args=[lambda: (entered.set(), leave.wait(60))]).start()
 entered.wait()  # Steps now skip the order, in case that callback is waiting for them.
 print(unfinished(lambda x: spin(x, n), 140))

@@ -79,6 +79,7 @@ def test_an_embedded_server_gets_the_settings_for_devices_and_none_of_the_guards
     assert program.stderr.splitlines()[:-1] == ["1,3 False"]
 
 
+@pytest.mark.any_server
 def test_what_a_running_server_cannot_honour_is_named_once(launch, server, tmp_path):
     program = launch.program(
         """
@@ -123,6 +124,7 @@ def test_a_server_started_beside_its_clients_is_not(launch):
     assert "local devices" not in server.stderr
 
 
+@pytest.mark.any_server
 def test_a_compiler_pass_of_this_process_is_refused(launch, server):
     program = launch.program(
         """

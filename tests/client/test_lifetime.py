@@ -22,7 +22,7 @@ def eventually(condition):
 
 
 @pytest.mark.parametrize("route", ["embedded", pytest.param("tls", marks=pytest.mark.slow)])
-def test_helpers_outlive_a_jobs_signals_and_the_loss_of_their_folder(launch, route):
+def test_child_processes_outlive_a_jobs_signals_and_the_loss_of_their_folder(launch, route):
     target = launch.server("--tls-self-signed").target if route == "tls" else None
     program = launch.program(
         """
@@ -39,15 +39,15 @@ def test_helpers_outlive_a_jobs_signals_and_the_loss_of_their_folder(launch, rou
         target=target,
     )
     assert program.read_line() == "ready"
-    (helper,) = program.children()
+    (child,) = program.children()
     for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "XCPU"):
-        helper.send_signal(signal.Signals[f"SIG{name}"])
+        child.send_signal(signal.Signals[f"SIG{name}"])
     program.resume()
     reads, callback, last = program.succeeds().stdout.splitlines()
     mode, folder = last.split()
     assert (reads, callback, mode) == ("[1.0, 2.0, 3.0]", "[-1. -2. -3. -4.]", "0o40700")
     assert not os.path.exists(folder)
-    wait_until(lambda: is_gone(helper))
+    wait_until(lambda: is_gone(child))
 
 
 def test_a_socket_never_looks_old_to_a_cleaner(tmp_path, monkeypatch):
@@ -134,12 +134,11 @@ def test_clear_backends_gives_everything_back_unless_an_array_is_held(launch):
     assert [line[:15] for line in program.stderr.splitlines()] == ["pathways: using"] * 3
 
 
-def test_clear_backends_ends_the_session_on_a_running_server(launch):
-    server = launch.server()
+def test_clear_backends_ends_the_session_on_a_running_server(launch, vacant_server):
     code = SERVERS + "float(jnp.sin(1.0)); jax.extend.backend.clear_backends(); print(); input()"
-    program = launch.program(code, target=server.target)
+    program = launch.program(code, target=vacant_server.target)
     program.read_line()
-    wait_until(lambda: not server.status()["sessions"])
+    wait_until(lambda: not vacant_server.status()["sessions"])
     wait_until(lambda: not psutil.Process(program.pid).net_connections("tcp"))
     program.resume()
     assert len(program.succeeds().stderr.splitlines()) == 1, program.stderr

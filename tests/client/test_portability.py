@@ -47,6 +47,7 @@ def test_on_windows_it_is_harmless_until_it_is_selected(launch):
     assert command.fails().stderr.startswith("pathways: pathways-plugin does not run on Windows")
 
 
+@pytest.mark.any_server
 def test_a_newer_jax_gets_one_warning(launch, server):
     program = launch.program(
         """

@@ -1,6 +1,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import gc
 import http.server
 import socket
 import threading
@@ -14,6 +15,8 @@ from pathways_plugin.common import config
 from pathways_plugin.common.address import TcpAddress
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.logs import logger
+
+pytestmark = pytest.mark.any_server
 
 COUNT = "print(jax.device_count())"
 
@@ -131,20 +134,25 @@ class Elsewhere(TcpAddress):
     is_local = False
 
 
+def count_devices(target):
+    count = connect.to_target(target)[0].device_count()
+    gc.collect()  # The client is in a cycle. It has to disconnect before its server goes.
+    return count
+
+
 def test_another_host_is_not_sent_plaintext_unless_the_user_opts_out(launch, monkeypatch):
     server = launch.server("--no-auth")
     target = Elsewhere("127.0.0.1", int(server.address.split(":")[1]))
     with pytest.raises(SetupError, match=f"does not use ALTS.*ssh://.*{config.INSECURE}=true"):
         connect.to_target(target)
     monkeypatch.setenv(config.INSECURE, "1")
-    assert connect.to_target(target)[0].device_count() == 1
+    assert count_devices(target) == 1
 
 
 def test_another_host_with_a_token_is_sent_plaintext_with_a_warning(server, monkeypatch, caplog):
     monkeypatch.setenv(config.TOKEN, server.token)
     monkeypatch.setattr(logger, "propagate", True)
-    client, _ = connect.to_target(Elsewhere("127.0.0.1", int(server.address.split(":")[1])))
-    assert client.device_count() == 4
+    assert count_devices(Elsewhere("127.0.0.1", int(server.address.split(":")[1]))) == 4
     assert "unencrypted" in caplog.text
 
 

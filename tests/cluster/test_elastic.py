@@ -94,7 +94,7 @@ def test_colocated_objects_never_start_afresh_unnoticed(launch):
 
 
 @pytest.mark.slow
-def test_regrouping_spares_callbacks_that_use_the_devices_and_outlives_dead_clients(launch):
+def test_forming_a_new_job_spares_callbacks_that_use_the_devices_and_outlives_dead_clients(launch):
     head = launch.server("--local-workers", 2, "--slices", 2)
     ahead = launch.program(
         """

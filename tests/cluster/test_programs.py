@@ -7,9 +7,7 @@ import re
 
 import network
 import pytest
-from processes import REPOSITORY
-
-TRAIN = REPOSITORY / "examples/train.py"
+from processes import REPOSITORY, TRAIN
 
 
 def test_devices_have_plain_names_and_carry_their_host_and_slice(launch, cluster):
@@ -165,16 +163,13 @@ def test_four_clients_on_overlapping_devices_never_deadlock(launch):
     assert [worker["losses"] for worker in head.status()["workers"]] == [0] * 3
 
 
-def losses(process):
-    return [
-        float(line.split()[-1].rstrip("%")) for line in process.succeeds().stdout.splitlines()[1:]
-    ]
+def losses(output):
+    return [float(line.split()[-1].rstrip("%")) for line in output.splitlines()[1:]]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["namespaces", "four workers", "ray"])
-def test_the_training_example_has_plain_jaxs_losses(launch, where):
-    plain = losses(launch.script(TRAIN, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=4))
+def test_the_training_example_has_plain_jaxs_losses(launch, plain_training, where):
     if where != "four workers" and not network.is_available():
         pytest.skip("needs root and iproute2")
     if where == "namespaces":
@@ -193,7 +188,7 @@ def test_the_training_example_has_plain_jaxs_losses(launch, where):
         ours = launch.program(
             ON_RAY, under=network.Lan(launch, 0).hub, JAX_PLATFORMS="", **RAY_SETTINGS
         )
-    assert losses(ours) == pytest.approx(plain, rel=1e-3)
+    assert losses(ours.succeeds().stdout) == pytest.approx(losses(plain_training), rel=1e-3)
     assert "IFRT proxy" not in ours.stderr
 
 

@@ -98,9 +98,9 @@ def test_an_embedded_server_finds_the_programs_modules_and_keeps_seeded_clients_
     assert launch.program(code).succeeds().stdout == "11\n12\n"
 
 
-def test_a_server_of_accelerators_has_a_cpu_beside_each(launch):
-    server = launch.server("--cpu-devices", 2, "--allow-python", setup=AS_GPU)
-    assert launch.program(WHERE, target=server.target).succeeds().stdout == f"2 2 {server.pid}\n"
+def test_a_server_of_accelerators_has_a_cpu_beside_each(launch, gpu_like_server):
+    program = launch.program(WHERE, target=gpu_like_server.target)
+    assert program.succeeds().stdout == f"2 2 {gpu_like_server.pid}\n"
 
 
 def test_it_never_falls_back_to_the_client(launch):

@@ -20,6 +20,7 @@ SUM = "print(jnp.add(20, 22))"
 
 
 @pytest.mark.parametrize("wrong", [False, True])
+@pytest.mark.any_server
 def test_every_call_but_version_and_health_is_refused(server, remote, wrong):
     """With a wrong token, even a real session's id is not enough where a token can be sent."""
     token = server.token[:-1]

@@ -4,11 +4,9 @@ import json
 import os
 import signal
 import urllib.error
-import urllib.request
 
 import pytest
-from processes import wait_until
-from prometheus_client.parser import text_string_to_metric_families
+from processes import fetch, wait_until
 
 HOLD = "x = jnp.zeros(2**18).block_until_ready(); print(); input(); print((x + 1)[0])"
 ODD_USER = 'ann"\x1b[2J\nx'
@@ -26,17 +24,12 @@ def test_status_and_metrics_name_the_user_and_kill_ends_one_session(launch):
     assert second["age_seconds"] > first["age_seconds"]
     assert "bo" in launch.pathways("status", server.target).succeeds().stdout.split()
 
-    url = server.stderr.partition("metrics at ")[2].split()[0]
-    fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
     with pytest.raises(urllib.error.HTTPError, match="401") as refusal:
-        fetch(url)
+        fetch(server.metrics_url())
     refusal.value.close()
-    with fetch(urllib.request.Request(url, headers=dict(server.bearer))) as response:
-        metrics = {
-            m.name: m.samples for m in text_string_to_metric_families(response.read().decode())
-        }
-    assert metrics["pathways_sessions"][0].value == 3
-    assert metrics["pathways_session_bytes"][0].labels["user"] == first["user"]
+    first_samples = {sample.name: sample for sample in reversed(server.metrics())}
+    assert first_samples["pathways_sessions"].value == 3
+    assert first_samples["pathways_session_bytes"].labels["user"] == first["user"]
 
     os.kill(clients[1].pid, signal.SIGSTOP)  # It cannot take part in its own ending.
     for number in (1, 2):

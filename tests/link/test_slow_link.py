@@ -7,11 +7,9 @@ import time
 
 import pytest
 from network import BOX
-from processes import REPOSITORY, ask, is_gone, wait_until
+from processes import TRAIN, ask, is_gone, wait_until
 
 pytestmark = pytest.mark.slow
-
-TRAIN = REPOSITORY / "examples/train.py"
 
 
 @pytest.fixture(params=["ssh", "tls"])
@@ -38,14 +36,18 @@ def start_box(request, launch, network, tmp_path):
     return start
 
 
-def test_the_training_example_leaves_nothing_behind_however_it_ends(launch, start_box):
+@pytest.fixture(scope="module")
+def plain(shared_launch):
+    return shared_launch.script(TRAIN, "--epochs", 3, JAX_PLATFORMS="cpu").succeeds().stdout
+
+
+def test_the_training_example_leaves_nothing_behind_however_it_ends(launch, start_box, plain):
     box = start_box()
-    plain = launch.script(TRAIN, "--epochs", 3, JAX_PLATFORMS="cpu").succeeds().stdout
     for ending in (None, signal.SIGINT, signal.SIGKILL):
         client = launch.script(TRAIN, "--epochs", 1000 if ending else 3, **box.client)
         start = [client.read_line(), client.read_line()]
-        helpers = [*client.children(), *box.children()]
-        commands = " ".join(word for helper in helpers for word in ask(helper, "cmdline"))
+        children = [*client.children(), *box.children()]
+        commands = " ".join(word for child in children for word in ask(child, "cmdline"))
         folders = set(re.findall(r"/[\w/.-]*/pathways-[\w-]+", commands))
         assert any(map(os.path.exists, folders))
         assert not box.is_idle()
@@ -54,7 +56,7 @@ def test_the_training_example_leaves_nothing_behind_however_it_ends(launch, star
             client.fails()
         else:
             assert start + client.succeeds().stdout.splitlines() == plain.splitlines()
-        wait_until(lambda helpers=helpers: all(map(is_gone, helpers)) and box.is_idle())
+        wait_until(lambda children=children: all(map(is_gone, children)) and box.is_idle())
         assert not any(map(os.path.exists, folders))
 
 
@@ -84,7 +86,7 @@ def test_both_sides_give_up_on_a_dead_link(launch, network, start_box):
         **box.client,
     )
     client.read_line()
-    helpers = client.children()
+    children = client.children()
     network.cut_or_mend()
     assert "JaxRuntimeError: UNAVAILABLE" in client.fails().stderr
-    wait_until(lambda: all(map(is_gone, helpers)) and box.is_idle())
+    wait_until(lambda: all(map(is_gone, children)) and box.is_idle())

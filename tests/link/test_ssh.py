@@ -26,8 +26,8 @@ def test_a_program_runs_there_outlives_ctrl_c_and_opens_no_port(launch, start_ss
     folders = {os.path.dirname(one.laddr) for one in sockets if "/pathways-" in str(one.laddr)}
     assert [stat.S_IMODE(os.stat(folder).st_mode) for folder in folders] == [0o700] * 2
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):  # As a scheduler would.
-        for helper in client.children():
-            helper.send_signal(number)
+        for child in client.children():
+            child.send_signal(number)
     os.killpg(client.pid, signal.SIGINT)
     assert client.read_line() == "True"
     assert "pathways: using 2 cpu devices of the server at ssh://GpuBox" in client.succeeds().stderr

@@ -1,3 +1,4 @@
+import gc
 import pathlib
 import shutil
 
@@ -30,6 +31,7 @@ def test_a_self_signed_certificate_works_and_outlasts_a_restart(launch, tmp_path
     wait_until(lambda: not list(tmp_path.glob("pathways-*")))
 
 
+@pytest.mark.any_server
 def test_a_wrong_certificate_or_token_fails_at_once_and_says_which(
     launch, server, tmp_path, monkeypatch
 ):
@@ -66,4 +68,5 @@ def test_a_wrong_certificate_or_token_fails_at_once_and_says_which(
     client, endpoint = attempt(good)
     assert client.device_count() == 1
     del client
+    gc.collect()  # The client is in a cycle. It has to disconnect before its server goes.
     endpoint.close()

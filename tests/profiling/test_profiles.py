@@ -14,7 +14,7 @@ import urllib.request
 import jax
 import jax.numpy as jnp
 import pytest
-from processes import Launcher, free_port, wait_until
+from processes import fetch, free_port, wait_until
 
 from pathways_plugin.common import config
 
@@ -28,7 +28,7 @@ def work():
 
 @pytest.fixture(scope="module")
 def uploads():
-    """The names of the objects that were sent to a stand-in for Google Cloud Storage."""
+    """The names of the objects that were sent to a fake Google Cloud Storage."""
     names = []
 
     class Bucket(http.server.BaseHTTPRequestHandler):
@@ -51,11 +51,9 @@ def uploads():
 
 
 @pytest.fixture(scope="module")
-def alone(tmp_path_factory, uploads):
-    """A server that no other test traces, with a working folder of its own."""
-    launcher = Launcher(tmp_path_factory.mktemp("traced"))
-    yield launcher.server("--cpu-devices", 2, **uploads[1])
-    launcher.close()
+def alone(shared_launch, uploads):
+    """A server that no other test traces, with a working folder other than the test's."""
+    return shared_launch.server("--cpu-devices", 2, **uploads[1])
 
 
 def files(folder):
@@ -155,7 +153,7 @@ def post(port, body, path="profiling", **headers):
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", data, headers)
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+        with fetch(request) as reply:
             return reply.status, json.load(reply)
     except urllib.error.HTTPError as error:
         with error:

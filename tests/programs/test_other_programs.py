@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from processes import REPOSITORY
+from processes import REPOSITORY, TRAIN
 
 LIBRARIES = {
     "flax": """
@@ -56,9 +56,9 @@ LIBRARIES = {
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
-def test_a_library(launch, library):
-    plain = launch.program(LIBRARIES[library], JAX_PLATFORMS="cpu")
-    ours = launch.program(LIBRARIES[library])
+def test_a_library(launch, vacant_server, library):
+    plain = launch.program(LIBRARIES[library], JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=2)
+    ours = launch.program(LIBRARIES[library], target=vacant_server.target)
     if plain.wait() and (error := re.search("ImportError: .* from 'jax.*'", plain.stderr)):
         pytest.skip(f"{library} does not support this JAX: {error[0]}")
     assert plain.popen.returncode == 0, plain.stderr
@@ -66,20 +66,22 @@ def test_a_library(launch, library):
     assert "pathways: using" in ours.stderr
 
 
-@pytest.mark.parametrize("devices", [1, 4])
-def test_the_training_example(launch, devices):
-    example = REPOSITORY / "examples" / "train.py"
-    assert not re.search("pathways|proxy", example.read_text(), re.IGNORECASE)
-    server = launch.server("--platform", "cpu", "--cpu-devices", devices)
-    plain = launch.script(example, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=devices)
-    embedded = launch.script(example, JAX_NUM_CPU_DEVICES=devices)
-    expected = plain.succeeds().stdout
-    assert re.fullmatch(
-        rf"training on {devices} x cpu\n(epoch.*\n){{10}}accuracy 9\d\.\d%\n", expected
-    )
-    for ours in (embedded, launch.script(example, target=server.target)):
-        assert ours.succeeds().stdout == expected
-        assert re.fullmatch("pathways: using .*\n", ours.stderr)
+def assert_trains_like(plain, ours, devices):
+    epochs = r"(epoch.*\n){10}"
+    assert re.fullmatch(rf"training on {devices} x cpu\n{epochs}accuracy 9\d\.\d%\n", plain)
+    assert ours.succeeds().stdout == plain
+    assert re.fullmatch("pathways: using .*\n", ours.stderr)
+
+
+def test_the_training_example_on_an_embedded_server(launch):
+    assert not re.search("pathways|proxy", TRAIN.read_text(), re.IGNORECASE)
+    plain, ours = launch.script(TRAIN, JAX_PLATFORMS="cpu"), launch.script(TRAIN)
+    assert_trains_like(plain.succeeds().stdout, ours, devices=1)
+
+
+@pytest.mark.any_server  # test_programs.py in tests/cluster trains on clusters.
+def test_the_training_example_on_a_running_server(launch, server, plain_training):
+    assert_trains_like(plain_training, launch.script(TRAIN, target=server.target), devices=4)
 
 
 def test_a_sample_of_jaxs_primitive_harnesses(launch):

@@ -187,7 +187,7 @@ def test_the_keys_of_status(launch, request, kind):
 
 def test_the_metrics_and_their_route(launch, vacant_server):
     launch.program("jax.devices(); print(); input()", target=vacant_server.target).read_line()
-    assert "/metrics\n" in vacant_server.stderr
+    assert vacant_server.metrics_url().endswith("/metrics")
     samples = vacant_server.metrics()
     labels = {sample.name: sample.labels.keys() for sample in samples}
     for name, released in METRIC_LABELS.items():

@@ -9,7 +9,7 @@ import ngh2
 import numpy as np
 import pytest
 import raw
-from processes import Launcher, refused, wait_until
+from processes import refused, wait_until
 
 from pathways_plugin.protocol import messages
 from pathways_plugin.rpc import framing
@@ -49,9 +49,8 @@ class Session:
 
 
 @pytest.fixture(scope="module")
-def tls_server(tmp_path_factory):
-    with contextlib.closing(Launcher(tmp_path_factory.mktemp("tls"))) as launcher:
-        yield launcher.server("--tls-self-signed")
+def tls_server(shared_launch):
+    return shared_launch.server("--tls-self-signed")
 
 
 @pytest.fixture(params=["server", "tls_server"])

@@ -204,7 +204,7 @@ def test_strings(remote):
 def test_raw_bytes_are_refused(remote):
     from jax.extend.dtypes import bytes_dtype
 
-    for _ in range(40):  # By then, other small uploads would take a lane.
+    for _ in range(40):  # By then, other small uploads would take a transfer stream.
         with pytest.raises(jax.errors.JaxRuntimeError, match=r"UNIMPLEMENTED.*Bytes"):
             jax.device_put(np.array([b"\xff"], bytes_dtype), remote[0])
 
@@ -247,6 +247,7 @@ def test_an_array_over_2_gib(launch):
     """).succeeds()
 
 
+@pytest.mark.any_server
 def test_uploads_through_a_shared_folder(launch, server, tmp_path):
     prefix = "IFRT_PROXY_GRPC_LARGE_TRANSFER_OPTIMIZATION"
     settings = {f"{prefix}_THRESHOLD_BYTES": 100, f"{prefix}_DIRECTORY": tmp_path}

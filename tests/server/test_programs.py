@@ -171,6 +171,7 @@ def test_donating_a_buffer_twice_is_an_error_on_any_number_of_devices(remote):
             add(x, x).block_until_ready()
 
 
+@pytest.mark.any_server
 def test_the_client_lets_go_of_each_calls_traceback(launch, server):
     """It holds one Python object for each until the server says otherwise."""
     launch.program(

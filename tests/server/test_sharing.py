@@ -14,7 +14,7 @@ SPIN = "spin = jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda i, x: jnp.sin
 FOREVER = 2**31 - 1
 
 
-def test_eight_clients_get_right_answers_while_two_more_are_killed(launch):
+def test_eight_clients_get_right_answers_while_two_more_are_killed(launch, tmp_path):
     server = launch.server("--cpu-devices", 4)
     worker = """
         expected = np.arange(12) + SEED
@@ -58,7 +58,7 @@ def test_eight_clients_get_right_answers_while_two_more_are_killed(launch):
     wait_until(lambda: len(server.status()["sessions"]) == 8)
     assert sum(device["bytes_in_use"] for device in server.status()["devices"]) < MIB
     wait_until(lambda: server.memory() < idle + 150 * MIB)
-    launch.program("open('both killed', 'w').close()").succeeds()
+    (tmp_path / "both killed").touch()
     for client in workers:
         client.succeeds()
     wait_until(lambda: server.status()["sessions"] == [])
@@ -176,17 +176,16 @@ def test_a_client_that_does_not_limit_its_lead_is_held_back(launch, tmp_path):
     wait_until(lambda: server.status()["sessions"] == [])
 
 
-def test_a_killed_client_is_freed_although_its_forked_loader_lives(launch):
-    server = launch.server()
+def test_a_killed_client_is_freed_although_its_forked_loader_lives(launch, vacant_server):
     client = launch.program(
         "x = jnp.ones(9); int(x[0]); os.fork() or (print('forked'), os.read(0, 1), os._exit(0))\n"
         "time.sleep(60)",
-        target=server.target,
+        target=vacant_server.target,
     )
     assert client.read_line() == "forked"
     (loader,) = client.children()
     os.kill(client.pid, signal.SIGKILL)
-    wait_until(lambda: server.status()["sessions"] == [])
+    wait_until(lambda: vacant_server.status()["sessions"] == [])
     assert not is_gone(loader)
 
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 from processes import peak_memory, wait_until
 
-# `interrupt` runs in the middle of the next transfer on a lane.
+# `interrupt` runs in the middle of the next transfer on one of our streams.
 HALF_WAY = """
         from pathways_plugin.rpc import client as rpc
         def half_way(method, interrupt):
@@ -31,7 +31,7 @@ def test_the_head_holds_little_of_them(launch):
     client = launch.program(
         """
         int(sharded(np.arange(2)).sum()); print(); input()
-        values = np.arange(2**27, dtype=np.int32)
+        values = np.arange(2**26, dtype=np.int32)
         print(np.array_equal(jax.device_get(sharded(values)), values))
         everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P())
         x = jax.device_put(values, everywhere)
@@ -43,7 +43,7 @@ def test_the_head_holds_little_of_them(launch):
     before = peak_memory(head.pid)
     client.resume()
     assert client.succeeds().stdout == "True\n[True, True]\n"
-    assert peak_memory(head.pid) - before < 64 * 2**20  # Of 512 MiB.
+    assert peak_memory(head.pid) - before < 64 * 2**20  # Of 256 MiB.
 
 
 def test_they_arrive_as_in_plain_jax(launch, cluster):

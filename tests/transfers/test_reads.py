@@ -36,8 +36,8 @@ def test_a_failed_array_raises_and_the_next_read_is_right(remote):
     assert int(jnp.add(1, 2)) == 3
 
 
-def test_ctrl_c_ends_a_read_and_its_answer_is_not_taken_for_the_next(launch):
-    program = launch.program("""
+def test_ctrl_c_ends_a_read_and_its_answer_is_not_taken_for_the_next(launch, vacant_server):
+    code = """
         slow = jax.jit(lambda n: jax.lax.fori_loop(0, n, lambda i, x: jnp.sin(x) + 1, 1.0) * 0 + 5)
         int(slow(0))
         late = slow(10**8)
@@ -45,12 +45,14 @@ def test_ctrl_c_ends_a_read_and_its_answer_is_not_taken_for_the_next(launch):
             print("reading"); int(late)
         except KeyboardInterrupt:
             print(int(jnp.float32(3) + 4), int(late))
-    """)
+    """
+    program = launch.program(code, target=vacant_server.target)
     assert program.read_line() == "reading"
     os.kill(program.pid, signal.SIGINT)
     assert program.succeeds().stdout == "7 5\n"
 
 
+@pytest.mark.any_server
 def test_a_fork_gets_an_error_and_leaves_its_parent_unharmed(launch, server):
     program = launch.program(
         """

@@ -1,4 +1,4 @@
-"""Uploads on our lanes, beside jaxlib's own."""
+"""Uploads on our transfer streams, beside jaxlib's own."""
 
 import concurrent.futures
 
@@ -10,12 +10,12 @@ from oracle import assert_same, split
 
 from pathways_plugin.transfers import client as transfers
 
-REPEATS = 36  # Enough for small uploads to move to a lane.
+REPEATS = 36  # Enough for small uploads to move to a transfer stream.
 
 
 @pytest.fixture
 def sent(monkeypatch):
-    """The number of bytes in each upload that took a lane."""
+    """The number of bytes in each upload that took a transfer stream."""
     sizes, upload = [], transfers.TransferStream.upload
 
     def counted(self, parts, run_program):
