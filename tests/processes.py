@@ -1,6 +1,8 @@
 """Real servers and real client programs, as processes that end with the test that started them."""
 
+import atexit
 import contextlib
+import functools
 import json
 import os
 import pathlib
@@ -13,6 +15,7 @@ import textwrap
 import time
 import urllib.request
 
+import fork_server
 import grpc
 import psutil
 import pytest
@@ -29,11 +32,8 @@ _OURS = ("JAX_", "XLA_", "PATHWAYS_", "IFRT_", "TF_CPP_", "ENABLE_PATHWAYS")
 # So that a server goes even if pytest is killed.
 _END_WITH_STDIN = """import os, threading
 threading.Thread(target=lambda: os.read(0, 1) or os._exit(0), daemon=True).start()"""
-# Collecting garbage among JAX's modules would take a fifth of a short program's time.
 _PRELUDE = """\
-import atexit, gc; gc.disable()
 import os, sys, time, jax, jax.numpy as jnp, numpy as np
-gc.freeze(); gc.enable(); atexit.register(gc.unfreeze)
 def sharded(values, devices=None):
     mesh = jax.sharding.Mesh(devices or jax.devices(), "x")
     return jax.device_put(values, jax.NamedSharding(mesh, jax.P("x")))
@@ -110,19 +110,32 @@ def refused(code, text):
     assert (caught.value.code().name, text in caught.value.details()) == (code, True), caught.value
 
 
+@functools.cache
+def _fork_server(role):
+    """Programs and servers have one each, so that an address in one means nothing in the other."""
+    server = fork_server.ForkServer(environment())
+    atexit.register(server.close)
+    return server
+
+
 class Process:
-    def __init__(self, command, cwd, **variables):
+    def __init__(self, command, cwd, fork=False, **variables):
+        """With `fork`, a command that runs this Python skips importing JAX. See fork_server.py."""
         self._stderr = tempfile.TemporaryFile("a+")  # noqa: SIM115
-        self.popen = subprocess.Popen(
-            list(map(str, command)),
-            cwd=cwd,
-            env=environment(**variables),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._stderr,
-            bufsize=0,
-            start_new_session=True,
-        )
+        command, env = list(map(str, command)), environment(**variables)
+        if fork and command[0] == sys.executable and all(map(fork_server.can_set, variables)):
+            self.popen = _fork_server(type(self)).start(command[1:], cwd, env, self._stderr)
+        else:
+            self.popen = subprocess.Popen(
+                command,
+                cwd=cwd,
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._stderr,
+                bufsize=0,
+                start_new_session=True,
+            )
         self.pid = self.popen.pid
         self.stdout = None
 
@@ -234,17 +247,19 @@ class Launcher:
     def pathways(self, *arguments, **variables):
         return self.command(*PATHWAYS, *arguments, **variables)
 
-    def server(self, *arguments, listen="127.0.0.1:0", setup="", under=(), **variables):
+    def server(self, *arguments, listen="127.0.0.1:0", **settings):
+        return self._serve("--listen", listen, *arguments, **settings).wait_until_ready()
+
+    def _serve(self, *arguments, setup="", under=(), fork=True, **variables):
         """`setup` is Python that runs in the server's process first."""
         main = f"{_END_WITH_STDIN}\n{textwrap.dedent(setup)}\nimport pathways_plugin.__main__"
-        command = [sys.executable, "-P", "-c", main, "serve", "--listen", listen, *arguments]
-        return self.command(*under, *command, kind=Server, **variables).wait_until_ready()
+        command = [*under, sys.executable, "-P", "-c", main, "serve", *arguments]
+        return self.command(*command, kind=Server, fork=fork, **variables)
 
     def head(self, *arguments, listen=None, under=()):
         """One that is still waiting for its workers."""
         listen = listen or f"127.0.0.1:{free_port()}"
-        command = [*under, *PATHWAYS, "serve", "--listen", listen, *arguments]
-        head = self.command(*command, kind=Server)
+        head = self._serve("--listen", listen, *arguments, under=under)
         wait_until(lambda: "Waiting for" in head.stderr or head.popen.poll())
         return head.find(f"grpc://{listen}")
 
@@ -256,11 +271,11 @@ class Launcher:
         variables = {"JAX_PLATFORMS": "proxy", "JAX_BACKEND_TARGET": target, **variables}
         return self.command(*under, sys.executable, path, *arguments, **variables)
 
-    def program(self, code, name=None, **settings):
+    def program(self, code, name=None, fork=True, **settings):
         """Runs `code` after `_PRELUDE`. With no `target`, it starts an embedded server."""
         path = self._folder / f"{name or f'program_{len(self._started)}'}.py"
         path.write_text(_PRELUDE + textwrap.dedent(code))
-        return self.script(path, **settings)
+        return self.script(path, fork=fork, **settings)
 
     def close(self):
         for process in reversed(self._started):

@@ -35,14 +35,18 @@ def written_by_workers(folder):
 
 def test_stock_orbax_reads_ours_and_we_read_theirs(launch, server, tmp_path):
     plain = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": 4}
-    theirs = launch.script(FORMATS, "save", tmp_path / "theirs", **plain)
-    launch.script(FORMATS, "save", tmp_path / "ours", target=server.target, **ON).succeeds()
+    theirs = launch.script(FORMATS, "save", tmp_path / "theirs", fork=True, **plain)
+    launch.script(
+        FORMATS, "save", tmp_path / "ours", fork=True, target=server.target, **ON
+    ).succeeds()
     theirs.succeeds()
     assert written_by_workers(tmp_path / "ours") == [
         *("cast", "default", "ocdbt1-zarr2", "ocdbt1-zarr3", "state")
     ]
-    stock = launch.script(FORMATS, "check", tmp_path / "ours", **plain)
-    ours = launch.script(FORMATS, "check", tmp_path / "theirs", target=server.target, **ON)
+    stock = launch.script(FORMATS, "check", tmp_path / "ours", fork=True, **plain)
+    ours = launch.script(
+        FORMATS, "check", tmp_path / "theirs", fork=True, target=server.target, **ON
+    )
     assert stock.succeeds().stdout == ours.succeeds().stdout == "done\n"
 
 
@@ -54,6 +58,7 @@ def test_stock_orbax_reads_ours_and_we_read_theirs(launch, server, tmp_path):
     ],
 )
 @pytest.mark.any_server
+@pytest.mark.any_jax
 def test_the_variable_is_enough_and_wins_over_pathwaysutils(launch, server, tmp_path, start):
     code = f"{start}\n{ROUND_TRIP}\nround_trip('v0'); save_with_v1()"
     launch.program(code, target=server.target, **ON).succeeds()
@@ -79,6 +84,7 @@ round_trip("ours"); save_with_v1()
     assert written_by_workers(tmp_path) == ["ours", "state"]
 
 
+@pytest.mark.any_jax
 def test_the_variable_yields_to_a_handler_that_was_registered_by_hand(launch, server):
     code = """
 choose_googles()
@@ -89,6 +95,7 @@ assert handler() == "CloudPathwaysArrayHandler"
 
 
 @pytest.mark.any_server
+@pytest.mark.any_jax
 def test_what_still_passes_through_the_client_is_reported(launch, server, tmp_path):
     code = """
 import pathways_plugin
@@ -125,6 +132,7 @@ for name in ("first", "second"):
     assert written_by_workers(tmp_path) == ["first", "second"]
 
 
+@pytest.mark.any_jax
 def test_a_bad_value_of_the_variable_is_named(launch):
     program = launch.program("jax.devices()", ENABLE_PATHWAYS_PERSISTENCE="yes").fails()
     assert "ENABLE_PATHWAYS_PERSISTENCE is 'yes'. Set it to 1 or 0" in program.stderr

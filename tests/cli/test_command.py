@@ -1,3 +1,4 @@
+import datetime
 import json
 import os
 import signal
@@ -93,3 +94,14 @@ def test_the_servers_xla_flags_apply_and_the_clients_get_a_warning(launch, tmp_p
     assert "XLA_FLAGS (--xla_dump_to, --xla_force_host_platform_device_count)" in warning
     assert list(tmp_path.glob("server/*jit_sin*"))
     assert not list(tmp_path.glob("client/*"))
+
+
+def test_server_logs_as_json_lines(launch):
+    server = launch.server("--log-format", "json")
+    launch.program("jax.devices()", target=server.target).succeeds()
+    wait_until(lambda: "ended" in server.stderr)
+    refused = launch.pathways("serve", "--log-format", "json", "--listen", 'a"\nb').fails()
+    lines = [json.loads(line) for line in (server.stderr + refused.stderr).splitlines()]
+    assert [line["severity"] for line in lines] == ["INFO"] * 4 + ["ERROR"]
+    assert lines[2]["message"].startswith("Session 1 began")
+    assert all(datetime.datetime.fromisoformat(line["time"]).tzinfo for line in lines)

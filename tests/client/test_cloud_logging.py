@@ -1,6 +1,5 @@
 """Logs for Google Cloud Logging."""
 
-import datetime
 import http.server
 import json
 import threading
@@ -12,17 +11,6 @@ pytestmark = pytest.mark.any_server
 
 # The library asks a metadata server where it runs, by a name that no variable changes.
 NOWHERE = {"http_proxy": "http://127.0.0.1:9", "no_proxy": "127.0.0.1", "PATHWAYS_CLOUD_LOGGING": 1}
-
-
-def test_server_logs_as_json_lines(launch):
-    server = launch.server("--log-format", "json")
-    launch.program("jax.devices()", target=server.target).succeeds()
-    wait_until(lambda: "ended" in server.stderr)
-    refused = launch.pathways("serve", "--log-format", "json", "--listen", 'a"\nb').fails()
-    lines = [json.loads(line) for line in (server.stderr + refused.stderr).splitlines()]
-    assert [line["severity"] for line in lines] == ["INFO"] * 4 + ["ERROR"]
-    assert lines[2]["message"].startswith("Session 1 began")
-    assert all(datetime.datetime.fromisoformat(line["time"]).tzinfo for line in lines)
 
 
 def test_missing_credentials_give_one_warning(launch, server, tmp_path):

@@ -1,4 +1,4 @@
-"""Being installed, and being selected."""
+"""Being installed, and being selected. Each program imports JAX for itself, as a user's does."""
 
 import pytest
 
@@ -15,25 +15,30 @@ REPORT = """
 
 @pytest.mark.parametrize("platforms", [None, "", "cpu"])
 def test_unselected_we_start_nothing_and_say_nothing(launch, platforms):
-    program = launch.program(REPORT, JAX_PLATFORMS=platforms).succeeds()
+    program = launch.program(REPORT, fork=False, JAX_PLATFORMS=platforms).succeeds()
     assert program.stdout == "False [] True\n[]\n-1\n"
     assert "pathways" not in program.stderr
 
 
 @pytest.mark.parametrize("platforms", [None, "cpu"])
 def test_an_ignored_target_gets_one_warning(launch, platforms):
-    program = launch.program(REPORT, JAX_PLATFORMS=platforms, target="unix:/No/Such").succeeds()
+    program = launch.program(
+        REPORT, fork=False, JAX_PLATFORMS=platforms, target="unix:/No/Such"
+    ).succeeds()
     assert program.stdout.startswith("False [] True")
     assert program.stderr.count("'unix:/No/Such', but this program runs on local devices") == 1
 
 
 def test_importing_starts_nothing_even_when_selected(launch):
-    launch.program("""
+    launch.program(
+        """
         import psutil, pathways_plugin, jax_plugins.pathways
         jax_plugins.pathways.initialize()
         assert not psutil.Process().children() and not psutil.Process().net_connections("all")
         assert jax_plugins.__file__ is None
-    """).succeeds()
+    """,
+        fork=False,
+    ).succeeds()
 
 
 @pytest.mark.any_server
@@ -48,6 +53,7 @@ def test_selection_through_jax_config(launch, server):
         logging.basicConfig(format="mine: %(message)s")
         logging.warning("still works")
         """,
+        fork=False,
         JAX_PLATFORMS=None,
     ).succeeds()
     assert program.stdout == "proxy/pathways 4 True\n"

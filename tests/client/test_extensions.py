@@ -154,7 +154,8 @@ def test_a_preloaded_ffi_target_runs(launch, tmp_path, embedded):
 def test_with_pathwaysutils_and_forked_data_loaders(launch, first):
     program = launch.program(
         f"""
-        import multiprocessing, pathwaysutils
+        import multiprocessing, pathwaysutils, warnings
+        warnings.simplefilter("ignore")  # Python and JAX warn of any fork, on any backend.
         {first}
         pathwaysutils.initialize()
         show = jax.jit(lambda x: jax.debug.print("{{}}", x))
@@ -164,7 +165,6 @@ def test_with_pathwaysutils_and_forked_data_loaders(launch, first):
                 show(batch)
         print(jax.devices("cpu") == jax.devices(), bool(jax.devices()[0].memory_stats()))
         """,
-        PYTHONWARNINGS="ignore",  # Python and JAX warn of any fork, on any backend.
     ).succeeds()
     assert program.stdout == "[1 0]\n[0]\n[0 1]\nTrue True\n"
     assert len(program.stderr.splitlines()) == 1, program.stderr

@@ -113,6 +113,7 @@ leave.set()
     assert program.succeeds().stdout == "False\nFalse\n"
 
 
+@pytest.mark.any_jax
 def test_ctrl_c_as_jax_starts_leaves_nothing_half_done(launch):
     program = launch.program("""
         import gc, psutil

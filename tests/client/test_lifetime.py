@@ -8,8 +8,6 @@ import psutil
 import pytest
 from processes import is_gone, wait_until
 
-from pathways_plugin.common import socket_folder
-
 SERVERS = """
 import gc, psutil, jax.extend
 def servers():
@@ -48,16 +46,6 @@ def test_child_processes_outlive_a_jobs_signals_and_the_loss_of_their_folder(lau
     assert (reads, callback, mode) == ("[1.0, 2.0, 3.0]", "[-1. -2. -3. -4.]", "0o40700")
     assert not os.path.exists(folder)
     wait_until(lambda: is_gone(child))
-
-
-def test_a_socket_never_looks_old_to_a_cleaner(tmp_path, monkeypatch):
-    monkeypatch.setattr(socket_folder, "_TOUCH_SECONDS", 0)
-    (path := tmp_path / "socket").touch()
-    for old in (path, tmp_path):
-        os.utime(old, (0, 0))
-    stop = socket_folder.keep(str(path))
-    wait_until(lambda: path.stat().st_mtime and tmp_path.stat().st_mtime)
-    stop()
 
 
 def test_it_lives_for_as_long_as_a_descendant_uses_it(launch, tmp_path):

@@ -1,13 +1,10 @@
-import json
 import os
 import textwrap
 
-import kubernetes_validate
 import psutil
 import pytest
 from processes import AS_GPU, Server, ask, free_port, is_gone, wait_until
 
-from pathways_plugin.cli.main import _parser
 from pathways_plugin.cluster.worker import gpus
 
 
@@ -72,31 +69,6 @@ def test_local_workers_that_cannot_divide_the_gpus_end_the_head(launch, tmp_path
     flags = "--local-workers", 2, "--cpu-devices", 3, "--preload", "as_gpu"
     head = launch.pathways("serve", "--listen", "unix:s", *flags, PYTHONPATH=tmp_path)
     assert "GPUs, of which it sees 3. Choose a number that divides" in head.fails().stderr
-
-
-def test_the_jobs_of_the_manifest_are_valid(launch):
-    flags = "--image registry.example/pw:1 --workers 4 --slices 2 --resource nvidia.com/gpu=8"
-    manifest = json.loads(launch.pathways("kubernetes", *flags.split()).succeeds().stdout)
-    for job in manifest["spec"]["replicatedJobs"]:
-        whole = {
-            "apiVersion": "batch/v1",
-            "kind": "Job",
-            "metadata": {"name": "x"},
-            **job["template"],
-        }
-        kubernetes_validate.validate(whole, kubernetes_validate.latest_version(), strict=True)
-        (container,) = whole["spec"]["template"]["spec"]["containers"]
-        assert _parser().parse_args(container["command"][1:]).command in ("serve", "worker")
-        assert "secretKeyRef" in container["env"][0]["valueFrom"]
-    assert container["resources"] == {"limits": {"nvidia.com/gpu": "8"}}
-
-
-@pytest.mark.parametrize(
-    "flags", ["--slices 3", "--name Big", "--name " + "x" * 60, "--resource gpu"]
-)
-def test_a_bad_manifest_is_not_printed(launch, flags):
-    command = launch.pathways("kubernetes", "--image", "x", "--workers", 4, *flags.split()).fails()
-    assert (command.stdout, "Traceback" in command.stderr) == ("", False)
 
 
 def test_only_a_head_that_waits_for_workers_takes_any(launch, cluster):

@@ -82,6 +82,7 @@ def test_a_part_that_cannot_start_hangs_nobody(launch, cluster):
     assert client.succeeds().stdout.split() == ["True"] * 4 + ["6.0"]
 
 
+@pytest.mark.any_jax
 def test_a_worker_that_cannot_compile_or_launch_fails_the_program_alone(launch, tmp_path):
     (tmp_path / "faulty.py").write_text(
         """

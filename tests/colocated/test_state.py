@@ -120,6 +120,7 @@ def test_a_users_exception_is_no_lost_slice(remote, code):
         assert not elastic.is_error_due_to_slice_down(caught.value)
 
 
+@pytest.mark.any_jax
 def test_an_embedded_server_sees_what_the_program_sees(launch, tmp_path):
     (tmp_path / "off").mkdir()
     (tmp_path / "off" / "third.py").write_text("WHERE = 'off the path'")
@@ -189,6 +190,7 @@ CLIENT = """
 @pytest.mark.parametrize(
     "workers", [[], pytest.param(["--local-workers", 2], marks=pytest.mark.slow)]
 )
+@pytest.mark.any_jax
 def test_a_lasting_server_runs_no_stale_or_different_module(launch, tmp_path, workers):
     files = {
         "shared/space/base.py": "FACTOR = 2",

@@ -1,8 +1,7 @@
 import pytest
 
 from pathways_plugin.common import address, config, sizes
-from pathways_plugin.common.errors import SetupError, StatusError
-from pathways_plugin.protocol import handshake, messages
+from pathways_plugin.common.errors import SetupError
 
 
 @pytest.mark.parametrize(
@@ -92,25 +91,3 @@ def test_the_target_keeps_its_case_unless_the_config_has_changed(monkeypatch):
     monkeypatch.setenv(config.TARGET, "unix:/Mixed")
     assert config.target("unix:/mixed") == "unix:/Mixed"
     assert config.target("unix:/Other") == "unix:/Other"
-
-
-def agree(oldest, newest):
-    pairs = [
-        messages.Version(protocol_version=protocol, ifrt_serdes_version_number=serdes)
-        for protocol, serdes in (oldest, newest)
-    ]
-    version = handshake.agree_on_version(*pairs)
-    return version.protocol_version, version.ifrt_serdes_version_number
-
-
-def test_the_newest_shared_version_is_chosen():
-    assert agree((16, 0), (25, 3)) == (25, 3)
-    assert agree((16, 3), (99, 99)) == (28, 7)
-
-
-@pytest.mark.parametrize("offer", [((16, 0), (20, 3)), ((90, 3), (99, 7)), ((16, 50), (28, 60))])
-def test_a_refused_version_names_both_sides(offer):
-    with pytest.raises(
-        StatusError, match=rf"client speaks protocol {offer[0][0]}-.*jaxlib 0.*25-28"
-    ):
-        agree(*offer)

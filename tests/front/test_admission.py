@@ -47,7 +47,7 @@ def test_every_call_but_version_and_health_is_refused(server, remote, wrong):
 
 
 def test_another_user_needs_the_token_and_it_never_shows(launch, tmp_path):
-    server = launch.server()
+    server = launch.server(fork=False)  # With a command line of its own.
     other = {"target": server.target, "XDG_STATE_HOME": tmp_path}
     without, wrong, right = (
         launch.program(SUM + "; input()", PATHWAYS_TOKEN=token, **other)

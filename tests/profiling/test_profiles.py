@@ -90,6 +90,7 @@ def test_the_hook_is_off_when_asked_and_on_other_backends(launch, alone, tmp_pat
     assert sorted(files(tmp_path / "out")) == ["host.trace.json.gz", "host.xplane.pb"]
 
 
+@pytest.mark.any_jax
 def test_one_trace_at_a_time_and_a_dead_client_ends_its_own(launch, alone, tmp_path):
     tracing = launch.program("jax.profiler.start_trace('a'); print(); input()", target=alone.target)
     tracing.read_line()

@@ -148,5 +148,5 @@ def test_the_compiled_descriptor_is_up_to_date(tmp_path):
         for path in (tmp_path / "fresh", folder / "messages.binpb")
     )
     assert fresh == committed, (
-        "In wire/, run: python -m grpc_tools.protoc -I. -omessages.binpb messages.proto"
+        "In protocol/, run: python -m grpc_tools.protoc -I. -omessages.binpb messages.proto"
     )

@@ -236,6 +236,7 @@ def test_pickling(remote):
     assert key == jax.random.key(3)
 
 
+@pytest.mark.any_jax
 def test_an_array_over_2_gib(launch):
     launch.program("""
         size = 2**31 + 2**20

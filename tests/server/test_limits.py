@@ -13,6 +13,7 @@ def test_sessions_programs_messages_and_transfers(launch):
     server = launch.server(
         *("--max-sessions", 1, "--max-program-size", "1M", "--max-message-size", "4K"),
         *("--max-transfer-size", "8M"),
+        fork=False,  # A fork's memory would also grow as it first touches its libraries.
     )
     client = launch.program(
         ATTEMPT

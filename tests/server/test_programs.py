@@ -223,7 +223,9 @@ def test_a_rerun_compiles_nothing_even_after_a_restart(launch, tmp_path):
         server = launch.server("--cache-dir", tmp_path / "cache")
         counts = []
         for _ in range(2):
-            assert launch.script(script, target=server.target).succeeds().stdout == "2.0\n"
+            assert (
+                launch.script(script, target=server.target, fork=True).succeeds().stdout == "2.0\n"
+            )
             counts.append(server.status()["compilations"])
         assert counts[1]["misses"] == counts[0]["misses"]
         assert bool(counts[0]["misses"]) == first_life

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from processes import REPOSITORY, Server
+from processes import TRAIN, Server
 
 OTHER = os.environ.get("OTHER_JAX_PYTHON")
 pytestmark = [
@@ -26,9 +26,8 @@ except jax.errors.JaxRuntimeError as error: print(error)
 
 
 def version(python):
-    return subprocess.check_output(
-        [python, "-c", "import jax; print(jax.__version__)"], text=True
-    ).strip()
+    code = "import importlib.metadata as m; print(m.version('jax'))"
+    return subprocess.check_output([python, "-c", code], text=True).strip()
 
 
 @pytest.mark.parametrize(("client", "host"), [(sys.executable, OTHER), (OTHER, sys.executable)])
@@ -39,5 +38,5 @@ def test_programs_run_and_a_failure_names_both_versions(launch, client, host):
     output = launch.command(client, "-P", "-c", PROGRAM, **settings).succeeds().stdout
     assert output.startswith("2016.0 8.0\n")
     assert f"client has jax {version(client)} and the server has jax {version(host)}" in output
-    training = launch.command(client, REPOSITORY / "examples/train.py", **settings).succeeds()
+    training = launch.command(client, TRAIN, **settings).succeeds()
     assert float(training.stdout.split()[-1].rstrip("%")) > 95
