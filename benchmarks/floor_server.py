@@ -11,6 +11,7 @@ from pathways_plugin.protocol import programs
 from pathways_plugin.runtime.operations import Operation
 from pathways_plugin.server import execute_requests, requests
 from pathways_plugin.server.replies import body
+from pathways_plugin.transfers.server import _Streams
 
 zeros = functools.cache(bytes)
 MADE = body(make_array_from_host_buffer_response={})
@@ -19,10 +20,10 @@ STARTED = body(loaded_executable_execute_response={})
 
 
 def execute(session, op_id, request):
-    if plugin := session.plugins.get(request.loaded_executable_handle):
+    if plugin := session.plugin_programs.get(request.loaded_executable_handle):
         if request.args_handles:
-            (lane,) = session.lanes.values()
-            lane.answer_data(zeros(session.last.outputs[0].shard_bytes), may_lend=True)
+            (stream,) = session.state(_Streams).values()
+            stream.answer_download(zeros(session.last.outputs[0].shard_bytes), may_share=True)
             session.replies.succeed(op_id, STARTED, awaited=not plugin.has_run)
             plugin.has_run = True
         else:  # An upload, whose copy has to be made.

@@ -4,65 +4,59 @@ Each has one device and its own two calls to the head. Programs are compiled onc
 the client needs to learn their outputs.
 """
 
-import base64
 import dataclasses
 import functools
-import json
 import pickle
 import sys
 import threading
 import time
 
 from pathways_plugin.client import probe
-from pathways_plugin.cluster import frames as cluster
+from pathways_plugin.cluster import membership_pb2 as pb
+from pathways_plugin.cluster import messages, wire_format
 from pathways_plugin.common import address, config, versions
 from pathways_plugin.common.address import Endpoint
-from pathways_plugin.common.specs import ProgramFacts
 from pathways_plugin.compat import devices
-from pathways_plugin.rpc import client as rpc
 from pathways_plugin.rpc import framing
-from pathways_plugin.runtime import opening
+from pathways_plugin.rpc.client import Stream
+from pathways_plugin.runtime.cache import new_cache
 from pathways_plugin.runtime.machine import Machine
 
 head, count = Endpoint(address.parse_target(sys.argv[1], ""), config.token()), int(sys.argv[2])
-machine = Machine(devices.open_backend("cpu", count), opening.new_cache(None))
+machine = Machine(devices.open_backend("cpu", count), new_cache(None))
 platform = dataclasses.replace(machine.platform, devices=machine.platform.devices[:1])
-described = base64.b64encode(pickle.dumps((platform, machine.default_options))).decode()
+described = pickle.dumps((platform, machine.default_options))
 compile_once = functools.cache(lambda source: machine.compile(source, None).signature)
 
 
 def acknowledge(rank, work, batch):
-    for name, *arguments in batch:
-        answer = None
-        if name == "compile":
-            facts = arguments[4] == rank and ProgramFacts(compile_once(arguments[3]), False, False)
-            answer = facts, machine.compilations()
-        elif name == "default_layout":
-            answer = machine.default_layout(0, *arguments[2:])
-        elif name != "wait":
-            continue
-        work.send(framing.as_chunk(b"".join(cluster.frame(("answer", arguments[0], answer, None)))))
+    for message in batch:
+        match message:
+            case messages.Compile(_, source, reporter):
+                signature = reporter == rank and compile_once(source)
+                value = messages.ProgramFacts(signature, False, False), machine.compilations()
+            case messages.GetDefaultLayout(_, dtype, shape):
+                value = machine.default_layout(0, dtype, shape)
+            case messages.Wait():
+                value = None
+            case _:
+                continue
+        frame = wire_format.frame(messages.Answer(message.call, value))
+        work.send(framing.as_chunk(b"".join(frame)))
 
 
 def worker(rank):
-    line = rpc.Stream(head, cluster.JOIN_METHOD, {})
+    join = Stream(head, wire_format.JOIN_METHOD, {})
     for message in (
-        {"say": "hello", "versions": versions.with_python()},
-        {
-            "say": "describe",
-            "devices": described,
-            "rank": rank,
-            "host": "",
-            "pid": 0,
-            "address": "",
-        },
-        {"say": "standby", "commands": 0, "port": 0},
+        pb.FromSupervisor(hello=pb.Hello(versions=versions.with_python())),
+        pb.FromSupervisor(register=pb.Register(rank=rank, devices=described)),
+        pb.FromSupervisor(standby=pb.Standby()),
     ):
-        line.send(json.dumps(message).encode())
-        order = json.loads(line.receive())
-    ticket = {cluster.TICKET_HEADER: order["ticket"]}
-    work = rpc.Stream(head, cluster.WORK_METHOD, ticket, chunked=True)
-    frames = cluster.FrameReader(functools.partial(acknowledge, rank, work))
+        join.send(message.SerializeToString())
+        reply = pb.ToSupervisor.FromString(join.receive())
+    ticket = {wire_format.TICKET_HEADER: reply.form.ticket}
+    work = Stream(head, wire_format.WORK_METHOD, ticket, chunked=True)
+    frames = wire_format.FrameReader(functools.partial(acknowledge, rank, work))
     while True:
         frames.feed(work.receive())
 

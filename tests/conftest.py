@@ -11,7 +11,7 @@ from peer import Peer
 from pathways_plugin.runtime.cache import ProgramCache
 from pathways_plugin.runtime.machine import Machine
 from pathways_plugin.server.limits import Limits
-from pathways_plugin.server.session import Host
+from pathways_plugin.server.session import Server
 
 DEVICES = 4
 SLOW_TEST_SECONDS = 300  # CI runs three at once, and each is several processes.
@@ -148,7 +148,7 @@ def connect(machine):
     peers = []
 
     def connect(on=machine, **limits):
-        peers.append(Peer(Host(on, Limits(**limits))))
+        peers.append(Peer(Server(on, Limits(**limits))))
         return peers[-1]
 
     yield connect

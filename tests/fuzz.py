@@ -39,7 +39,7 @@ from pathways_plugin.runtime.cache import ProgramCache
 from pathways_plugin.runtime.machine import Machine
 from pathways_plugin.server import requests
 from pathways_plugin.server.limits import Limits
-from pathways_plugin.server.session import Host
+from pathways_plugin.server.session import Server
 from pathways_plugin.transfers import wire_format
 
 MEMORY_CAP_BYTES = 2**32
@@ -109,7 +109,7 @@ def damage_json(randomness, value):
     return randomness.choice(ODD_JSON)
 
 
-def fuzz_text(randomness, host):
+def fuzz_text(randomness, server):
     text = damage(randomness, randomness.choice(TARGETS).encode()).decode(errors="surrogateescape")
     sizes.parse(text)
     with contextlib.suppress(SetupError):
@@ -121,12 +121,12 @@ def fuzz_text(randomness, host):
         plugin_text.parse(damage(randomness, b"""{profileRequest: {'a': [1, {"b": "c"}]}}"""))
 
 
-def fuzz_transport(randomness, host):
+def fuzz_transport(randomness, server):
     client, framed = ngh2.Connection(ngh2.Role.CLIENT), lambda m: framing.prefix(len(m)) + m
     client.initiate_connection()
-    with contextlib.closing((peer := Peer(host)).session):
+    with contextlib.closing((peer := Peer(server)).session):
         headers = {":method": "POST", ":scheme": "http", ":authority": "x"}
-        headers |= {credentials.TOKEN_HEADER: f"Bearer {TOKEN}", wire_format.BEACON_HEADER: "0:0:0"}
+        headers |= {credentials.TOKEN_HEADER: f"Bearer {TOKEN}", wire_format.PROBE_HEADER: "0:0:0"}
         headers[extensions.SESSION_HEADER] = str(peer.session.id)
         store = messages.StoreMetadata(session_id=peer.session.id, handle=1, buffer_size=3)
         binary = {
@@ -140,12 +140,12 @@ def fuzz_transport(randomness, host):
             messages.ReadFromDiskRequest(metadata=store).SerializeToString(),
             *(
                 wire_format.INLINE + b"abcd",
-                wire_format.PULL + bytes(16),
-                wire_format.RETURN,
+                wire_format.SHARED_UPLOAD + bytes(16),
+                wire_format.RELEASE,
                 b"",
                 bytes(5000),
             ),
-            wire_format.PIECE + b"abcd",
+            wire_format.CHUNK + b"abcd",
         ]
         # A trace is slow, and a kill would close the session from a thread of its own.
         methods = sorted(set(service.METHODS) - {extensions.PROFILE_METHOD, extensions.KILL_METHOD})
@@ -163,11 +163,11 @@ def fuzz_transport(randomness, host):
         # The server waits for a peer that does not read, and damage can ask for 1,000 replies.
         reader = threading.Thread(target=discard_replies, args=[near])
         with near:
-            connection = Connection(far, functools.partial(service.route, host), watchdog())
+            connection = Connection(far, functools.partial(service.route, server), watchdog())
             near.sendall(sometimes(client.data_to_send()))
             near.shutdown(socket.SHUT_WR)
             reader.start()
-            connection._serve()
+            connection.serve()
             reader.join()
 
 
@@ -224,8 +224,8 @@ def plugin_programs(folder):
     ]
 
 
-def fuzz_session(randomness, host):
-    with contextlib.closing((peer := Peer(host)).session):
+def fuzz_session(randomness, server):
+    with contextlib.closing((peer := Peer(server)).session):
         single, other, both = peer.put([1, 2]), peer.put([3, 4], (1,)), peer.put([1, 2], (0, 1))
         executable = {
             "loaded_executable_handle": peer.call("compile", **program()).loaded_executable_handle
@@ -312,7 +312,7 @@ def fuzz_session(randomness, host):
             )
             if kind == "compile":
                 text = json.dumps(
-                    damage_json(randomness, randomness.choice(plugin_programs(host.folder)))
+                    damage_json(randomness, randomness.choice(plugin_programs(server.folder)))
                 )
                 fields = {"program": {"type_name": plugin_text.TYPE_NAME, "data": text.encode()}}
             request = raw.request(op_id, kind, **fields)
@@ -357,15 +357,15 @@ def main():
         limits = Limits(
             max_message_size=2**12, max_transfer_size=2**24, session_memory=2**24, link_timeout=0.02
         )
-        host = Host(machine, limits, token=TOKEN)
-        host.folder, readings, deadline = folder, [], time.monotonic() + flags.seconds
+        server = Server(machine, limits, token=TOKEN)
+        server.folder, readings, deadline = folder, [], time.monotonic() + flags.seconds
         for seed in range(flags.seed, flags.seed + flags.rounds):
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
             try:
                 for fuzz in (fuzz_text, fuzz_transport, fuzz_session):
-                    fuzz(random.Random(seed), host)
+                    fuzz(random.Random(seed), server)
                 assert not errors, errors
-                assert not host.sessions
+                assert not server.sessions
             except BaseException as error:
                 error.add_note(f"Repeat it with --seed {seed} --rounds 1")
                 raise

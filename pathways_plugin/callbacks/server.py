@@ -14,9 +14,12 @@ from pathways_plugin.callbacks import wire_format
 from pathways_plugin.callbacks.stubs import Values
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.protocol import messages
+from pathways_plugin.rpc import framing
+from pathways_plugin.rpc.connection import BULK_WINDOW, Call
+from pathways_plugin.rpc.handlers import Streaming
 
-# A callback may need a request of its own to get through, past a backlog that is waiting for that
-# very callback. So one that takes this long lets another window of requests in.
+# A callback may send requests of its own, and find the session's backlog full of programs that are
+# waiting for that very callback. So one that takes this long lets another window of requests in.
 _STALL_SECONDS = 1.0
 
 _NO_CHANNEL = (
@@ -26,25 +29,30 @@ _NO_CHANNEL = (
 
 
 class CallbackChannel:
-    def __init__(self, on_stall: Callable[[], None]) -> None:
-        self._on_stall = on_stall
+    def __init__(self, on_stall: Callable[[], None], max_bytes: int) -> None:
+        self._on_stall, self._max_bytes = on_stall, min(max_bytes, framing.MAX_MESSAGE_BYTES)
         self._lock = threading.Lock()
         self._send: Callable[[bytes], None] | None = None
         self._waiting: dict[int, concurrent.futures.Future[Any]] = {}
         self._call_ids = itertools.count(1)
         self._released: collections.deque[int] = collections.deque()
 
-    def attach(self, send: Callable[[bytes], None]) -> None:
+    def serve(self, call: Call) -> Streaming:
+        """Handles the client's `Callbacks` call."""
         with self._lock:
             if self._send:
                 raise StatusError(Code.ALREADY_EXISTS, "This session has a callback stream.")
-            self._send = send
-        send(b"")
+            self._send = call.send
+        call.send(b"")
+        call.connection.widen(call, BULK_WINDOW)
+        handler = Streaming(call, framing.MessageReader(self._receive, self._max_bytes))
+        handler.cleanup.callback(self.close)
+        return handler
 
     def functions(self, program_key: int) -> "ProgramFunctions":
         functions = ProgramFunctions(self, program_key)
         if program_key:
-            # A finalizer can run under any lock, so it only takes a note.
+            # A finalizer can run under any lock, so it only notes the key, for `report_released`.
             weakref.finalize(functions, self._released.append, program_key)
         return functions
 
@@ -73,7 +81,7 @@ class CallbackChannel:
             raise StatusError(Code.UNKNOWN, returned.error)
         return wire_format.load_values(returned.results)
 
-    def receive(self, data: bytes) -> None:
+    def _receive(self, data: bytes) -> None:
         returned = messages.CallbackReturn.FromString(data)
         with self._lock:
             answer = self._waiting.pop(returned.call_id, None)

@@ -1,4 +1,4 @@
-"""What XLA calls in place of a program's host callbacks, which stay in the client."""
+"""The stubs that XLA calls in place of a program's host callbacks, which stay in the client."""
 
 import contextlib
 import functools
@@ -57,22 +57,23 @@ class CallbackStubs:
                 if not self._deferring:
                     raise RuntimeError(message) from None
                 self._failure = StatusError(Code.UNKNOWN, message), time.monotonic()
-        # The results are thrown away. They change each second, to end a loop that waits on them.
-        turn = int(time.monotonic() - self._failure[1])
-        return tuple(kind and _filler(*kind, turn) for kind in self._results[index])
+        # After a failure we return dummy values, as the program's results are thrown away. They
+        # change each second, so that a `while_loop` whose condition reads them will end.
+        seconds = int(time.monotonic() - self._failure[1])
+        return tuple(kind and _dummy(*kind, seconds) for kind in self._results[index])
 
     def _checked(self, index: int, results: Values) -> tuple[HostArray | None, ...]:
-        """jaxlib copies results without looking at their sizes."""
+        """jaxlib copies results without checking their sizes, so a wrong one could crash it."""
         got = [None if value is None else (value.dtype, value.shape) for value in results]
         if got != self._results[index]:
             raise invalid(f"A callback returned {got} instead of {self._results[index]}.")
         return tuple(results)
 
 
-def _filler(dtype: DType, shape: Shape, turn: int) -> HostArray:
+def _dummy(dtype: DType, shape: Shape, seconds: int) -> HostArray:
     values: list[float] = [0, 1]
     if dtype.kind in "iu":
         values += [np.iinfo(dtype).max, np.iinfo(dtype).min]
     elif dtype.kind != "b":
         values += [np.inf, -np.inf]
-    return np.full(shape, values[turn % len(values)]).astype(dtype)
+    return np.full(shape, values[seconds % len(values)]).astype(dtype)

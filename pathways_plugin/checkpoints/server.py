@@ -1,6 +1,8 @@
-"""Programs that save and restore arrays: Google's, and those of our own Orbax handler."""
+"""Plugin programs that save and restore arrays: Google's, and those of our own Orbax handler."""
 
+import dataclasses
 import math
+import weakref
 from collections.abc import Callable, Sequence
 
 from pathways_plugin.checkpoints import tasks
@@ -12,18 +14,28 @@ from pathways_plugin.protocol import arrays, messages
 from pathways_plugin.protocol.plugin_text import Fields
 from pathways_plugin.runtime.dispatcher import Array
 from pathways_plugin.runtime.tasks import Task
-from pathways_plugin.server import plugin_fields as common
-from pathways_plugin.server.plugins import Outcome, Plugin, Snapshot, check_arguments
+from pathways_plugin.server.plugins import Outcome, PluginProgram, check_arguments
 from pathways_plugin.server.session import Session
 
 _TILING = "b64_hlo_sharding_string"
 _OCDBT_OPTIONS = {"config": dict, "assume_config": bool, "target_data_file_size": int}
 
 
-def _perform(
+@dataclasses.dataclass
+class Snapshot:
+    """Arrays' values in host memory, waiting to be saved."""
+
+    arrays: Sequence[Array]
+
+
+class _Snapshots(weakref.WeakValueDictionary[int, Snapshot]):
+    """A session's, by the number that its client gave each."""
+
+
+def _run_task(
     session: Session, task: Task, arguments: Sequence[Array] = (), outputs: Sequence[ArraySpec] = ()
 ) -> Outcome:
-    *results, completion = session.dispatcher.perform(task, arguments, outputs)
+    *results, completion = session.dispatcher.run_task(task, arguments, outputs)
     return results, [completion]
 
 
@@ -31,11 +43,11 @@ def _capture(session: Session, name: str, handles: list[int], wanted: list[Array
     arguments = session.arrays.get(handles)
     check_arguments(name, arguments, wanted)
     specs = [want.with_dtype(got.spec.dtype) for want, got in zip(wanted, arguments, strict=True)]
-    return Snapshot(_perform(session, tasks.Snapshot(specs), arguments, specs)[0])
+    return Snapshot(_run_task(session, tasks.Snapshot(specs), arguments, specs)[0])
 
 
 def _location(fields: Fields, name: str, read: Callable[[], str]) -> str:
-    """A local path is resolved later, as the file system may keep us waiting."""
+    """Checks a URL now. A local path is checked in the task, as the file system may be slow."""
     location = fields.check(name, read)
     if storage.is_url(location) or not location.startswith("/"):
         fields.check(name, lambda: storage.resolve(location))
@@ -47,42 +59,39 @@ def _location_and_name(fields: Fields) -> tuple[str, str]:
     return location, fields.check("b64_name", lambda: fields.decoded("b64_name").decode())
 
 
-def write(session: Session, fields: Fields) -> Plugin:
+def write(session: Session, fields: Fields) -> PluginProgram:
     return _write_all(session, fields.path, [fields])
 
 
-def write_bulk(session: Session, fields: Fields) -> Plugin:
+def write_bulk(session: Session, fields: Fields) -> PluginProgram:
     return _write_all(session, fields.path, fields.children("write_requests"))
 
 
-def _write_all(session: Session, name: str, requests: list[Fields]) -> Plugin:
-    specs = [
-        common.read_placed(session, r, common.read_shape(r, "shape"), tiling=_TILING)
-        for r in requests
-    ]
+def _write_all(session: Session, name: str, requests: list[Fields]) -> PluginProgram:
+    specs = [r.placed(session.server.specs, r.shape("shape"), tiling=_TILING) for r in requests]
     stored = [
         tasks.plain_zarr(*_location_and_name(request), spec.shard_shape, spec.shape)
         for request, spec in zip(requests, specs, strict=True)
     ]
     options = _shortest_timeout(requests)
 
-    def run(handles: list[int], stream: int) -> Outcome:
+    def run(handles: list[int], thread: int) -> Outcome:
         taken = _capture(session, name, handles, specs).arrays
         items = [(array.spec, place) for array, place in zip(taken, stored, strict=True)]
-        return _perform(session, tasks.Write(items, options), taken)
+        return _run_task(session, tasks.Write(items, options), taken)
 
-    return Plugin(specs[0].devices if specs else (0,), run)
+    return PluginProgram(specs[0].devices if specs else (0,), run)
 
 
-def read(session: Session, fields: Fields) -> Plugin:
+def read(session: Session, fields: Fields) -> PluginProgram:
     return _read_all(session, [fields])
 
 
-def read_bulk(session: Session, fields: Fields) -> Plugin:
+def read_bulk(session: Session, fields: Fields) -> PluginProgram:
     return _read_all(session, fields.children("read_requests"))
 
 
-def _read_all(session: Session, requests: list[Fields]) -> Plugin:
+def _read_all(session: Session, requests: list[Fields]) -> PluginProgram:
     items = []
     for request in requests:
         spec = _array_to_read(session, request)
@@ -98,61 +107,64 @@ def _array_to_read(session: Session, fields: Fields) -> ArraySpec:
     else:
         described, kind = fields.child("shape"), "xla_primitive_type_str"
         dtype = described.check(kind, lambda: arrays.dtype_with_xla_name(described.get(kind, str)))
-        shape = common.read_shape(described, "dimensions") if "dimensions" in described else ()
-    return common.read_placed(session, fields, shape, dtype, _TILING)
+        shape = described.shape("dimensions") if "dimensions" in described else ()
+    return fields.placed(session.server.specs, shape, dtype, _TILING)
 
 
 def _shortest_timeout(requests: list[Fields]) -> tasks.Options:
-    return tasks.Options(min(map(common.read_timeout, requests), default=1))
+    return tasks.Options(min(map(Fields.timeout, requests), default=1))
 
 
 def _reader(
     session: Session, items: list[tuple[ArraySpec, StoredArray]], options: tasks.Options
-) -> Plugin:
+) -> PluginProgram:
     task, specs = tasks.Read(items, options), [spec for spec, _ in items]
-    return Plugin(run=lambda handles, stream: _perform(session, task, outputs=specs))
+    return PluginProgram(run=lambda handles, thread: _run_task(session, task, outputs=specs))
 
 
-def check_folder(session: Session, fields: Fields) -> Plugin:
+def check_folder(session: Session, fields: Fields) -> PluginProgram:
     witness = fields.child("witness", optional=True)
     task = tasks.CheckFolder(
         _location(fields, "location", lambda: fields.get("location", str)),
         witness.get("path", str, ""),
         witness.get("sha256", str, ""),
-        common.read_timeout(fields),
+        fields.timeout(),
     )
-    return Plugin(run=lambda handles, stream: _perform(session, task))
+    return PluginProgram(run=lambda handles, thread: _run_task(session, task))
 
 
-def snapshot(session: Session, fields: Fields) -> Plugin:
-    """It holds the values until the client drops the program."""
-    specs = [common.read_array(session, array) for array in fields.children("arrays")]
-    held = session.snapshots[fields.get("number", int)] = Snapshot(())
+def snapshot(session: Session, fields: Fields) -> PluginProgram:
+    """Copies its arguments to host memory, and keeps them until the client drops this program."""
+    specs = [array.array(session.server.specs) for array in fields.children("arrays")]
+    held = session.state(_Snapshots)[fields.get("number", int)] = Snapshot(())
 
-    def run(handles: list[int], stream: int) -> Outcome:
+    def run(handles: list[int], thread: int) -> Outcome:
         held.arrays = _capture(session, fields.path, handles, specs).arrays
         return [], []
 
-    return Plugin(specs[0].devices if specs else (0,), run)
+    return PluginProgram(specs[0].devices if specs else (0,), run)
 
 
-def save(session: Session, fields: Fields) -> Plugin:
+def save(session: Session, fields: Fields) -> PluginProgram:
     requests, options = fields.children("arrays"), _options(fields)
     taken = [_from_snapshot(session, request) for request in requests]
     items = [(a.spec, _stored(r)) for a, r in zip(taken, requests, strict=True)]
     task = tasks.Write(items, options)
-    return Plugin(run=lambda handles, stream: _perform(session, task, taken))
+    return PluginProgram(run=lambda handles, thread: _run_task(session, task, taken))
 
 
 def _from_snapshot(session: Session, fields: Fields) -> Array:
-    held, index = session.snapshots.get(fields.get("snapshot", int)), fields.get("index", int)
+    held, index = (
+        session.state(_Snapshots).get(fields.get("snapshot", int)),
+        fields.get("index", int),
+    )
     if held is None or not 0 <= index < len(held.arrays):
         raise invalid(f"{fields.path}.snapshot and index name no array that this session took.")
     return held.arrays[index]
 
 
-def restore(session: Session, fields: Fields) -> Plugin:
-    items = [(common.read_array(session, r), _stored(r)) for r in fields.children("arrays")]
+def restore(session: Session, fields: Fields) -> PluginProgram:
+    items = [(r.array(session.server.specs), _stored(r)) for r in fields.children("arrays")]
     return _reader(session, items, _options(fields))
 
 
@@ -160,7 +172,7 @@ def _options(fields: Fields) -> tasks.Options:
     if (max_bytes := fields.get("max_bytes", float, math.inf)) <= 0:
         raise invalid(f"{fields.path}.max_bytes must be positive, not {max_bytes:g}.")
     original_errors = fields.get("original_errors", bool, False)
-    return tasks.Options(common.read_timeout(fields), max_bytes, original_errors)
+    return tasks.Options(fields.timeout(), max_bytes, original_errors)
 
 
 def _stored(fields: Fields) -> StoredArray:

@@ -8,6 +8,7 @@ import shutil
 
 from absl import logging
 
+from pathways_plugin.cluster.head import worker_calls
 from pathways_plugin.cluster.head.cluster import Cluster
 from pathways_plugin.cluster.head.membership_service import Settings
 from pathways_plugin.common import config, socket_folder
@@ -17,8 +18,9 @@ from pathways_plugin.common.storage import Roots
 from pathways_plugin.deploy.restarts import Restarter
 from pathways_plugin.front import service, startup
 from pathways_plugin.front.security import Security
+from pathways_plugin.rpc.connection import Router
 from pathways_plugin.rpc.listener import Listener
-from pathways_plugin.server.session import Host
+from pathways_plugin.server.session import Server
 
 _POLL_SECONDS = 0.1
 
@@ -29,7 +31,7 @@ def start(
     security: Security,
     options: startup.Options,
     on_exit: contextlib.ExitStack,
-) -> Host:
+) -> Server:
     """Returns once every worker is ready."""
     count, at = flags.workers or flags.local_workers, listener.address
     settings = Settings(
@@ -44,28 +46,32 @@ def start(
         local_workers=flags.local_workers or 0,
     )
     cluster = Cluster(settings)
-    host, local = startup.serve(listener, cluster, options, bool(flags.workers)), []
+    methods, local = worker_calls.methods(cluster), []
+    server = startup.serve(listener, cluster, options, methods if flags.workers else None)
     if flags.workers:
         logging.info(
             "Waiting for %d workers: pathways worker --head %s", count, security.target(at)
         )
     else:
-        local = _start_local_workers(flags, host, on_exit)
+        local = _start_local_workers(flags, server, methods, on_exit)
 
     def kill_if_local(pid: int) -> None:
         for worker in local:
             worker.kill_if_it_is(pid)
 
-    cluster.roster.on_silence = kill_if_local
+    cluster.membership.on_silence = kill_if_local
     while not cluster.ready.wait(_POLL_SECONDS):
         if any(worker.exits for worker in local):
             raise SetupError("A local worker could not start. Its own message is above.")
-    host.report_health()
-    return host
+    server.report_health()
+    return server
 
 
 def _start_local_workers(
-    flags: argparse.Namespace, host: Host, on_exit: contextlib.ExitStack
+    flags: argparse.Namespace,
+    server: Server,
+    methods: dict[str, Router],
+    on_exit: contextlib.ExitStack,
 ) -> list[Restarter]:
     """They reach the head on a private socket, which spares them TLS and keeps them on loopback."""
     folder = socket_folder.make("pathways-head-")
@@ -73,11 +79,11 @@ def _start_local_workers(
     private = Listener(UnixAddress(os.path.join(folder, "socket")), flags.link_timeout)
     private.listen()
     on_exit.callback(socket_folder.keep(os.path.join(folder, "socket")))
-    private.start(functools.partial(service.route, host, takes_workers=True))
+    private.start(functools.partial(service.route, server, for_workers=methods))
     arguments = ["--head", str(private.address), "--log-format", flags.log_format]
     arguments += ["--cache-dir", str(flags.cache_dir)] * bool(flags.cache_dir)
-    # The head is there, so one that finds it gone should not wait.
-    environment = {**os.environ, config.TOKEN: host.token, config.CONNECTION_TIMEOUT: "15"}
+    # The head is running now, so a worker that cannot reach it need not wait long.
+    environment = {**os.environ, config.TOKEN: server.token, config.CONNECTION_TIMEOUT: "15"}
     workers = []
     for rank in range(flags.local_workers):
         workers.append(Restarter([*arguments, "--rank", str(rank)], environment))

@@ -9,6 +9,8 @@ from pathways_plugin.common import storage
 from pathways_plugin.common.errors import SetupError, StatusError
 from pathways_plugin.profiling import traces
 from pathways_plugin.profiling.worker_traces import WorkerTraces
+from pathways_plugin.protocol import extensions
+from pathways_plugin.rpc import grpcio_client
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -20,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
             else:  # Now, so that a bad folder does not cost the trace.
                 location = os.path.abspath(os.path.expanduser(location))
                 os.makedirs(location, exist_ok=True)
-            workers = WorkerTraces(server, {})
+            workers = WorkerTraces(grpcio_client.Stream(server, extensions.PROFILE_METHOD), {})
             time.sleep(arguments.seconds)
             folder = traces.run_folder(location, "")
             traces.write_run(folder, workers.stop())

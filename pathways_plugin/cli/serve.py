@@ -71,16 +71,16 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
     if flags.workers or flags.local_workers:
         from pathways_plugin.cli import head
 
-        host = head.start(flags, listener, security, options, on_exit)
+        server = head.start(flags, listener, security, options, on_exit)
     else:
-        host = startup.serve(listener, startup.open_machine(options), options)
+        server = startup.serve(listener, startup.open_machine(options), options)
     if metrics:
-        metrics.start(host, security.tcp_token)
+        metrics.start(server, security.tcp_token)
         logging.info("Serving metrics at %s", metrics.url)
-    platform = host.machine.platform
+    platform = server.runtime.platform
     logging.info(
         "Serving %d %s devices on %s.", len(platform.devices), platform.name, listener.address
     )
     target = f"{config.TARGET}={security.target(listener.address)}"
     print(extensions.ATTACHED_LINE if flags.attached else target, flush=True)
-    shutdown.wait(host, flags.drain_seconds)
+    shutdown.wait(server, flags.drain_seconds)

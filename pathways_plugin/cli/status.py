@@ -10,7 +10,7 @@ from typing import Any
 from pathways_plugin.cli import targets
 from pathways_plugin.common import sizes
 from pathways_plugin.protocol import extensions, messages
-from pathways_plugin.rpc import client as rpc
+from pathways_plugin.rpc import grpcio_client
 
 _WATCH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -19,7 +19,9 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 def run(arguments: argparse.Namespace) -> None:
     with targets.named_in(arguments) as server:
         while True:
-            reply = rpc.call(server, extensions.STATUS_METHOD, b"", targets.TIMEOUT_SECONDS)
+            reply = grpcio_client.call(
+                server, extensions.STATUS_METHOD, b"", targets.TIMEOUT_SECONDS
+            )
             report = json.loads(messages.StatusReport.FromString(reply).json)
             if not arguments.watch:
                 print(json.dumps(report, indent=2) if arguments.json else _describe(report))

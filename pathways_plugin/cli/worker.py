@@ -7,7 +7,8 @@ import sys
 import time
 
 from pathways_plugin.client import probe
-from pathways_plugin.cluster.worker.supervisor import Options, Supervisor
+from pathways_plugin.cluster.worker.supervisor import Options
+from pathways_plugin.cluster.worker.supervisor_io import SupervisorIo
 from pathways_plugin.common import address, config, logs
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.link import routes
@@ -28,6 +29,8 @@ def run(flags: argparse.Namespace) -> None:
         routes.warn_if_exposed(head)
         head_host, own = _route_to(listener)
         options = Options(
+            head=head.address,
+            token=head.token,
             head_host=head_host,
             address=flags.address or own,
             rank=rank,
@@ -36,8 +39,8 @@ def run(flags: argparse.Namespace) -> None:
             preload=[*config.preloaded_modules(), *flags.preload],
             cache_dir=flags.cache_dir and str(flags.cache_dir),
         )
-        Supervisor(head, options, patience).run()
-        sys.exit(128 + signal.SIGTERM)  # Not a success, which a Kubernetes Job would not replace.
+        SupervisorIo(head, options, patience).run()
+        sys.exit(128 + signal.SIGTERM)  # Kubernetes would not restart it after a status of 0.
     finally:
         head.close()
 

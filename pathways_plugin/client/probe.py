@@ -12,6 +12,7 @@ from pathways_plugin.common.errors import Code, SetupError, StatusError
 from pathways_plugin.common.logs import logger
 from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import client as rpc
+from pathways_plugin.rpc import sockets
 
 _RETRY_SECONDS = 0.25
 _CONNECT_SECONDS = 1.5  # Short, so that a host which drops packets is reported promptly.
@@ -44,7 +45,7 @@ def wait_for_listener(server: Address, timeout: float) -> None:
 
 def _try_to_connect(server: Address, seconds: float) -> str | None:
     try:
-        rpc.open_socket(server, seconds).close()
+        sockets.connect(server, seconds).close()
     except (OSError, UnicodeError) as error:
         return getattr(error, "strerror", None) or str(error)
     return None

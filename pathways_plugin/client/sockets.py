@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from pathways_plugin.common.address import Address
-from pathways_plugin.rpc import client as rpc
+from pathways_plugin.rpc import sockets
 
 _CONNECT_SECONDS = 10.0
 
 
 class Connections:
     def __init__(self, server: Address) -> None:
-        with rpc.open_socket(server, _CONNECT_SECONDS) as probe:
+        with sockets.connect(server, _CONNECT_SECONDS) as probe:
             self._peer = _peer(probe)
 
     def disown(self) -> None:

@@ -14,17 +14,17 @@ from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.compat.colocated_settings import Settings
 from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.protocol.plugin_text import Fields
-from pathways_plugin.server.plugins import Outcome, Plugin, check_arguments
+from pathways_plugin.server.plugins import Outcome, PluginProgram, check_arguments
 from pathways_plugin.server.session import Session
 
 TYPE_NAME = "xla::ifrt::CustomCallProgram"
 _KIND = "jax_colocated_python_v0.0.1"
 
 
-def prepare(session: Session, data: bytes) -> Callable[[], Plugin]:
+def prepare(session: Session, data: bytes) -> Callable[[], PluginProgram]:
     """Checks the program. Gives the function that loads it, which runs the client's code."""
-    host = session.host
-    if not host.allows_python:
+    server = session.server
+    if not server.allows_python:
         raise StatusError(
             Code.PERMISSION_DENIED,
             "This server does not run its clients' Python, which colocated_python and "
@@ -36,9 +36,9 @@ def prepare(session: Session, data: bytes) -> Callable[[], Plugin]:
         raise StatusError(Code.UNIMPLEMENTED, f"This server cannot run a {program.type[:80]!r}.")
     name, _, told = program.name.partition(extensions.PYTHON_SETTINGS_MARK)
     settings = _checked_settings(told)
-    devices = host.specs.checked_devices(program.devices.device_ids)
-    inputs = [host.specs.read_message(spec) for spec in program.input_specs]
-    outputs = [host.specs.read_message(spec) for spec in program.output_specs]
+    devices = server.specs.checked_devices(program.devices.device_ids)
+    inputs = [server.specs.read_message(spec) for spec in program.input_specs]
+    outputs = [server.specs.read_message(spec) for spec in program.output_specs]
     source = FunctionSource(
         name,
         settings.get("key", str, uuid.uuid4().hex),
@@ -52,27 +52,27 @@ def prepare(session: Session, data: bytes) -> Callable[[], Plugin]:
         settings.get("placement", dict, {}),
         _read_modules(settings.child("modules", optional=True)),
         # Only an embedded server is sure to have the client's files and packages.
-        _read_process_state(settings) if host.is_private else None,
+        _read_process_state(settings) if server.is_private else None,
     )
 
-    def load() -> Plugin:
-        function: Any = session.dispatcher.load_function(source)
+    def load() -> PluginProgram:
+        function: Any = session.dispatcher.driver.load_function(source)
 
-        def run(handles: list[int], stream: int) -> Outcome:
+        def run(handles: list[int], thread: int) -> Outcome:
             arguments = session.arrays.get(handles)
             check_arguments(name, arguments, inputs)
             for array, spec in zip(arguments, inputs, strict=True):
                 if array.spec.dtype != spec.dtype:
                     raise invalid(f"{name} takes {spec}, but got {array.spec}.")
-            *results, completion = session.dispatcher.perform(function, arguments, outputs, stream)
+            *results, completion = session.dispatcher.run_task(function, arguments, outputs, thread)
             return results, [completion]
 
         answer = {
-            "embedded": host.is_private,
+            "embedded": server.is_private,
             "jax": versions.installed()["jax"],
             **dataclasses.asdict(function.differences),
         }
-        return Plugin(
+        return PluginProgram(
             devices,
             run,
             figures={extensions.PYTHON_ANSWER: json.dumps(answer)},

@@ -85,6 +85,10 @@ def _hosts_that_serve(server: TcpAddress) -> list[str]:
     return [host]
 
 
+def as_headers(token: str) -> dict[str, str]:
+    return {TOKEN_HEADER: TOKEN_PREFIX + token} if token else {}
+
+
 def check_token(token: str, given: bytes) -> None:
     """Raises unless a caller gave the server's token. A server with none lets everyone in."""
     if token and not hmac.compare_digest(given, token.encode()):

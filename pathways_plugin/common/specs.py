@@ -94,33 +94,11 @@ class Signature:
     code_bytes: int
     fingerprint: bytes | None
 
-
-@dataclasses.dataclass(frozen=True)
-class ProgramFacts:
-    """What a cluster needs to know of a program before it has been compiled everywhere."""
-
-    signature: Signature
-    has_collectives: bool
-    has_callbacks: bool
-
-    def moved_to(self, devices: tuple[int, ...]) -> "ProgramFacts":
-        moved = {s: dataclasses.replace(s, devices=devices) for s in set(self.signature.outputs)}
-        outputs = tuple([moved[spec] for spec in self.signature.outputs])
-        signature = dataclasses.replace(self.signature, devices=devices, outputs=outputs)
-        return dataclasses.replace(self, signature=signature)
-
-
-@dataclasses.dataclass
-class Move:
-    """One worker's part in moving an array. Pieces are numbered, and an index is numpy's."""
-
-    # By the place of a shard here: each piece's number, its index in the shard, and who gets it.
-    sends: dict[int, list[tuple[int, Any, int]]] = dataclasses.field(default_factory=dict)
-    # Each piece's number, who sends it, the part that it belongs to, and its index in that.
-    receives: list[tuple[int, int, int, Any]] = dataclasses.field(default_factory=list)
-    keeps_layout: bool = False
-    target: ArraySpec | None = None  # What this worker ends up with.
-    parts: list[int] = dataclasses.field(default_factory=list)  # Which each of its devices gets.
+    def on(self, devices: tuple[int, ...]) -> "Signature":
+        """With the same shards on other devices."""
+        moved = {spec: dataclasses.replace(spec, devices=devices) for spec in set(self.outputs)}
+        outputs = tuple([moved[spec] for spec in self.outputs])
+        return dataclasses.replace(self, devices=devices, outputs=outputs)
 
 
 def aligned_bytes(size: int) -> memoryview:

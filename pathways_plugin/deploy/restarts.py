@@ -9,8 +9,10 @@ from collections.abc import Mapping, Sequence
 
 from absl import logging
 
+from pathways_plugin.common import threads
+
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30.0
-_HEALTHY_SECONDS = 10.0  # One that lasted this long was not failing as it started.
+_HEALTHY_SECONDS = 10.0  # After a run this long, the back-off starts from the beginning.
 
 
 def command(*arguments: str) -> list[str]:
@@ -28,10 +30,10 @@ class Restarter:
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self.exits = 0
         self._process = self._start()
-        threading.Thread(target=self._keep_running, name="restarts", daemon=True).start()
+        threads.start("restarts", self._keep_running, on_failure=threads.exit_process)
 
     def kill_if_it_is(self, pid: int) -> None:
-        """For one that is frozen, and so will not exit by itself."""
+        """For a worker that the head has given up. If it is frozen, it will not exit by itself."""
         if (process := self._process).pid == pid:
             process.kill()
 

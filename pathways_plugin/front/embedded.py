@@ -11,7 +11,7 @@ from pathways_plugin.common.parent_watch import SETTINGS, ParentWatch
 
 
 def _start(lifeline: ParentWatch) -> None:
-    gc.disable()  # Collecting would only slow the imports down. `new_host` turns it back on.
+    gc.disable()  # Collecting would only slow the imports down. `new_server` turns it back on.
     from pathways_plugin.compat import settings
     from pathways_plugin.front import service, startup
     from pathways_plugin.rpc.listener import Listener
@@ -25,16 +25,16 @@ def _start(lifeline: ParentWatch) -> None:
         allow_python=True,
         private=True,
     )
-    host = startup.new_host(startup.open_machine(options), options)
+    server = startup.new_server(startup.open_machine(options), options)
 
     def listen() -> None:
         pathlib.Path(lifeline.folder, SETTINGS).write_text(described)
         listener = Listener(UnixAddress(lifeline.socket_path), options.limits.link_timeout)
         listener.listen()
-        listener.start(functools.partial(service.route, host))
+        listener.start(functools.partial(service.route, server))
 
     listen()
-    lifeline.listen_again, lifeline.count_users = listen, lambda: len(host.sessions)
+    lifeline.listen_again, lifeline.count_users = listen, lambda: len(server.sessions)
     lifeline.finish_work = lifeline.before_stopping = exit_handlers.run
 
 

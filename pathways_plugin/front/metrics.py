@@ -13,11 +13,11 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from pathways_plugin.common import credentials
+from pathways_plugin.common import credentials, threads
 from pathways_plugin.common.address import TcpAddress
 from pathways_plugin.common.errors import SetupError, StatusError
-from pathways_plugin.front import status as report
-from pathways_plugin.server.session import Host
+from pathways_plugin.front import status
+from pathways_plugin.server.session import Server
 
 _PEER_PATIENCE_SECONDS = 10
 _MAX_PEERS = 16
@@ -25,21 +25,21 @@ _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class _Report(Collector):
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, server: Server) -> None:
+        self._server = server
 
     def collect(self) -> Iterator[Metric]:
-        status = report.status(self._host)
-        yield GaugeMetricFamily("pathways_sessions", "Open sessions", len(status["sessions"]))
-        workers = status["workers"], {"worker": "rank", "slice": "slice"}
-        for worker in status["workers"]:
+        report = status.report(self._server)
+        yield GaugeMetricFamily("pathways_sessions", "Open sessions", len(report["sessions"]))
+        workers = report["workers"], {"worker": "rank", "slice": "slice"}
+        for worker in report["workers"]:
             worker["up"] = worker["state"] in ("ready", "regrouping")
         compilations = CounterMetricFamily("pathways_compilations", "Compiles", labels=["cache"])
-        for outcome, count in status["compilations"].items():
+        for outcome, count in report["compilations"].items():
             compilations.add_metric([outcome], count)
         yield compilations
-        devices = status["devices"], {"device": "id", "kind": "kind"}
-        sessions = status["sessions"], {"session": "number", "user": "user", "program": "program"}
+        devices = report["devices"], {"device": "id", "kind": "kind"}
+        sessions = report["sessions"], {"session": "number", "user": "user", "program": "program"}
         for kind, name, text, key, (rows, labels) in (
             (GaugeMetricFamily, "device_used_bytes", "Memory in use", "bytes_in_use", devices),
             (GaugeMetricFamily, "device_limit_bytes", "Memory in all", "bytes_limit", devices),
@@ -75,10 +75,10 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         if tls:
             self.socket = tls.wrap_socket(self.socket, True, do_handshake_on_connect=False)
 
-    def start(self, host: Host, token: str) -> None:
-        self.registry.register(_Report(host))
+    def start(self, server: Server, token: str) -> None:
+        self.registry.register(_Report(server))
         self.token = token
-        threading.Thread(target=self.serve_forever, name="metrics", daemon=True).start()
+        threads.start("metrics", self.serve_forever, on_failure=self.server_close)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return self._peers.acquire(blocking=False)

@@ -1,57 +1,85 @@
 """The one table from each gRPC method to its handler, and who may call it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from absl import logging
 
-from pathways_plugin.cluster import frames
-from pathways_plugin.cluster.head.worker_calls import JoinCall, WorkCall
+from pathways_plugin.cluster.wire_format import JOIN_METHOD, OLD_JOIN_METHOD, WORK_METHOD
 from pathways_plugin.common import credentials
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.front import health, status
 from pathways_plugin.profiling.server import ProfileCall
 from pathways_plugin.protocol import extensions, handshake, messages
-from pathways_plugin.rpc.connection import Call, Handler
-from pathways_plugin.rpc.unary import unary
-from pathways_plugin.server.requests import SessionStream
-from pathways_plugin.server.session import Host
-from pathways_plugin.server.session_call import CallbacksCall, WatchCall
-from pathways_plugin.transfers import calls, wire_format
+from pathways_plugin.rpc import framing
+from pathways_plugin.rpc.connection import Call, Handler, Router
+from pathways_plugin.rpc.handlers import Streaming, Unary
+from pathways_plugin.server.requests import SessionCall
+from pathways_plugin.server.session import Server, Session
+from pathways_plugin.transfers import jaxlib_calls, wire_format
+from pathways_plugin.transfers.server import TransferStream
 
-Methods = dict[str, Callable[[Host, Call], Handler]]
+Method = Callable[[Server, Call], Handler]
 
 
-def route(host: Host, call: Call, takes_workers: bool = False) -> Handler:
+def route(server: Server, call: Call, for_workers: Mapping[str, Router] | None = None) -> Handler:
+    """`for_workers` has a head's methods, on a listener that its workers use."""
     if call.method not in _OPEN and call.method not in _CHECK_FOR_THEMSELVES:
-        credentials.check_header(host.token, call.header(credentials.TOKEN_HEADER, required=False))
+        given = call.header(credentials.TOKEN_HEADER, required=False)
+        credentials.check_header(server.token, given)
         call.connection.admit()
-    if call.method not in METHODS:
-        raise StatusError(Code.UNIMPLEMENTED, f"This server has no method {call.method!r}.")
-    if call.method in (frames.JOIN_METHOD, frames.WORK_METHOD) and not takes_workers:
+    if call.method in METHODS:
+        return METHODS[call.method](server, call)
+    if for_workers and call.method in for_workers:
+        return for_workers[call.method](call)
+    if call.method in (JOIN_METHOD, OLD_JOIN_METHOD, WORK_METHOD):
         raise StatusError(
             Code.FAILED_PRECONDITION, "This server takes no workers. Start it with `--workers N`."
         )
-    return METHODS[call.method](host, call)
+    raise StatusError(Code.UNIMPLEMENTED, f"This server has no method {call.method!r}.")
 
 
-def _get_version(host: Host, call: Call, request: Any) -> None:
+def _unary(kind: Any, answer: Callable[[Server, Call, Any], None]) -> Method:
+    """A method that takes one message, of that class."""
+    return lambda server, call: Unary(lambda data: answer(server, call, kind.FromString(data)))
+
+
+def _of_session(
+    start: Callable[[Session, Call], Streaming], ending: Code = Code.UNAVAILABLE
+) -> Method:
+    """A method whose call names a session in a header, and fails with `ending` when that ends."""
+
+    def method(server: Server, call: Call) -> Handler:
+        session = server.session(call.header(extensions.SESSION_HEADER))
+        handler = start(session, call)
+
+        def hang_up() -> None:
+            call.abort(StatusError(ending, session.ending))
+
+        session.on_close.add(hang_up)
+        handler.cleanup.callback(session.on_close.discard, hang_up)
+        return handler
+
+    return method
+
+
+def _get_version(server: Server, call: Call, request: Any) -> None:
     version = handshake.agree_on_version(request.min_version, request.max_version)
     call.reply(messages.GetVersionResponse(version=version).SerializeToString())
 
 
-def _hello(host: Host, call: Call, request: Any) -> None:
-    host.check_room()
+def _hello(server: Server, call: Call, request: Any) -> None:
+    server.check_room()
     call.reply(b"")
 
 
-def _status(host: Host, call: Call, request: Any) -> None:
-    call.reply(messages.StatusReport(json=json.dumps(status.status(host))).SerializeToString())
+def _status(server: Server, call: Call, request: Any) -> None:
+    call.reply(messages.StatusReport(json=json.dumps(status.report(server))).SerializeToString())
 
 
-def _kill(host: Host, call: Call, request: Any) -> None:
-    sessions = {session.number: session for session in host.sessions.copy().values()}
+def _kill(server: Server, call: Call, request: Any) -> None:
+    sessions = {session.number: session for session in server.sessions.copy().values()}
     if (number := request.session_number) not in sessions:
         raise invalid(f"There is no session {number}. `pathways status` lists them.")
     logging.info("Session %d is being killed.", number)
@@ -59,32 +87,39 @@ def _kill(host: Host, call: Call, request: Any) -> None:
     call.reply(b"")
 
 
-_OPEN: Methods = {
-    messages.GET_VERSION: unary(messages.GetVersionRequest, _get_version),
-    health.CHECK: unary(messages.HealthRequest, health.check),
+def _watch(session: Session, call: Call) -> Streaming:
+    def answer(message: bytes) -> None:
+        session.steps_per_second()  # Takes a sample, so that `pathways status` has a recent one.
+        call.send(json.dumps(session.progress()).encode())
+
+    return Streaming(call, framing.MessageReader(answer, 0))
+
+
+_OPEN: dict[str, Method] = {
+    messages.GET_VERSION: _unary(messages.GetVersionRequest, _get_version),
+    health.CHECK: _unary(messages.HealthRequest, health.check),
     health.WATCH: health.Watch,
 }
 
-# jaxlib's client cannot send a header of ours. A session has the token in its metadata, and the
-# others have the session's id.
-_CHECK_FOR_THEMSELVES: Methods = {
-    messages.SESSION: SessionStream,
-    messages.STORE: calls.Store,
-    messages.LOOKUP: unary(messages.HostBufferName, calls.lookup),
-    messages.DELETE: unary(messages.HostBufferName, calls.delete),
-    messages.READ_FROM_DISK: unary(messages.ReadFromDiskRequest, calls.read_from_disk),
+# jaxlib's client cannot send a token header. Its session's call has the token in its own metadata,
+# and its other calls have the session's secret id.
+_CHECK_FOR_THEMSELVES: dict[str, Method] = {
+    messages.SESSION: SessionCall,
+    messages.STORE: jaxlib_calls.Store,
+    messages.LOOKUP: _unary(messages.HostBufferName, jaxlib_calls.lookup),
+    messages.DELETE: _unary(messages.HostBufferName, jaxlib_calls.delete),
+    messages.READ_FROM_DISK: _unary(messages.ReadFromDiskRequest, jaxlib_calls.read_from_disk),
 }
 
-METHODS: Methods = {
+METHODS: dict[str, Method] = {
     **_OPEN,
     **_CHECK_FOR_THEMSELVES,
-    extensions.CALLBACKS_METHOD: CallbacksCall,
-    extensions.WATCH_METHOD: WatchCall,
+    extensions.HELLO_METHOD: _unary(messages.Empty, _hello),
+    extensions.STATUS_METHOD: _unary(messages.Empty, _status),
+    extensions.KILL_METHOD: _unary(messages.KillRequest, _kill),
     extensions.PROFILE_METHOD: ProfileCall,
-    wire_format.METHOD: calls.LaneCall,
-    frames.JOIN_METHOD: JoinCall,
-    frames.WORK_METHOD: WorkCall,
-    extensions.HELLO_METHOD: unary(messages.Empty, _hello),
-    extensions.STATUS_METHOD: unary(messages.Empty, _status),
-    extensions.KILL_METHOD: unary(messages.KillRequest, _kill),
+    # ABORTED tells the client that the session has ended, and not just its connection.
+    extensions.WATCH_METHOD: _of_session(_watch, Code.ABORTED),
+    extensions.CALLBACKS_METHOD: _of_session(lambda session, call: session.callbacks.serve(call)),
+    wire_format.METHOD: _of_session(TransferStream),
 }

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, NoReturn
 
 from absl import logging
 
-from pathways_plugin.common import exit_handlers, socket_folder
+from pathways_plugin.common import exit_handlers, socket_folder, threads
 from pathways_plugin.common.address import Address, UnixAddress
 from pathways_plugin.common.errors import SetupError
 
 if TYPE_CHECKING:
-    from pathways_plugin.server.session import Host
+    from pathways_plugin.server.session import Server
 
 _POLL_SECONDS = 0.02
 _GOODBYE_SECONDS = 1.0
@@ -38,7 +38,9 @@ class Shutdown:
         if not isinstance(listen, UnixAddress):
             raise SetupError("--attached needs a Unix socket.")
         try:
-            os.mkdir(folder := os.path.dirname(listen.path), 0o700)  # It must not be another's.
+            os.mkdir(
+                folder := os.path.dirname(listen.path), 0o700
+            )  # Fails if someone else made it.
         except OSError as error:
             raise SetupError(f"Cannot make a folder for the socket: {error}") from None
         self._on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -51,10 +53,11 @@ class Shutdown:
                     pass
             self._stop()
 
-        threading.Thread(target=stop_with_client, name="client", daemon=True).start()
+        threads.start("client", stop_with_client, on_failure=self._stop)
 
-    def wait(self, host: "Host", drain_seconds: float) -> NoReturn:
-        """Python runs handlers in the main thread, which a signal to another does not wake."""
+    def wait(self, server: "Server", drain_seconds: float) -> NoReturn:
+        """Serves until a signal comes. It reads them from a pipe, because Python runs handlers
+        only in the main thread, and a signal that lands on another thread does not wake that."""
         signals, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer)
@@ -68,16 +71,18 @@ class Shutdown:
 
         def wait_for_sessions(seconds: float) -> None:
             deadline = time.monotonic() + seconds
-            while host.sessions and time.monotonic() < deadline and not next_signal(_POLL_SECONDS):
+            while (
+                server.sessions and time.monotonic() < deadline and not next_signal(_POLL_SECONDS)
+            ):
                 pass
 
         while not (number := next_signal(None)):
             pass
-        host.drain()
-        if number == signal.SIGTERM and host.sessions:
-            logging.info("Waiting up to %g s for %d sessions.", drain_seconds, len(host.sessions))
+        server.drain()
+        if number == signal.SIGTERM and server.sessions:
+            logging.info("Waiting up to %g s for %d sessions.", drain_seconds, len(server.sessions))
             wait_for_sessions(drain_seconds)
-        for session in host.sessions.copy().values():
+        for session in server.sessions.copy().values():
             session.end("The server was shut down.")
         wait_for_sessions(_GOODBYE_SECONDS)
         self._stop()

@@ -4,19 +4,20 @@ import dataclasses
 import functools
 import gc
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from absl import flags
 
 from pathways_plugin.common.storage import Roots
 from pathways_plugin.compat import devices
 from pathways_plugin.front import service
+from pathways_plugin.rpc.connection import Router
 from pathways_plugin.rpc.listener import Listener
-from pathways_plugin.runtime import opening
-from pathways_plugin.runtime.interface import Devices
-from pathways_plugin.runtime.machine import Machine
+from pathways_plugin.runtime.cache import new_cache
+from pathways_plugin.runtime.interface import Runtime
+from pathways_plugin.runtime.machine import Machine, preload
 from pathways_plugin.server.limits import Limits
-from pathways_plugin.server.session import Host
+from pathways_plugin.server.session import Server
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,22 +36,25 @@ class Options:
 def open_machine(options: Options) -> Machine:
     """This process's devices."""
     flags.FLAGS.mark_as_parsed()  # Or absl's logging warns that they are not.
-    roots, cache = Roots(options.storage_roots), opening.new_cache(options.cache_dir)
+    roots, cache = Roots(options.storage_roots), new_cache(options.cache_dir)
     backend = devices.open_backend(options.platform, options.cpu_devices)
-    opening.preload(options.preload)
+    preload(options.preload)
     return Machine(backend, cache, roots)
 
 
-def new_host(machine: Devices, options: Options) -> Host:
-    host = Host(machine, options.limits, options.allow_python, options.private, options.token)
+def new_server(runtime: Runtime, options: Options) -> Server:
+    server = Server(runtime, options.limits, options.allow_python, options.private, options.token)
     gc.freeze()  # Or every full collection would walk all of JAX's modules.
     gc.enable()
-    return host
+    return server
 
 
 def serve(
-    listener: Listener, machine: Devices, options: Options, takes_workers: bool = False
-) -> Host:
-    host = new_host(machine, options)
-    listener.start(functools.partial(service.route, host, takes_workers=takes_workers))
-    return host
+    listener: Listener,
+    runtime: Runtime,
+    options: Options,
+    for_workers: Mapping[str, Router] | None = None,
+) -> Server:
+    server = new_server(runtime, options)
+    listener.start(functools.partial(service.route, server, for_workers=for_workers))
+    return server

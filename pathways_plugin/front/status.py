@@ -4,11 +4,14 @@ import time
 from typing import Any
 
 from pathways_plugin.common import versions
-from pathways_plugin.server.session import Host
+from pathways_plugin.server.session import Server
 
 
-def status(host: Host) -> dict[str, Any]:
-    platform, draining = host.machine.platform, {"state": "draining"} if host.is_draining else {}
+def report(server: Server) -> dict[str, Any]:
+    platform, draining = (
+        server.runtime.platform,
+        {"state": "draining"} if server.is_draining else {},
+    )
     return {
         "versions": versions.installed(),
         "devices": [
@@ -21,9 +24,9 @@ def status(host: Host) -> dict[str, Any]:
                 "bytes_limit": memory.get("bytes_limit"),
             }
             for device in platform.devices
-            for memory in [host.memory_stats(device.id)]
+            for memory in [server.memory_stats(device.id)]
         ],
-        "workers": [worker | draining for worker in host.machine.workers()],
+        "workers": [worker | draining for worker in server.runtime.workers()],
         "sessions": [
             {
                 "number": session.number,
@@ -37,7 +40,7 @@ def status(host: Host) -> dict[str, Any]:
                 "programs": len(session.programs),
                 "bytes": session.bytes_held(),
             }
-            for session in host.sessions.copy().values()
+            for session in server.sessions.copy().values()
         ],
-        "compilations": host.machine.compilations(),
+        "compilations": server.runtime.compilations(),
     }

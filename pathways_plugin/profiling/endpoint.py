@@ -7,6 +7,7 @@ import json
 import socket
 import socketserver
 import threading
+import time
 import urllib.parse
 import weakref
 from http import HTTPStatus
@@ -14,12 +15,15 @@ from typing import Any
 
 import jax
 
-from pathways_plugin.common import config, storage
+from pathways_plugin.common import config, credentials, storage, threads
 from pathways_plugin.common.address import TcpAddress
-from pathways_plugin.common.errors import Code, SetupError, StatusError
-from pathways_plugin.profiling import unary_server, xprof_service
+from pathways_plugin.common.errors import Code, SetupError, StatusError, as_status
+from pathways_plugin.profiling import xprof_service
+from pathways_plugin.rpc.connection import Call, Connection, Handler
+from pathways_plugin.rpc.handlers import Unary
 
 _MAX_BODY_BYTES = 2**14
+_MAX_GRPC_BYTES = 2**16
 _MAX_DURATION_MS = 3_600_000
 _PEER_PATIENCE_SECONDS = 10
 _POLL_SECONDS = 0.1
@@ -30,12 +34,8 @@ class Endpoint:
 
     def __init__(self, port: int, current: xprof_service.CurrentServer) -> None:
         server = _Server(port, config.profiling_endpoint(), current)
-        threading.Thread(
-            target=server.serve_forever,
-            args=[_POLL_SECONDS],
-            name="pathways-profiling",
-            daemon=True,
-        ).start()
+        serve = server.serve_forever
+        threads.start("pathways-profiling", serve, _POLL_SECONDS, on_failure=server.server_close)
         self.stop = weakref.finalize(self, server.stop)
 
 
@@ -70,7 +70,7 @@ class _Server(socketserver.ThreadingTCPServer):
             given = authorization.encode(errors="replace")
             if not hmac.compare_digest(given, f"Bearer {token}".encode()):
                 raise _Refusal(HTTPStatus.UNAUTHORIZED, "The bearer token is missing or wrong.")
-        elif is_web_page:  # It can reach loopback.
+        elif is_web_page:  # Any page in the user's browser can send a request to loopback.
             raise _Refusal(HTTPStatus.FORBIDDEN, "Web pages may not start a profile.")
 
     def checked_location(self, location: str) -> str:
@@ -84,10 +84,33 @@ class _Server(socketserver.ThreadingTCPServer):
             raise _Refusal(HTTPStatus.BAD_REQUEST, f"{location!r} is not in {places}.") from None
         return location
 
-    def answer_grpc(self, call: unary_server.Call, message: bytes) -> bytes:
+    def serve_grpc(self, sock: socket.socket) -> None:
+        """A parent process keeps its connection between traces. But with a token the port is open
+        to other machines, so there an idle connection is dropped."""
+        sock.settimeout(None)
+        connection, last_busy = Connection(sock, self._route), time.monotonic()
+        reader = connection.start_reader()
+        while reader.is_alive():
+            if connection.has_calls:
+                last_busy = time.monotonic()
+            elif self.stopping.is_set() or (
+                self.settings.token and time.monotonic() - last_busy > _PEER_PATIENCE_SECONDS
+            ):
+                connection.shut_down()
+            reader.join(_POLL_SECONDS)
+
+    def _route(self, call: Call) -> Handler:
+        def start(message: bytes) -> None:
+            drop = call.connection.shut_down
+            threads.start("pathways-profiling", self._answer, call, message, on_failure=drop)
+
+        return Unary(start, _MAX_GRPC_BYTES)
+
+    def _answer(self, call: Call, message: bytes) -> None:
         try:
-            self.check_caller(call.headers.get("authorization", ""), "origin" in call.headers)
-            return self.xprof.answer(call, message)
+            authorization = call.header(credentials.TOKEN_HEADER, required=False).decode("latin-1")
+            self.check_caller(authorization, bool(call.header("origin", required=False)))
+            call.reply(self.xprof.answer(call, message))
         except _Refusal as refusal:
             code, detail = Code.PERMISSION_DENIED, refusal.detail
             if refusal.status == HTTPStatus.UNAUTHORIZED:
@@ -96,12 +119,9 @@ class _Server(socketserver.ThreadingTCPServer):
                     f" XProf cannot send one: start the program without {config.PROFILING_TOKEN} "
                     "and capture on its machine or through a tunnel, or use POST /profiling."
                 )
-            raise StatusError(code, detail) from None
-
-    def may_stay_idle(self, seconds: float) -> bool:
-        """A parent keeps its connection between traces. With a token, strangers can connect."""
-        is_too_long = self.settings.token and seconds > _PEER_PATIENCE_SECONDS
-        return not (is_too_long or self.stopping.is_set())
+            call.finish(StatusError(code, detail))
+        except Exception as error:
+            call.finish(as_status(error))
 
 
 class _Refusal(Exception):
@@ -114,12 +134,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     timeout = _PEER_PATIENCE_SECONDS
 
     def handle(self) -> None:
-        with contextlib.suppress(
-            ConnectionError, TimeoutError
-        ):  # The peer's, and not worth a word.
-            if unary_server.is_http2(self.connection):
-                connection = unary_server.Connection(self.connection, self.server.answer_grpc)
-                connection.serve(self.server.may_stay_idle)
+        with contextlib.suppress(ConnectionError, TimeoutError):  # The peer left, or stalled.
+            # HTTP/2 begins with "PRI", and no HTTP/1 request that we serve begins with "PR".
+            if self.connection.recv(2, socket.MSG_PEEK) == b"PR":
+                self.server.serve_grpc(self.connection)
             else:
                 super().handle()
 

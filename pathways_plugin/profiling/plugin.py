@@ -1,28 +1,34 @@
 """pathwaysutils' way to trace the workers: a program that is run to start, and again to stop."""
 
-import concurrent.futures
 import threading
 
 import numpy as np
 
-from pathways_plugin.common import storage
+from pathways_plugin.common import storage, threads
 from pathways_plugin.common.errors import invalid
 from pathways_plugin.common.specs import STRING, ArraySpec
-from pathways_plugin.common.threads import call_later, carry_on
 from pathways_plugin.profiling import traces
 from pathways_plugin.profiling.tracer import TraceOptions
 from pathways_plugin.protocol.plugin_text import Fields
-from pathways_plugin.runtime.driver import hand_over
-from pathways_plugin.server.plugin_fields import read_seconds
-from pathways_plugin.server.plugins import Outcome, Plugin
+from pathways_plugin.runtime.operations import run_on
+from pathways_plugin.server.plugins import Outcome, PluginProgram
 from pathways_plugin.server.session import Session
 
 _VALUE_KINDS = {"boolValue": bool, "int64Value": int, "stringValue": str}
 
 
-def profile(session: Session, fields: Fields) -> Plugin:
+def profile(session: Session, fields: Fields) -> PluginProgram:
     trace = _Trace(session, fields)
-    return Plugin(run=trace.toggle, on_destruct=trace.abandon)
+    return PluginProgram(run=trace.toggle, on_destruct=trace.abandon)
+
+
+def is_tracing(session: Session) -> bool:
+    """Whether one of its plugin programs is tracing the workers now."""
+    return bool(session.state(_Running))
+
+
+class _Running(set["_Trace"]):
+    """A session's traces that have started and not stopped."""
 
 
 class _Trace:
@@ -35,22 +41,22 @@ class _Trace:
             fields.check("traceLocation", lambda: storage.resolve(self._location))
         self._run = xprof.get("traceSessionName", str, "")
         self._options = _read_options(xprof)
-        self._seconds = read_seconds(fields, "maxDurationSecs")
+        self._seconds = fields.seconds("maxDurationSecs")
         self._names_its_folder = "xprofTraceOptions" in fields
-        self._folder = self._last = ""  # The first is set only while tracing.
-        self._timer: threading.Timer | None = None
+        self._folder = self._last = ""  # Of the current trace, if any, and of the latest.
+        self._timer: threads.Timer | None = None
         self._captured: list[traces.Trace] = []
         self._lock = threading.Lock()
-        self._in_order = concurrent.futures.ThreadPoolExecutor(1, "profile")
+        self._in_order = threads.Pool("profile", 1, session.fail)
 
-    def toggle(self, handles: list[int], stream: int) -> Outcome:
+    def toggle(self, handles: list[int], thread: int) -> Outcome:
         session = self._session
         completion, end = session.dispatcher.promise()
-        hand_over(self._in_order, lambda: self._stop() if self._folder else self._start(), end)
+        run_on(self._in_order, lambda: self._stop() if self._folder else self._start(), end)
         if not self._names_its_folder:
             return [], [completion]
         # The client expects the same outputs of every run.
-        cpu = next(d for d in session.host.machine.platform.all_devices if d.kind == "cpu")
+        cpu = next(d for d in session.server.runtime.platform.all_devices if d.kind == "cpu")
         spec = ArraySpec(STRING, (1,), (1,), (cpu.id,), cpu.memory_kinds[0], b"")
         name = session.dispatcher.put(
             spec, [completion.operation], lambda: [np.array([self._last], STRING)]
@@ -59,23 +65,24 @@ class _Trace:
 
     def abandon(self) -> None:
         self._in_order.submit(self._end_capture)
-        self._in_order.shutdown(wait=False)
+        self._in_order.close()
 
     def _start(self) -> None:
-        machine = self._session.host.machine
-        folder = machine.roots.admit(traces.run_folder(self._location, self._run))
-        machine.tracer.start(self, self._options)
+        runtime = self._session.server.runtime
+        folder = runtime.roots.admit(traces.run_folder(self._location, self._run))
+        runtime.tracer.start(self, self._options)
         self._folder = self._last = folder
-        self._session.is_tracing = True
+        self._session.state(_Running).add(self)
         if self._seconds:
-            self._timer = call_later(self._seconds, self._end_capture, carry_on)
+            self._timer = threads.call_later(self._seconds, self._end_capture, threads.carry_on)
 
     def _end_capture(self) -> None:
         with self._lock:
             if self._timer:
                 self._timer.cancel()
-            if captured := self._session.host.machine.tracer.stop(self):
-                self._captured, self._session.is_tracing = captured, False
+            if captured := self._session.server.runtime.tracer.stop(self):
+                self._captured = captured
+                self._session.state(_Running).discard(self)
 
     def _stop(self) -> None:
         self._end_capture()

@@ -10,6 +10,8 @@ from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import profiler
 from pathways_plugin.profiling import traces
 from pathways_plugin.profiling.worker_traces import WorkerTraces
+from pathways_plugin.protocol import extensions
+from pathways_plugin.rpc import client as rpc
 
 # The only options that an older server applies. `WorkerTraces.took_all_options` is false for it.
 _ALWAYS_TAKEN = ("host_tracer_level", "advanced_configuration")
@@ -58,7 +60,7 @@ class Recording:
     def _start_workers(self, server: Endpoint, session: int) -> WorkerTraces | None:
         options = {**self._fields, "session": session, "may_chunk": self._chunks}
         try:
-            return WorkerTraces(server, options)
+            return WorkerTraces(rpc.Stream(server, extensions.PROFILE_METHOD, {}), options)
         except StatusError as error:
             if error.code == Code.ALREADY_EXISTS:  # pathwaysutils is tracing them for us.
                 return None

@@ -1,27 +1,28 @@
 """The call that traces the workers for as long as it is open. See protocol/extensions.py."""
 
-import concurrent.futures
 import json
 import time
 from collections.abc import Callable
 
+from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.compat import profiler
+from pathways_plugin.profiling.plugin import is_tracing
 from pathways_plugin.profiling.tracer import TraceOptions
 from pathways_plugin.protocol.plugin_text import Fields
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.connection import Call, Handler
-from pathways_plugin.server.session import Host
+from pathways_plugin.server.session import Server
 
 _MAX_OPTIONS_BYTES = 2**16
 _PIECE_BYTES = 2**22  # A trace in chunks can be larger than any one message.
 
 
 class ProfileCall(Handler):
-    def __init__(self, host: Host, call: Call) -> None:
-        self._host, self._call = host, call
+    def __init__(self, server: Server, call: Call) -> None:
+        self._server, self._call = server, call
         self._reader = framing.MessageReader(self._take, _MAX_OPTIONS_BYTES)
-        self._in_order = concurrent.futures.ThreadPoolExecutor(1, "profile")
+        self._in_order = threads.Pool("profile", 1, call.connection.shut_down)
         self._messages, self._in_pieces = 0, False
 
     def on_data(self, data: bytes) -> None:
@@ -31,8 +32,8 @@ class ProfileCall(Handler):
         self._later(self._call.finish)
 
     def on_close(self) -> None:
-        self._later(lambda: self._host.machine.tracer.stop(self))
-        self._in_order.shutdown(wait=False)
+        self._later(lambda: self._server.runtime.tracer.stop(self))
+        self._in_order.close()
 
     def _take(self, message: bytes) -> None:
         self._messages += 1
@@ -49,8 +50,8 @@ class ProfileCall(Handler):
             fields = Fields("options", json.loads(message))
         except (ValueError, RecursionError) as error:
             raise invalid(f"The trace's options are not JSON: {error}") from None
-        session = self._host.sessions.get(fields.get("session", int, 0))
-        if session and session.is_tracing:
+        session = self._server.sessions.get(fields.get("session", int, 0))
+        if session and is_tracing(session):
             raise StatusError(Code.ALREADY_EXISTS, "This session is tracing the workers already.")
         self._in_pieces = fields.get("in_pieces", bool, False)
         usual = profiler.fields_for_workers(profiler.Options())
@@ -58,11 +59,11 @@ class ProfileCall(Handler):
         return TraceOptions(told, self._in_pieces and fields.get("may_chunk", bool, False))
 
     def _start(self, options: TraceOptions) -> None:
-        self._host.machine.tracer.start(self, options)
+        self._server.runtime.tracer.start(self, options)
         self._call.send(b"%d" % time.time_ns())
 
     def _stop(self) -> None:
-        traces = self._host.machine.tracer.stop(self)
+        traces = self._server.runtime.tracer.stop(self)
         about, pieces = dict[str, object](), list[memoryview]()
         for trace in traces:
             data, size = memoryview(trace.xspace), len(trace.xspace)

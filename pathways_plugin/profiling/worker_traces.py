@@ -4,21 +4,27 @@ import contextlib
 import json
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
-from pathways_plugin.common.address import Endpoint
 from pathways_plugin.profiling.traces import Trace
-from pathways_plugin.protocol import extensions
-from pathways_plugin.rpc import client as rpc
+
+
+class _Stream(Protocol):
+    def send(self, message: bytes, /) -> None: ...
+
+    def receive(self) -> Any: ...
+
+    def close(self) -> None: ...
 
 
 class WorkerTraces:
-    def __init__(self, server: Endpoint, options: Mapping[str, Any]) -> None:
+    def __init__(self, stream: _Stream, options: Mapping[str, Any]) -> None:
+        """Takes over `stream`, a new call to `PROFILE_METHOD`."""
         self.took_all_options = True  # Known once it has stopped.
-        self._stream = rpc.Stream(server, extensions.PROFILE_METHOD, {})
+        self._stream = stream
         try:
             self._stream.send(json.dumps({**options, "in_pieces": True}).encode())
-            self._clock_lead_ns = int(self._stream.receive()) - time.time_ns()
+            self._clock_offset_ns = int(self._stream.receive()) - time.time_ns()
         except BaseException:
             self._stream.close()
             raise
@@ -36,4 +42,4 @@ class WorkerTraces:
             about = {"started_ns": about, "pieces": 1, "is_chunked": False}
             self.took_all_options = False
         data = b"".join(self._stream.receive() for _ in range(about["pieces"]))
-        return Trace(name, data, about["started_ns"] - self._clock_lead_ns, about["is_chunked"])
+        return Trace(name, data, about["started_ns"] - self._clock_offset_ns, about["is_chunked"])

@@ -1,18 +1,14 @@
 """The classes of xprof.proto, in a private pool so that they cannot clash with XProf's own."""
 
 import pathlib
-from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from pathways_plugin.protocol.messages import classes_in
 
 SERVICE = "/tensorflow.ProfilerService/"
 
-_compiled = pathlib.Path(__file__).with_suffix(".binpb").read_bytes()
-_classes = message_factory.GetMessages(
-    descriptor_pb2.FileDescriptorSet.FromString(_compiled).file, descriptor_pool.DescriptorPool()
-)
+_classes = classes_in(pathlib.Path(__file__).with_suffix(".binpb"))
 
-ProfileRequest: Any = _classes["pathways_plugin.xprof.ProfileRequest"]
-ProfileResponse: Any = _classes["pathways_plugin.xprof.ProfileResponse"]
-TerminateRequest: Any = _classes["pathways_plugin.xprof.TerminateRequest"]
-XSpace: Any = _classes["pathways_plugin.xprof.XSpace"]
+ProfileRequest = _classes["ProfileRequest"]
+ProfileResponse = _classes["ProfileResponse"]
+TerminateRequest = _classes["TerminateRequest"]
+XSpace = _classes["XSpace"]

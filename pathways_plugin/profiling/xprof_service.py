@@ -14,7 +14,7 @@ from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import profiler
 from pathways_plugin.profiling import merged_trace, traces, xprof
 from pathways_plugin.profiling.recording import Recording
-from pathways_plugin.profiling.unary_server import Call
+from pathways_plugin.rpc.connection import Call
 
 _POLL_SECONDS = 0.01
 _COPIED = ("include_dataset_ops", "host_tracer_level", "python_tracer_level", "enable_hlo_proto",
@@ -41,7 +41,7 @@ class Service:
         }
 
     def answer(self, call: Call, message: bytes) -> bytes:
-        path = call.headers.get(":path", "")
+        path = call.method
         if not (method := self._methods.get(path.removeprefix(xprof.SERVICE))):
             raise StatusError(Code.UNIMPLEMENTED, f"This profiler has no method {path[:80]!r}.")
         try:
@@ -70,13 +70,13 @@ class Service:
             logger.info("tracing only this process for its parent. %s", error)
             recording = self._start(request, with_workers=False)
         end = time.monotonic() + request.opts.duration_ms / 1000
-        while time.monotonic() < end and not (call.is_cancelled or self._is_closed):
+        while time.monotonic() < end and not (call.finished or self._is_closed):
             if self._terminated == request.session_id:
                 self._terminated = None
                 break
             time.sleep(_POLL_SECONDS)
         captured = recording.stop()
-        if call.is_cancelled:
+        if call.finished:
             return b""
         if not folder:
             return _holding(captured)

@@ -7,7 +7,7 @@ protobuf release and cannot clash with another library's.
 import pathlib
 from typing import Any
 
-from google.protobuf import descriptor_pool, message, message_factory
+from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
 from pathways_plugin.common import errors
 
@@ -29,25 +29,22 @@ DecodeError = message.DecodeError
 
 
 def as_status(error: Exception) -> errors.StatusError:
-    """Parts of a request are parsed only as they are needed."""
+    """Like `errors.as_status`, for a handler: parts of a request are parsed only once it runs."""
     if isinstance(error, DecodeError):
         return errors.invalid(f"A part of the request does not parse: {error}")
     return errors.as_status(error)
 
 
-def _load_file() -> Any:
-    from google.protobuf import descriptor_pb2
+def classes_in(descriptors: pathlib.Path) -> dict[str, Any]:
+    """The message classes of a compiled .proto file, by name."""
+    files = descriptor_pb2.FileDescriptorSet.FromString(descriptors.read_bytes()).file
+    classes = message_factory.GetMessages(files, descriptor_pool.DescriptorPool())
+    return {name.rpartition(".")[2]: kind for name, kind in classes.items()}
 
-    compiled = pathlib.Path(__file__).with_suffix(".binpb").read_bytes()
-    (file,) = descriptor_pb2.FileDescriptorSet.FromString(compiled).file
-    return descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
 
-
-FILE = _load_file()
+globals().update(classes_in(pathlib.Path(__file__).with_suffix(".binpb")))
 
 
 def __getattr__(name: str) -> Any:
-    if name not in FILE.message_types_by_name:
-        raise AttributeError(name)
-    globals()[name] = message_factory.GetMessageClass(FILE.message_types_by_name[name])
-    return globals()[name]
+    """Tells the type checker that this module has attributes which it cannot see."""
+    raise AttributeError(name)

@@ -7,12 +7,16 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pathways_plugin.common.errors import StatusError, invalid
+from pathways_plugin.common.specs import TOKEN, ArraySpec, DType, Shape
+from pathways_plugin.protocol import arrays
 
 T = TypeVar("T")
 
 TYPE_NAME = "xla::ifrt::PluginProgram"
 _PREFIX = b"__serialized_plugin_program "
 _QUOTED_CHARACTERS = 80
+_DEFAULT_TIMEOUT_SECONDS = 3600.0
+_MAX_SECONDS = 10**9
 _LOOSE_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"|'([^']*+)'|\b([A-Za-z_]\w*+)(?=\s*:)""")
 _KINDS = {str: "text", int: "an integer", float: "a number", bool: "true or false", list: "a list",
           dict: "an object"}  # fmt: skip
@@ -77,6 +81,43 @@ class Fields:
     def decoded(self, name: str) -> bytes:
         text = self.get(name, str)
         return self.check(name, lambda: base64.b64decode(text, validate=True))
+
+    def seconds(self, name: str) -> float:
+        """Zero if the field is missing."""
+        seconds = self.get(name, float, 0.0)
+        if not 0 <= seconds <= _MAX_SECONDS:
+            raise invalid(f"{self.path}.{name} must be from 0 to {_MAX_SECONDS}, not {seconds}.")
+        return seconds
+
+    def timeout(self) -> float:
+        timeout = self.child("timeout", optional=True)
+        seconds, nanos = timeout.get("seconds", int, 0), timeout.get("nanos", int, 0)
+        if seconds < 0 or not 0 <= nanos < 10**9:
+            raise invalid(f"{timeout.path} cannot be {seconds} seconds and {nanos} nanos.")
+        return min(seconds, _MAX_SECONDS) + nanos / 1e9 or _DEFAULT_TIMEOUT_SECONDS
+
+    def shape(self, name: str) -> Shape:
+        return self.check(name, lambda: arrays.checked_shape(self.integers(name)))
+
+    def devices(self, specs: arrays.SpecReader) -> tuple[int, ...]:
+        ids = self.child("devices").integers("device_ids")
+        return self.check("devices.device_ids", lambda: specs.checked_devices(ids))
+
+    def placed(
+        self, specs: arrays.SpecReader, shape: Shape, dtype: DType = TOKEN, tiling: str = "tiling"
+    ) -> ArraySpec:
+        """An array of that shape on `devices`, in `memory_kind`, split as `tiling` names."""
+        devices, named = self.devices(specs), self.get("memory_kind", str, "")
+        kind = self.check("memory_kind", lambda: specs.checked_memory_kind(named, devices[0]))
+        return self.check(
+            tiling, lambda: arrays.evenly_tiled(dtype, shape, devices, kind, self.decoded(tiling))
+        )
+
+    def array(self, specs: arrays.SpecReader) -> ArraySpec:
+        """As `describe_array` in compat/plugin_executable.py writes one."""
+        shape = self.shape("shape")
+        dtype = self.check("dtype", lambda: arrays.dtype_with_name(self.get("dtype", str)))
+        return self.placed(specs, shape, dtype)
 
     def check(self, name: str, read: Callable[[], T]) -> T:
         """Blames that field for whatever `read` raises."""

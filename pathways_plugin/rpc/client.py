@@ -1,7 +1,7 @@
-"""Our own calls to a server from inside the user's process, beside those of jaxlib's client.
+"""Calls to a server from the user's process and from device processes, which both run users' code.
 
-These do not use grpcio. With a call open, it prints a message at each fork of a data loader, and
-leaves itself unusable in the child, where the program may want it.
+They cannot use grpcio. With a call open it prints a message at each fork, as of a data loader, and
+leaves itself unusable in the child. It also puts two threads between a caller and its answer.
 """
 
 import collections
@@ -10,35 +10,17 @@ import select
 import socket
 import threading
 import time
-import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
-import ngh2
-
-from pathways_plugin.common import credentials, socket_folder
-from pathways_plugin.common.address import Address, Endpoint, UnixAddress
+from pathways_plugin.common import credentials, socket_folder, threads
+from pathways_plugin.common.address import Endpoint, UnixAddress
 from pathways_plugin.common.errors import Code, StatusError
-from pathways_plugin.rpc import framing
+from pathways_plugin.rpc import framing, http2, sockets
 
 _WINDOW_BYTES = 2**26
 _READ_BYTES = 2**18
 _ATTACH_SECONDS = 30.0
-
-
-def open_socket(server: Address, timeout: float) -> socket.socket:
-    if not isinstance(server, UnixAddress):
-        sock = socket.create_connection((server.host, server.port), timeout)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return sock
-    sock = socket.socket(socket.AF_UNIX)
-    try:
-        sock.settimeout(timeout)
-        sock.connect(server.path)
-    except OSError:
-        sock.close()
-        raise
-    return sock
 
 
 def call(server: Endpoint, method: str, request: bytes, timeout: float) -> bytes:
@@ -62,20 +44,15 @@ class Stream:
         try:
             if server.is_private and isinstance(server.address, UnixAddress):
                 socket_folder.wait_for(server.address.path)
-            self._socket = open_socket(server.address, timeout)
+            self.socket = sockets.connect(server.address, timeout)
         except (OSError, UnicodeError) as error:
             raise StatusError(
                 Code.UNAVAILABLE, f"cannot reach the server at {server}: {error}"
             ) from None
-        self._socket.settimeout(None)
-        self._h2 = ngh2.Connection(ngh2.Role.CLIENT)
-        self._h2.initiate_connection({ngh2.Setting.INITIAL_WINDOW_SIZE: _WINDOW_BYTES})
-        self._h2.set_local_window_size(_WINDOW_BYTES)
-        headers = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "pathways"}
-        headers |= {"content-type": "application/grpc", "te": "trailers", **metadata}
-        if server.token:
-            headers[credentials.TOKEN_HEADER] = credentials.TOKEN_PREFIX + server.token
-        self._id = self._h2.send_request([(k.encode(), v.encode()) for k, v in headers.items()])
+        self.socket.settimeout(None)
+        self._h2 = http2.client(_WINDOW_BYTES)
+        metadata = {**metadata, **credentials.as_headers(server.token)}
+        self._id = self._h2.send_request(http2.request_headers(method, metadata))
         self._messages: collections.deque[Any] = collections.deque()
         self._reader = (
             framing.ChunkReader(self._messages.append)
@@ -104,38 +81,39 @@ class Stream:
 
     def close(self) -> None:
         self._end(Code.CANCELLED, "the call was closed")
-        self._socket.close()
+        self.socket.close()
 
     def _raise_if_ended(self) -> None:
         if self._ending:
             raise StatusError(self._ending.code, self._ending.message)
 
     def _queue(self, message: bytes, last: bool) -> None:
-        with self._lock, contextlib.suppress(ngh2.NGH2Error):  # Reading finds out why.
+        with self._lock, contextlib.suppress(http2.Error):  # `receive` reports it.
             self._h2.send_data(self._id, framing.prefix(len(message)) + message, end_stream=last)
             self._write()
 
     def _write(self) -> None:
         try:
-            self._socket.sendall(self._h2.data_to_send(_WINDOW_BYTES))
-        except (OSError, ngh2.NGH2Error) as error:
+            self.socket.sendall(self._h2.data_to_send(_WINDOW_BYTES))
+        except (OSError, http2.Error) as error:
             self._fail(error)
 
     def _read(self) -> None:
         try:
-            self._take_in(self._buffer[: self._socket.recv_into(self._buffer)])
-        except (OSError, ngh2.NGH2Error) as error:
+            self._take_in(self._buffer[: self.socket.recv_into(self._buffer)])
+        except (OSError, http2.Error) as error:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
         self._end(Code.UNAVAILABLE, f"the connection failed ({error})")
-        # The socket's own errors come from no deeper Python frame, and a signal handler's do.
+        # The program's signal handler may raise an OSError while we wait, and that is the
+        # program's to catch. The socket's own errors come from no deeper Python frame.
         if isinstance(error, OSError) and error.__traceback__ and error.__traceback__.tb_next:
             raise error
 
     def _is_readable_by(self, deadline: float) -> bool:
         readable, seconds = select.poll(), deadline - time.monotonic()
-        readable.register(self._socket, select.POLLIN)
+        readable.register(self.socket, select.POLLIN)
         return seconds > 0 and bool(readable.poll(seconds * 1000))
 
     def _take_in(self, data: memoryview) -> None:
@@ -145,24 +123,19 @@ class Stream:
         for event in events:
             self._on_event(event)
         with self._lock:
-            if self._h2.want_write:
+            if self._h2.want_write:  # Such as more flow-control credit.
                 self._write()
         if not data:
             self._end(Code.UNAVAILABLE, "the server closed the connection")
 
     def _on_event(self, event: Any) -> None:
-        if isinstance(event, ngh2.DataReceived):
+        if isinstance(event, http2.DataReceived):
             self._reader.feed(event.data)
-        elif isinstance(event, ngh2.ResponseReceived | ngh2.TrailersReceived):
-            headers = dict(event.headers)
-            if (status := headers.get(b"grpc-status")) is not None:
-                code = next((code for code in Code if b"%d" % code == status), Code.UNKNOWN)
-                self._end(code, urllib.parse.unquote(headers.get(b"grpc-message", b"no message")))
-            elif not headers.get(b"content-type", b"").startswith(b"application/grpc"):
-                self._end(Code.UNAVAILABLE, "it does not speak gRPC")
-        elif isinstance(event, ngh2.ConnectionClosed):
+        elif isinstance(event, http2.ResponseReceived | http2.TrailersReceived):
+            self._ending = self._ending or http2.ending_in(event.headers)
+        elif isinstance(event, http2.ConnectionClosed):
             self._end(Code.UNAVAILABLE, "it does not speak HTTP/2")
-        elif isinstance(event, ngh2.StreamClosed):
+        elif isinstance(event, http2.StreamClosed):
             self._end(Code.UNAVAILABLE, "it reset the call")
 
     def _end(self, code: Code, message: str) -> None:
@@ -177,8 +150,7 @@ class SharedStream(Stream):
     ) -> None:
         super().__init__(server, method, metadata, chunked=chunked)
         # A thread of its own, because a reader that blocked in writing would stall both ends.
-        self._writer = threading.Thread(target=self._keep_writing, name="pathways-rpc", daemon=True)
-        self._writer.start()
+        self._writer = threads.start("pathways-rpc", self._keep_writing, on_failure=self._shut_down)
 
     def send(self, message: bytes, last: bool = False) -> None:
         """Does nothing once the call has ended, which `receive` reports."""
@@ -187,21 +159,24 @@ class SharedStream(Stream):
     def close(self) -> None:
         self._end(Code.CANCELLED, "the call was closed")
         self._write()
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        self._shut_down()
         self._writer.join()
-        self._socket.close()
+        self.socket.close()
+
+    def _shut_down(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
 
     def _write(self) -> None:
         with self._lock:
             self._lock.notify()
 
     def _keep_writing(self) -> None:
-        with contextlib.suppress(OSError, ngh2.NGH2Error):
+        with contextlib.suppress(OSError, http2.Error):
             while not self._ending:
                 with self._lock:
                     data = self._h2.data_to_send(_WINDOW_BYTES)
                     if not data and not self._ending:
                         self._lock.wait()
                 if data:
-                    self._socket.sendall(data)
+                    self.socket.sendall(data)

@@ -1,4 +1,11 @@
-"""One gRPC call, as its handler sees it."""
+"""The server's end of one connection: its calls, their handlers, and the thread that reads it.
+
+That thread reads a batch of requests, lets the handlers take them in, and then runs the work that
+they queued. It does so itself because handing over to another thread costs more than a small
+program does. But XLA may keep it for any length of time, without saying so beforehand. So while it
+works, it leaves a baton. If the baton lies there too long, the watchdog starts a new thread that
+takes it and goes on reading, and the old thread ends when its work does.
+"""
 
 import base64
 import contextlib
@@ -6,25 +13,29 @@ import select
 import socket
 import threading
 import time
-import urllib.parse
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import ngh2
-from absl import logging
+from google.protobuf.message import DecodeError
 
+from pathways_plugin.common import threads
 from pathways_plugin.common.errors import StatusError, as_status, invalid
-from pathways_plugin.common.threads import call_later, carry_on
-from pathways_plugin.protocol import messages
-from pathways_plugin.rpc import framing
+from pathways_plugin.common.logs import logger
+from pathways_plugin.rpc import framing, http2
 from pathways_plugin.rpc.tls import TlsSocket
 
-Headers = list[tuple[bytes, bytes]]
-
-_OK: Headers = [(b"grpc-status", b"0")]
+_READ_BYTES = 2**18
+# Flow control: how far a peer may send ahead of what handlers have accepted.
+_CALL_WINDOW, _CONNECTION_WINDOW = 2**20, 2**30
+BULK_WINDOW = 2**26  # For calls that carry arrays. Enough for 3 GB/s over a 20 ms round trip.
+_ACKNOWLEDGE_BYTES = 2**16
+_MAX_CALLS = 1024  # jaxlib's client keeps at most 128 transfers going.
+_MAX_UNREAD_REPLY_BYTES = 2**22
+# Replies that nobody waits for go out when this many have gathered, or after a quiet moment.
+_LAZY_REPLIES, _LAZY_MILLISECONDS = 256, 2
 _ABORT_SECONDS = 2.0
-_MAX_ERROR_CHARACTERS = 2000  # Peers refuse large trailers.
-_PLAIN_CHARACTERS = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
+_TICK_SECONDS = 0.005  # Of the watchdog. A connection goes unread for at most two.
+_QUIET_TICKS_BEFORE_SLEEP = 20
 
 
 class Handler:
@@ -45,9 +56,9 @@ class Handler:
 
 
 class Call:
-    """Any thread may send. Once the call is over, sending does nothing."""
+    """One gRPC call. Any thread may send. Once the call is over, sending does nothing."""
 
-    def __init__(self, connection: "Connection", stream_id: int, headers: Headers) -> None:
+    def __init__(self, connection: "Connection", stream_id: int, headers: http2.Headers) -> None:
         self.connection = connection
         self.id = stream_id
         self._headers = dict(headers)
@@ -81,21 +92,13 @@ class Call:
         self.unsent.append(framing.prefix(len(message)) + message)
         self.finish()
 
-    def reply_in_parts(self, parts: Iterator[tuple[bytes, bytes | memoryview]]) -> None:
-        """Sends framed messages as fast as the peer takes them, then finishes."""
-        self.connection.stream_out(self, parts)
-
     def send_framed(self, parts: Iterable[tuple[bytes, bytes | memoryview]]) -> None:
-        """Waits between parts while the peer is behind: a handler may send only one."""
+        """Sends each gRPC prefix with its data. It waits between parts while the peer is behind,
+        so on the connection's own thread there must be only one."""
         self.connection.send_parts(self, parts)
 
     def finish(self, error: StatusError | None = None) -> None:
-        trailers = _OK
-        if error:
-            text = error.message[:_MAX_ERROR_CHARACTERS].strip().encode(errors="replace")
-            message = urllib.parse.quote_from_bytes(text, _PLAIN_CHARACTERS)
-            trailers = [(b"grpc-status", b"%d" % error.code), (b"grpc-message", message.encode())]
-        self.connection.flush(self, trailers)
+        self.connection.flush(self, http2.trailers(error))
 
     def abort(self, error: StatusError) -> None:
         """Finishes without waiting, and drops the connection if the peer does not take notice."""
@@ -104,103 +107,83 @@ class Call:
             if self.handler:
                 self.connection.shut_down()
 
-        call_later(0, lambda: self.finish(error), carry_on)
-        call_later(_ABORT_SECONDS, drop, carry_on)
+        threads.call_later(0, lambda: self.finish(error), drop)
+        threads.call_later(_ABORT_SECONDS, drop, threads.carry_on)
 
 
 Router = Callable[[Call], Handler]
-Parts = Iterator[tuple[bytes, bytes | memoryview]]
-
-_READ_BYTES = 2**18
-# How far a peer may send ahead of what a handler has accepted, for one call and for all together.
-_CALL_WINDOW, _CONNECTION_WINDOW = 2**20, 2**30
-_ACKNOWLEDGE_BYTES = 2**16
-_MAX_CALLS = 1024  # jaxlib's client keeps at most 128 transfers going.
-_MAX_UNREAD_REPLY_BYTES = 2**22
-# Replies that nobody waits for go out when this many have gathered, or after a quiet moment.
-_LAZY_REPLIES, _LAZY_MILLISECONDS = 256, 2
-
-_RESPONSE_HEADERS = [(b":status", b"200"), (b"content-type", b"application/grpc")]
-_SETTINGS = {
-    ngh2.Setting.INITIAL_WINDOW_SIZE: _CALL_WINDOW,
-    ngh2.Setting.MAX_FRAME_SIZE: _READ_BYTES,
-    ngh2.Setting.MAX_CONCURRENT_STREAMS: _MAX_CALLS,
-}
 
 
 class Connection:
     def __init__(
-        self, sock: socket.socket | TlsSocket, route: Router, watchdog: "Watchdog"
+        self, sock: socket.socket | TlsSocket, route: Router, watchdog: "Watchdog | None" = None
     ) -> None:
-        self._socket = sock
+        """It needs a watchdog only if a handler uses `after_batch`."""
+        self.socket = sock
         self._route = route
         self._watchdog = watchdog
         self._lock = threading.Lock()  # Guards _h2, and keeps its output in order on the socket.
         self._room = threading.Condition(self._lock)  # Signalled when queued data may have left.
-        self._h2 = ngh2.Connection(ngh2.Role.SERVER, ngh2.Configuration(auto_window_update=False))
-        self._h2.initiate_connection(_SETTINGS)
-        self._h2.set_local_window_size(_CONNECTION_WINDOW)
+        self._h2 = http2.server(_CALL_WINDOW, _CONNECTION_WINDOW, _READ_BYTES, _MAX_CALLS)
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
         self._calls: dict[int, Call] = {}
-        self._lazy: Call | None = None
-        self._downloads: dict[Call, Parts] = {}
+        self._lazy: Call | None = None  # The call that has replies waiting to be batched.
         self._not_reading_replies: set[Call] = set()
         self._work: set[Callable[[], None]] = set()
-        self.after_batch = self._work.add  # For work that may block.
+        self.after_batch = self._work.add  # For a handler's work that may block.
         self.baton: list[None] = []
-        self.stranger_since: float | None = time.monotonic()
+        self.unauthenticated_since: float | None = time.monotonic()
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._calls)
 
     def admit(self) -> None:
         """The peer has shown a credential."""
-        self.stranger_since = None
+        self.unauthenticated_since = None
 
-    def start_reader(self) -> None:
-        threading.Thread(target=self._serve, name="connection", daemon=True).start()
+    def start_reader(self) -> threads.Thread:
+        return threads.start("connection", self.serve, on_failure=self._close)
 
-    def relieve(self, baton: list[None]) -> None:
+    def replace_reader(self, baton: list[None]) -> None:
         """The new thread takes the baton itself, so nothing is lost if it cannot start."""
 
         def take_over() -> None:
             if _take(baton):
-                self._serve()
+                self.serve()
 
-        threading.Thread(target=take_over, name="connection", daemon=True).start()
+        threads.start("connection", take_over, on_failure=self._close)
 
     def shut_down(self) -> None:
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self.socket.shutdown(socket.SHUT_RDWR)
 
-    def _serve(self) -> None:
-        try:
+    def serve(self) -> None:
+        """Until the connection ends, or another thread takes over."""
+        with _peer_may_be_gone:
             self._write()
             while self._read():
                 if self._work and not self._do_work():
                     return
-        except (OSError, ngh2.NGH2Error) as error:
-            logging.vlog(1, "A connection ended: %r", error)
-        except Exception:
-            logging.exception("Dropping a connection after an error of ours.")
         self._close()
 
     def _read(self) -> bool:
-        while self._downloads and self._advance_downloads() and not self._readable.poll(0):
-            pass
         lazy = self._lazy
         if lazy and (
             len(lazy.unsent) >= _LAZY_REPLIES or not self._readable.poll(_LAZY_MILLISECONDS)
         ):
             self.flush(lazy)
-        size = self._socket.recv_into(self._buffer)
+        size = self.socket.recv_into(self._buffer)
         with self._lock:
             self._h2.receive_data(self._buffer[:size])
             events = self._h2.events()
         needs_write = False
         for event in events:
-            if type(event) is ngh2.DataReceived:
+            if type(event) is http2.DataReceived:
                 self._on_data(event)
-            elif type(event) is ngh2.ConnectionClosed:
+            elif type(event) is http2.ConnectionClosed:
                 size = 0
             else:
                 self._on_event(event)
@@ -214,14 +197,15 @@ class Connection:
         work = list(self._work)
         self._work.clear()
         self.baton = baton = [None]
-        self._watchdog.wake()
+        if self._watchdog:
+            self._watchdog.wake()
         for run in work:
             run()
         return _take(baton)
 
     def _on_event(self, event: Any) -> None:
         kind = type(event)
-        if kind is ngh2.RequestReceived:
+        if kind is http2.RequestReceived:
             self._calls[event.stream_id] = call = Call(self, event.stream_id, event.headers)
             try:
                 call.handler = self._route(call)
@@ -229,12 +213,12 @@ class Connection:
                     call.handler.on_end()
             except Exception as error:
                 self._fail(call, error)
-        elif kind is ngh2.StreamClosed and event.stream_id in self._calls:
+        elif kind is http2.StreamClosed and event.stream_id in self._calls:
             call = self._calls.pop(event.stream_id)
             call.finished = True
             self._release(call)
             self._acknowledge(call)
-        elif kind is ngh2.WindowUpdated and self._not_reading_replies:
+        elif kind is http2.WindowUpdated and self._not_reading_replies:
             self._write()
             for call in self._not_reading_replies.copy():
                 self._not_reading_replies.discard(call)
@@ -256,20 +240,20 @@ class Connection:
             (call.handler or _NOBODY).when_ready_for_more(lambda: self._acknowledge(call))
 
     def _fail(self, call: Call, error: Exception) -> None:
-        if isinstance(error, messages.DecodeError):
+        if isinstance(error, DecodeError):
             error = invalid(f"A message to {call.method} does not parse: {error}")
         elif not isinstance(error, StatusError):
-            logging.exception("A call to %r failed.", call.method)
+            logger.exception("a call to %r failed.", call.method)
         call.finish(as_status(error))
         self._release(call)
 
     def _release(self, call: Call) -> None:
-        self._downloads.pop(call, None)
         handler, call.handler = call.handler, None
         if handler:
             handler.on_close()
 
     def _acknowledge(self, call: Call) -> None:
+        """Gives the peer credit to send more, unless it has stopped reading our replies."""
         with self._lock, _peer_may_be_gone:
             if not call.finished and self._h2.queued_body_size(call.id) > _MAX_UNREAD_REPLY_BYTES:
                 self._not_reading_replies.add(call)
@@ -292,7 +276,7 @@ class Connection:
                 self.flush(self._lazy)
             self._lazy = call
 
-    def flush(self, call: Call, trailers: Headers | None = None) -> None:
+    def flush(self, call: Call, trailers: http2.Headers | None = None) -> None:
         with self._lock, _peer_may_be_gone:
             if self._lazy is call:
                 self._lazy = None
@@ -317,30 +301,10 @@ class Connection:
                 self._queue(call, data)
                 self._write_locked()
 
-    def stream_out(self, call: Call, parts: Parts) -> None:
-        self._downloads[call] = parts
-
-    def _advance_downloads(self) -> bool:
-        """Sends one part of each download that has room. False if none had."""
-        progress = False
-        for call, parts in list(self._downloads.items()):
-            with self._lock, _peer_may_be_gone:
-                if self._h2.queued_body_size(call.id):
-                    continue
-                if part := next(parts, None):
-                    progress = True
-                    self._queue(call, part[0])
-                    self._queue(call, part[1])
-                    self._write_locked()
-                    continue
-            del self._downloads[call]
-            call.finish()
-        return progress
-
     def _queue(self, call: Call, data: bytes | memoryview) -> None:
         if not call.responded:
             call.responded = True
-            self._h2.send_response(call.id, _RESPONSE_HEADERS)
+            self._h2.send_response(call.id, http2.RESPONSE_HEADERS)
         if data:
             self._h2.send_data(call.id, data)
 
@@ -351,13 +315,14 @@ class Connection:
 
     def _write_locked(self) -> None:
         if data := self._h2.data_to_send():
-            self._socket.sendall(data)
+            self.socket.sendall(data)
 
     def _close(self) -> None:
-        self._watchdog.forget(self)
+        if self._watchdog:
+            self._watchdog.connections.discard(self)
         self.shut_down()
         with self._lock:
-            self._socket.close()
+            self.socket.close()
             for call in self._calls.values():
                 call.finished = True
             self._room.notify_all()
@@ -379,21 +344,18 @@ def _take(baton: list[None]) -> bool:
 
 
 # A writer that finds the call or the connection gone leaves the cleaning up to the reader.
-_peer_may_be_gone = contextlib.suppress(OSError, ngh2.NGH2Error)
+_peer_may_be_gone = contextlib.suppress(OSError, http2.Error)
 _NOBODY = Handler()
 
 
-# A connection goes unread for at most two ticks.
-_TICK_SECONDS = 0.005
-_QUIET_TICKS_BEFORE_SLEEP = 20
-
-
 class Watchdog:
+    """Gives a connection a new reading thread when its old one is kept busy. It sleeps while no
+    connection has work, so that an idle server uses no CPU."""
+
     def __init__(self) -> None:
         self.connections: set[Connection] = set()
-        self.forget = self.connections.discard
         self._needed = threading.Event()
-        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        threads.start("watchdog", self._watch, on_failure=threads.exit_process)
 
     def wake(self) -> None:
         if not self._needed.is_set():
@@ -418,4 +380,4 @@ class Watchdog:
                     quiet = 0
                 elif baton:
                     with contextlib.suppress(RuntimeError):  # Out of threads, until the next tick.
-                        connection.relieve(baton)
+                        connection.replace_reader(baton)

@@ -47,20 +47,20 @@ def _read_prefix(data: bytes | bytearray, offset: int, limit: int) -> int:
 class MessageReader:
     """Hands whole messages to `deliver`. One over `limit` is refused before it is buffered.
 
-    With `judge`, such a message does not end the stream. `judge` gets its first bytes and its size,
-    and says whether to take it after all. If not, it is skipped.
+    With `admit_large`, such a message does not end the stream. That function gets its first bytes
+    and its size, and says whether to take it after all. If not, it is skipped.
     """
 
     def __init__(
         self,
         deliver: Callable[[bytes], None],
         limit: int,
-        judge: Callable[[bytes, int], bool] | None = None,
+        admit_large: Callable[[bytes, int], bool] | None = None,
     ) -> None:
         self._deliver = deliver
         self._limit = limit
-        self._hard_limit = _MAX_PREFIXED_BYTES if judge else limit
-        self._judge = judge
+        self._hard_limit = _MAX_PREFIXED_BYTES if admit_large else limit
+        self._admit_large = admit_large
         self._held: list[bytes] = []
         self._lacking = 0
         self._to_skip = 0
@@ -78,10 +78,10 @@ class MessageReader:
             end = body = start + _PREFIX_BYTES
             if body <= size:
                 end += _read_prefix(data, start, self._hard_limit)
-            if end - body > self._limit and self._judge:
+            if end - body > self._limit and self._admit_large:
                 if (head := min(end, body + _HEAD_BYTES)) > size:
                     end = head
-                elif not self._judge(data[body:head], end - body):
+                elif not self._admit_large(data[body:head], end - body):
                     start = end
                     continue
             if end > size:

@@ -6,22 +6,22 @@ import os
 import socket
 import ssl
 import stat
-import threading
 import time
 from collections.abc import Iterator
 
 from absl import logging
 
+from pathways_plugin.common import threads
 from pathways_plugin.common.address import Address, TcpAddress, UnixAddress
 from pathways_plugin.common.errors import SetupError
-from pathways_plugin.rpc import sockets as keepalive
+from pathways_plugin.rpc import sockets
 from pathways_plugin.rpc.connection import Connection, Router, Watchdog
 from pathways_plugin.rpc.tls import TlsSocket
 
 _ACCEPT_RETRY_SECONDS = 0.1
-_UNIX_BUFFER_BYTES = 2**21  # The default would make a download take turns with its reader.
+_UNIX_BUFFER_BYTES = 2**21  # With the default, a download keeps stopping for its reader.
 # Connections that have shown no credential. Past this many, the oldest is dropped.
-_MAX_STRANGERS = 256
+_MAX_UNAUTHENTICATED = 256
 
 
 class Listener:
@@ -42,7 +42,7 @@ class Listener:
             self._socket.listen(socket.SOMAXCONN)
 
     def start(self, route: Router) -> None:
-        threading.Thread(target=self._accept, args=[route], name="listener", daemon=True).start()
+        threads.start("listener", self._accept, route, on_failure=threads.exit_process)
 
     def close(self) -> None:
         self._closed = True
@@ -64,8 +64,8 @@ class Listener:
                 else:
                     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     if not TcpAddress(*peer[:2]).is_local:
-                        keepalive.enable(sock, self._link_timeout)
-                self._drop_strangers()
+                        sockets.enable_keepalive(sock, self._link_timeout)
+                self._drop_unauthenticated()
                 stream = TlsSocket(sock, self._tls) if self._tls else sock
                 connection = Connection(stream, route, self._watchdog)
                 self._watchdog.connections.add(connection)
@@ -75,10 +75,10 @@ class Listener:
                     logging.log_every_n_seconds(logging.WARNING, "Cannot accept: %s", 10, error)
                     time.sleep(_ACCEPT_RETRY_SECONDS)
 
-    def _drop_strangers(self) -> None:
+    def _drop_unauthenticated(self) -> None:
         connections = self._watchdog.connections.copy()
-        strangers = {c: since for c in connections if (since := c.stranger_since)}
-        for connection in sorted(strangers, key=strangers.__getitem__)[: 1 - _MAX_STRANGERS]:
+        since = {c: moment for c in connections if (moment := c.unauthenticated_since)}
+        for connection in sorted(since, key=since.__getitem__)[: 1 - _MAX_UNAUTHENTICATED]:
             connection.shut_down()
 
 

@@ -1,20 +1,66 @@
-"""Makes TCP notice a peer that has vanished."""
+"""Opening sockets, noticing a peer that has vanished, and finding out which process a peer is."""
 
 import socket
+import struct
+import sys
 
-_PROBES = 18
+from pathways_plugin.common.address import Address, UnixAddress
+
+_KEEPALIVE_PROBES = 18
+_CREDENTIALS = struct.Struct("iII")  # Linux's `struct ucred`: the process, user and group.
 
 
-def enable(sock: socket.socket, seconds: float) -> None:
-    """The peer's kernel answers these, so one that is merely paused is kept."""
-    interval = max(int(seconds / _PROBES), 1)
+def connect(server: Address, timeout: float) -> socket.socket:
+    if not isinstance(server, UnixAddress):
+        sock = socket.create_connection((server.host, server.port), timeout)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return sock
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.settimeout(timeout)
+        sock.connect(server.path)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+def enable_keepalive(sock: socket.socket, seconds: float) -> None:
+    """Fails the socket after that long without a sign of the peer's machine. Its kernel answers
+    the probes, so a process that is merely paused is kept."""
+    interval = max(int(seconds / _KEEPALIVE_PROBES), 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (
         ("TCP_KEEPIDLE", interval),
         ("TCP_KEEPALIVE", interval),  # macOS's name for the one above.
         ("TCP_KEEPINTVL", interval),
-        ("TCP_KEEPCNT", _PROBES),
+        ("TCP_KEEPCNT", _KEEPALIVE_PROBES),
         ("TCP_USER_TIMEOUT", int(seconds * 1000)),  # For when data is waiting to be acknowledged.
     ):
         if hasattr(socket, name):
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def peer_process(sock: socket.socket, hint: int) -> int | None:
+    """The id of the process at the other end, on the kernel's word and never the peer's.
+
+    A Unix socket has credentials. TCP has none, so there the kernel is asked whether the process
+    `hint` holds the other end. Searching every process instead would take long on a busy machine.
+    """
+    if sys.platform != "linux":
+        return None
+    if sock.family == socket.AF_UNIX:
+        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        return _CREDENTIALS.unpack(credentials)[0] or None  # 0 is one in another namespace.
+    import psutil
+
+    def plain(end: tuple[str, int]) -> tuple[str, int]:  # An IPv6 socket may carry IPv4.
+        return end[0].removeprefix("::ffff:"), end[1]
+
+    try:
+        held = psutil.Process(hint).net_connections("tcp")
+    except (psutil.Error, ValueError):
+        return None
+    wanted = plain(sock.getpeername()), plain(sock.getsockname())
+    is_peer = any(c.raddr and (plain(c.laddr), plain(c.raddr)) == wanted for c in held)
+    return hint if is_peer else None

@@ -5,7 +5,7 @@ import socket
 import ssl
 import threading
 
-# Of a record that was only half there at the last read, with its overhead.
+# Room for a TLS record that was only half there at the last read, with its overhead.
 _LEFT_OVER_BYTES = 2**14 + 2**11
 
 

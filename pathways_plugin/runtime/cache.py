@@ -16,12 +16,15 @@ from absl import logging
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.runtime.program import Program
 
+_MEMORY_BYTES, _FOLDER_BYTES = 2**28, 2**33
 _SUFFIX = ".pathways-program"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
+    """How to get a program: from the compiler, or from its serialised form."""
+
     key: str
     compile: Callable[[], Program]
     load: Callable[[bytes], Program]
@@ -40,7 +43,7 @@ class ProgramCache:
         self._building: dict[str, concurrent.futures.Future[Program | bytes | None]] = {}
 
     def get(self, recipe: Recipe) -> Program:
-        """Of those who ask for one program at once, one compiles and the others wait."""
+        """If several threads ask for one program at once, one compiles and the others wait."""
         ours: concurrent.futures.Future[Program | bytes | None] = concurrent.futures.Future()
         with self._lock:
             entry = self._entries.get(recipe.key)
@@ -58,6 +61,7 @@ class ProgramCache:
         return self._reuse(entry or building.result(), recipe) or self.bypass(recipe.compile)
 
     def bypass(self, compile_program: Callable[[], Program]) -> Program:
+        """Compiles without storing the result, and counts that as a miss."""
         with self._lock:
             self.misses += 1
         return compile_program()
@@ -94,6 +98,10 @@ class ProgramCache:
             while self._bytes > self._memory_limit:
                 evicted.append(self._entries.popitem(last=False)[1])
                 self._bytes -= _size(evicted[-1])
+
+
+def new_cache(folder: pathlib.Path | None) -> ProgramCache:
+    return ProgramCache(_MEMORY_BYTES, Folder(folder, _FOLDER_BYTES) if folder else None)
 
 
 def _size(entry: Program | bytes) -> int:

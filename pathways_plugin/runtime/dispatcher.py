@@ -9,11 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pathways_plugin.common.errors import StatusError
-from pathways_plugin.common.specs import TOKEN, ArraySpec, HostArray
-from pathways_plugin.compat import devices
+from pathways_plugin.common.specs import TOKEN, ArraySpec
 from pathways_plugin.runtime.fair_share import Share
-from pathways_plugin.runtime.interface import Driver, Executable, OnEnd, Part, Staged, Value
-from pathways_plugin.runtime.operations import Operation, OperationQueue
+from pathways_plugin.runtime.interface import Driver, Launchable, Shard, Value
+from pathways_plugin.runtime.operations import OnEnd, Operation, OperationQueue
 from pathways_plugin.runtime.tasks import Done, Task
 
 
@@ -30,6 +29,8 @@ class Buffer:
 
 
 class Array:
+    """Its spec is known at once, and its value when the operation that makes it ends."""
+
     __slots__ = ("buffers", "operation", "spec", "value")
 
     def __init__(self, spec: ArraySpec, operation: Operation) -> None:
@@ -49,6 +50,7 @@ class Array:
 # size for each operation.
 _PROGRAM_COST, _OUTPUT_COST, _OPERATION_COST = 2**20, 2**12, 2**15
 
+# The spec of an array that holds nothing, and only becomes ready when some work has ended.
 COMPLETION = ArraySpec(TOKEN, (), (), (0,), "", None)
 
 
@@ -57,43 +59,43 @@ class Dispatcher:
         self,
         driver: Driver,
         queued_steps: int,
-        seat: Share | None = None,
+        share: Share | None = None,
         admit: Callable[[int], None] | None = None,
     ) -> None:
         """`admit` hears of the bytes that new arrays will take, and may raise to refuse them."""
-        self._driver, self._seat, self._admit = driver, seat, admit
+        self.driver, self._share, self._admit = driver, share, admit
         self.queue = OperationQueue(queued_steps * _PROGRAM_COST, driver.before_launch)
         self.submitted = self.steps = 0  # Programs that have been queued, and started.
         self._last_end: Array | None = None  # The completion of the last program in order.
         self._sequences: dict[int, Operation] = {}  # The last task of each.
         self._bytes_for_next_program = 0
-        self.load_function, self.staging = driver.load_function, driver.staging
-        self.release_host_memory = devices.release_host_memory  # After dropping arrays.
+        self._is_remote = driver.staging is not None
 
     def put(
-        self, spec: ArraySpec, uploads: Sequence[Operation], parts: Callable[[], Sequence[Part]]
+        self, spec: ArraySpec, uploads: Sequence[Operation], shards: Callable[[], Sequence[Shard]]
     ) -> Array:
-        """`parts` gives the data of each shard, once the operations in `uploads` have finished."""
-        self._make_room_for([spec])
+        """`shards` gives the data of each shard, once the operations in `uploads` have finished."""
+        self._reserve([spec])
         size = spec.shard_bytes * len(uploads)
-        result = Array(spec, Operation(_OPERATION_COST + self._driver.upload_cost * size))
+        # On a head the bytes count until they have left, or a slow worker would let them pile up.
+        result = Array(spec, Operation(_OPERATION_COST + size * self._is_remote))
 
         def action() -> None:
-            result.value = self._driver.put(spec, parts())
+            result.value = self.driver.put(spec, shards())
 
         result.operation.action = action
         self._bytes_for_next_program += size
         self.queue.submit(result.operation, uploads)
         return result
 
-    def regroup(self, spec: ArraySpec, picks: Sequence[tuple[Array, int]]) -> Array:
+    def rearrange(self, spec: ArraySpec, picks: Sequence[tuple[Array, int]]) -> Array:
         """An array made of the given shards of others, whose memory it shares."""
         if len(picks) == 1 and picks[0][0].spec == spec:
             picks[0][0].identify_buffers()
             return picks[0][0]
 
         def make() -> Value:
-            return self._driver.regroup(spec, [(array.value, array.spec, i) for array, i in picks])
+            return self.driver.rearrange(spec, [(array.value, array.spec, i) for array, i in picks])
 
         result = self.derive(spec, [source for source, _ in picks], make)
         result.buffers = tuple([source.buffers[index] for source, index in picks])
@@ -102,9 +104,9 @@ class Dispatcher:
     def copy(self, source: Array, spec: ArraySpec, may_share: bool) -> Array:
         """Shard i goes to device i. With `may_share`, one that is there already is not copied."""
         if not may_share or spec != source.spec:
-            self._make_room_for([spec])
+            self._reserve([spec])
         result = self.derive(
-            spec, [source], lambda: self._driver.copy(source.value, source.spec, spec, may_share)
+            spec, [source], lambda: self.driver.copy(source.value, source.spec, spec, may_share)
         )
         if may_share and spec.memory_kind == source.spec.memory_kind:
             moves = zip(source.buffers, source.spec.devices, spec.devices, strict=True)
@@ -112,14 +114,14 @@ class Dispatcher:
         return result
 
     def reshard(self, source: Array, spec: ArraySpec) -> Array:
-        self._make_room_for([spec])
+        self._reserve([spec])
         return self.derive(
-            spec, [source], lambda: self._driver.reshard(source.value, source.spec, spec)
+            spec, [source], lambda: self.driver.reshard(source.value, source.spec, spec)
         )
 
     def execute(
         self,
-        program: Executable,
+        program: Launchable,
         arguments: list[Array],
         with_completion: bool,
         in_order: bool = True,
@@ -127,7 +129,7 @@ class Dispatcher:
         """The outputs and, if asked for, one more array that is ready when the program ends."""
         signature = program.signature
         if self._admit:
-            self._make_room_for(signature.outputs, [arguments[i].spec for i in signature.donated])
+            self._reserve(signature.outputs, [arguments[i].spec for i in signature.donated])
         if not in_order:  # It may overtake a program that still needs what it donates.
             arguments = [
                 self.copy(array, array.spec, may_share=False) if i in signature.donated else array
@@ -141,24 +143,25 @@ class Dispatcher:
         if in_order:
             self.submitted += 1
             self._last_end = results[-1]
-        completes = with_completion or self._driver.has_cheap_completions
+        # A completion is cheap locally, but on a cluster it takes messages to every worker.
+        completes = with_completion or not self._is_remote
 
         def action() -> None:
             inputs = [argument.value for argument in arguments]
-            if in_order and self._seat and self._seat.is_contended:
-                values = self._seat.launch(
+            if in_order and self._share and self._share.is_contended:
+                values = self._share.launch(
                     frozenset(signature.devices),
-                    lambda: self._driver.launch(program, inputs, True, False),
+                    lambda: program.launch(inputs, True, False),
                     self.queue.has_ordered_work,
                 )
             else:
-                values = self._driver.launch(program, inputs, completes, not in_order)
+                values = program.launch(inputs, completes, not in_order)
             self.steps += 1
             for result, value in zip(results, values):  # noqa: B905 (a keyword slows this down)
                 result.value = value
 
         operation.action = action
-        readers = [
+        readers = [  # A donation has to wait until earlier reads of its memory are over.
             reader
             for index in signature.donated
             for buffer in arguments[index].buffers
@@ -170,31 +173,21 @@ class Dispatcher:
         return results if with_completion else results[:-1]
 
     def when_programs_end(self, on_end: OnEnd) -> None:
-        """Those queued so far. Without cheap completions, it is when they have started."""
+        """Calls back when the programs queued so far have ended or, on a head, have been sent."""
         self.when_ready([self._last_end] if self._last_end else [], on_end)
 
     def when_ready(self, arrays: Sequence[Array], on_end: OnEnd) -> None:
         self._read(
-            arrays, lambda end: self._driver.when_ready([a.value for a in arrays], end), on_end
+            arrays, lambda end: self.driver.when_ready([a.value for a in arrays], end), on_end
         )
 
-    def fetch(self, array: Array, receive: Callable[[HostArray], None], on_end: OnEnd) -> None:
-        """Hands the first shard to `receive`."""
+    def fetch(self, array: Array, receive: Callable[[Any], None], on_end: OnEnd) -> None:
+        """Hands the array's first `Shard` to `receive`."""
         self._read(
-            [array], lambda end: self._driver.fetch(array.value, array.spec, receive, end), on_end
+            [array], lambda end: self.driver.fetch(array.value, array.spec, receive, end), on_end
         )
 
-    def stage(self, array: Array, receive: Callable[[Staged], None], on_end: OnEnd) -> bool:
-        """Like `fetch`, for a shard that is better left where it is. False if it is not."""
-        staging = self.staging
-        if not (staging and staging.suits(array.spec)):
-            return False
-        self._read(
-            [array], lambda end: staging.take_shard(array.value, array.spec, receive, end), on_end
-        )
-        return True
-
-    def perform(
+    def run_task(
         self,
         task: Task,
         arguments: Sequence[Array],
@@ -203,7 +196,7 @@ class Dispatcher:
     ) -> list[Array]:
         """The outputs, and one more array that is ready when the task ends. Tasks overtake programs
         and each other, but those of one `sequence` run in order."""
-        self._make_room_for(outputs)
+        self._reserve(outputs)
         operation = Operation(_OPERATION_COST)
         results = [Array(spec, operation) for spec in (*outputs, COMPLETION)]
 
@@ -216,7 +209,7 @@ class Dispatcher:
                 [argument.value for argument in arguments],
                 functools.partial(self._end, operation),
             )
-            return self._driver.perform(task, values, outputs, receive, end)
+            return self.driver.run_task(task, values, outputs, receive, end)
 
         operation.action = action
         self._note_reader(operation, arguments, None)
@@ -228,9 +221,10 @@ class Dispatcher:
         return results
 
     def keep_until_idle(self, function: object) -> None:
-        """A queued call may need an object that only another function still refers to."""
+        """Keeps a colocated function alive until the calls queued so far have ended. They may
+        need a colocated object that only this function still refers to."""
         operation = Operation()
-        operation.action = lambda: function is None
+        operation.action = lambda: function is None  # Does nothing but hold the reference.
         self.queue.submit(operation, (), list(self._sequences.values()))
 
     def promise(self) -> tuple[Array, OnEnd]:
@@ -242,11 +236,11 @@ class Dispatcher:
     def close(self) -> None:
         self.queue.close()
         self._last_end = None
-        if self._seat:
-            self._seat.leave()
-        self._driver.close()
+        if self._share:
+            self._share.leave()
+        self.driver.close()
 
-    def _make_room_for(self, new: Sequence[ArraySpec], freed: Sequence[ArraySpec] = ()) -> None:
+    def _reserve(self, new: Sequence[ArraySpec], freed: Sequence[ArraySpec] = ()) -> None:
         def total(specs: Sequence[ArraySpec]) -> int:
             return sum(spec.shard_bytes * len(spec.devices) for spec in specs)
 
@@ -254,6 +248,7 @@ class Dispatcher:
             self._admit(total(new) - total(freed))
 
     def derive(self, spec: ArraySpec, sources: list[Array], make: Callable[[], object]) -> Array:
+        """An array whose value `make` gives, once `sources` have theirs."""
         result = Array(spec, Operation(_OPERATION_COST))
 
         def action() -> None:
@@ -277,6 +272,7 @@ class Dispatcher:
     def _note_reader(
         self, operation: Operation, arrays: Sequence[Array], on_end: OnEnd | None
     ) -> None:
+        """Makes any later donation of these arrays wait for the operation."""
         buffers = [buffer for array in arrays for buffer in array.identify_buffers()]
         for buffer in buffers:
             buffer.readers.add(operation)

@@ -1,21 +1,19 @@
-"""One session's work on this process's devices."""
+"""The `Driver` for this process's own devices."""
 
-import concurrent.futures
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
 
+from pathways_plugin.callbacks.stubs import ClientFunctions
 from pathways_plugin.colocated.functions import Functions, FunctionSource
-from pathways_plugin.common.errors import as_status
+from pathways_plugin.common import threads
 from pathways_plugin.common.specs import ArraySpec, HostArray
 from pathways_plugin.compat import devices, profiler
-from pathways_plugin.runtime import program as launch_order
-from pathways_plugin.runtime.interface import OnEnd, Value
+from pathways_plugin.runtime.interface import Executable, Source, Value
+from pathways_plugin.runtime.operations import OnEnd, run_on
+from pathways_plugin.runtime.program import LaunchLocks
 from pathways_plugin.runtime.tasks import Task, TaskContext
-
-if TYPE_CHECKING:
-    from pathways_plugin.runtime.machine import Machine
 
 # jaxlib can only wait for a result by blocking, so each unfinished read takes a thread.
 _WAITING_THREADS = 64
@@ -26,32 +24,34 @@ _launch_order_ids = itertools.count(1)
 
 
 class LocalDriver:
-    upload_cost, staging, has_cheap_completions = 0, None, True
+    staging = None
 
-    def __init__(self, machine: "Machine", make_functions: Callable[[], Functions]) -> None:
-        self._machine, self._shards, self._make_functions = machine, machine.shards, make_functions
-        self._waiters = concurrent.futures.ThreadPoolExecutor(_WAITING_THREADS, "wait")
-        self._copiers = concurrent.futures.ThreadPoolExecutor(_COPYING_THREADS, "copy")
-        self._performers = concurrent.futures.ThreadPoolExecutor(_WAITING_THREADS, "task")
-        self._context = TaskContext(machine.name, machine.shards, machine.roots, threading.Event())
+    def __init__(
+        self,
+        context: TaskContext,
+        locks: LaunchLocks,
+        compile_program: Callable[[Source, ClientFunctions], Executable],
+        make_functions: Callable[[], Functions],
+        on_failure: threads.OnFailure,
+    ) -> None:
+        self._context, self._shards, self._locks = context, context.shards, locks
+        self._compile, self._make_functions = compile_program, make_functions
+        self._waiters = threads.Pool("wait", _WAITING_THREADS, on_failure)
+        self._copiers = threads.Pool("copy", _COPYING_THREADS, on_failure)
+        self._tasks = threads.Pool("task", _WAITING_THREADS, on_failure)
         self._functions: Functions | None = None
         self._functions_lock = threading.Lock()
-        self._launch_order_id = next(_launch_order_ids)
+        # Any thread may launch the session's next program, and XLA has to see them all as one.
+        self.before_launch = functools.partial(devices.set_launch_order_id, next(_launch_order_ids))
 
-    def before_launch(self) -> None:
-        """Several threads take turns to launch, and XLA has to see them as one."""
-        devices.set_launch_order_id(self._launch_order_id)
+    def compile(self, source: Source, client: ClientFunctions) -> Executable:
+        return self._compile(source, client)
 
-    def launch(
-        self, program: Any, arguments: list[Value], with_completion: bool, nested: bool
-    ) -> list[Value]:
-        return program.launch(arguments, with_completion, nested)  # type: ignore[no-any-return]
-
-    def put(self, spec: ArraySpec, parts: Sequence[HostArray]) -> Value:
+    def put(self, spec: ArraySpec, shards: Sequence[HostArray]) -> Value:
         with profiler.Span("pathways.transfer_in", shard_bytes=spec.shard_bytes):
-            return self._shards.put(spec, parts)
+            return self._shards.put(spec, shards)
 
-    def regroup(self, spec: ArraySpec, picks: Sequence[tuple[Value, ArraySpec, int]]) -> Value:
+    def rearrange(self, spec: ArraySpec, picks: Sequence[tuple[Value, ArraySpec, int]]) -> Value:
         split = self._shards.split
         shards = [value if len(of.devices) == 1 else split(value)[i] for value, of, i in picks]
         return self._shards.join(spec, shards)
@@ -60,7 +60,7 @@ class LocalDriver:
         return self._shards.copy(value, spec, may_share)
 
     def reshard(self, value: Value, source: ArraySpec, spec: ArraySpec) -> Value:
-        with launch_order.holding(self._machine.launch_locks({*source.devices, *spec.devices})):
+        with self._locks.holding({*source.devices, *spec.devices}):
             return self._shards.reshard(value, source, spec)
 
     def when_ready(self, values: Sequence[Value], end: OnEnd) -> bool:
@@ -79,7 +79,7 @@ class LocalDriver:
 
         return self._read([value], read, end, quick=spec.shard_bytes <= _SMALL_FETCH_BYTES)
 
-    def perform(
+    def run_task(
         self,
         task: Task,
         values: list[Value],
@@ -87,7 +87,7 @@ class LocalDriver:
         receive: Callable[[Sequence[Value]], None],
         end: OnEnd,
     ) -> bool:
-        return hand_over(self._performers, lambda: receive(task(self._context, values)), end)
+        return run_on(self._tasks, lambda: receive(task(self._context, values)), end)
 
     def load_function(self, source: FunctionSource) -> Task:
         with self._functions_lock:
@@ -95,8 +95,8 @@ class LocalDriver:
         return self._functions.load(source)
 
     def close(self) -> None:
-        for pool in (self._waiters, self._copiers, self._performers):
-            pool.shutdown(wait=False)
+        for pool in (self._waiters, self._copiers, self._tasks):
+            pool.close()
         self._context.session_ended.set()
 
     def _read(
@@ -106,17 +106,4 @@ class LocalDriver:
         if ready and quick:
             read()
             return False
-        return hand_over(self._copiers if ready else self._waiters, read, end)
-
-
-def hand_over(pool: concurrent.futures.Executor, work: Callable[[], object], end: OnEnd) -> bool:
-    def elsewhere() -> None:
-        failure = None
-        try:
-            work()
-        except Exception as error:
-            failure, error.__traceback__ = as_status(error), None
-        end(failure)
-
-    pool.submit(elsewhere)
-    return True
+        return run_on(self._copiers if ready else self._waiters, read, end)

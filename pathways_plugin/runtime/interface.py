@@ -1,4 +1,4 @@
-"""What a server needs of its devices, whether they are this process's or a cluster's."""
+"""What a server needs of its devices. `Machine` and a head's `Cluster` both provide it."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 from pathways_plugin.callbacks.stubs import ClientFunctions
 from pathways_plugin.colocated.functions import FunctionSource
-from pathways_plugin.common.errors import StatusError
 from pathways_plugin.common.specs import (
     ArraySpec,
     Attributes,
@@ -17,82 +16,85 @@ from pathways_plugin.common.specs import (
     Signature,
 )
 from pathways_plugin.common.storage import Roots
-from pathways_plugin.profiling import traces
 from pathways_plugin.profiling.tracer import TraceOptions
+from pathways_plugin.profiling.traces import Trace
 from pathways_plugin.runtime.fair_share import Scheduler
+from pathways_plugin.runtime.operations import OnEnd
 from pathways_plugin.runtime.tasks import Task
 
 Value = Any  # A driver's own handle on an array, which may not be computed yet.
-OnEnd = Callable[[StatusError | None], None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
+    """What a program is compiled from."""
+
     module: bytes  # MLIR bytecode: a StableHLO portable artifact, or this jaxlib's own.
     options: bytes  # An xla.CompileOptionsProto.
     devices: tuple[int, ...]
     is_compiled: bool = False  # Then `module` is a serialised executable, and may have no options.
 
 
-class Executable(Protocol):
+class Launchable(Protocol):
     signature: Signature
 
+    def launch(self, arguments: list[Value], with_completion: bool, nested: bool) -> list[Value]:
+        """Gives the outputs and, if asked for, a value that is ready when the program ends.
+        `nested` means that a host callback of another program may be waiting for this one."""
+
+
+class Executable(Launchable, Protocol):
     def cost_analysis(self) -> Attributes: ...
 
     def text(self) -> str: ...
 
 
 class Staged(Protocol):
-    """The dense bytes of a shard, in the host memory of other machines."""
+    """The dense bytes of one shard, held in workers' host memory and moved a chunk at a time."""
 
     def __len__(self) -> int: ...
 
     def write(self, offset: int, data: memoryview, then: Callable[[], None]) -> None:
-        """Calls back on a thread that may wait, once the data has left. It raises nothing."""
+        """Calls `then` on a thread that may wait, once the data has left. It raises nothing."""
 
-    def pieces(self) -> Iterator[memoryview]:
-        """Waits for each, and raises if they are lost."""
+    def chunks(self) -> Iterator[memoryview]:
+        """Waits for each, and raises if the worker is lost."""
 
 
 class Staging(Protocol):
     """Lets a head pass on shards that it has no memory for."""
 
     def suits(self, spec: ArraySpec) -> bool:
-        """Whether downloads of such an array should be staged."""
+        """Whether `Driver.fetch` gives a shard of such an array as `Staged`."""
 
-    def make_room(self, devices: tuple[int, ...], size: int) -> Staged:
-        """Once it is written, `Driver.put` takes it as the part for those devices."""
-
-    def take_shard(
-        self, value: Value, spec: ArraySpec, receive: Callable[[Staged], None], end: OnEnd
-    ) -> bool: ...
+    def allocate(self, devices: tuple[int, ...], size: int) -> Staged:
+        """Once it is written, `Driver.put` takes it as the shard for those devices."""
 
 
-Part = HostArray | Staged
+Shard = HostArray | Staged
 
 
 class Driver(Protocol):
-    """One session's hands on the devices. A method with `end` gives true if it will call that
-    later, and false if it has done its work already."""
+    """Runs one session's operations on the devices.
 
-    upload_cost: int  # What a byte on its way to the devices adds to the session's backlog.
-    has_cheap_completions: bool  # Whether every launch can afford one.
+    A method that takes `end` gives true if it will call that later, and false if it is done.
+    """
 
     @property
     def staging(self) -> Staging | None:
         """None if the devices are this process's."""
 
+    def compile(self, source: Source, client: ClientFunctions) -> Executable:
+        """Blocks for as long as the compiler takes."""
+
     def before_launch(self) -> None:
-        """On the thread that is about to launch a program in order."""
+        """Called on the thread that is about to launch one of the session's ordered programs."""
 
-    def launch(
-        self, program: Any, arguments: list[Value], with_completion: bool, nested: bool
-    ) -> list[Value]:
-        """The outputs and, if asked for, a value that is ready when the program ends."""
+    def put(self, spec: ArraySpec, shards: Sequence[Any]) -> Value:
+        """Takes a `Shard` for each device."""
 
-    def put(self, spec: ArraySpec, parts: Sequence[Any]) -> Value: ...
-
-    def regroup(self, spec: ArraySpec, picks: Sequence[tuple[Value, ArraySpec, int]]) -> Value: ...
+    def rearrange(self, spec: ArraySpec, picks: Sequence[tuple[Value, ArraySpec, int]]) -> Value:
+        """An array that shares other arrays' shards. Each pick is an array and a shard's index."""
 
     def copy(self, value: Value, source: ArraySpec, spec: ArraySpec, may_share: bool) -> Value: ...
 
@@ -101,10 +103,11 @@ class Driver(Protocol):
     def when_ready(self, values: Sequence[Value], end: OnEnd) -> bool: ...
 
     def fetch(
-        self, value: Value, spec: ArraySpec, receive: Callable[[HostArray], None], end: OnEnd
-    ) -> bool: ...
+        self, value: Value, spec: ArraySpec, receive: Callable[[Shard], None], end: OnEnd
+    ) -> bool:
+        """Hands the first shard to `receive`."""
 
-    def perform(
+    def run_task(
         self,
         task: Task,
         values: list[Value],
@@ -121,10 +124,12 @@ class Driver(Protocol):
 class Tracing(Protocol):
     def start(self, owner: object, options: TraceOptions) -> None: ...
 
-    def stop(self, owner: object) -> list[traces.Trace]: ...
+    def stop(self, owner: object) -> list[Trace]: ...
 
 
-class Devices(Protocol):
+class Runtime(Protocol):
+    """The devices, shared by all sessions."""
+
     platform: Platform
     roots: Roots
     scheduler: Scheduler
@@ -133,15 +138,15 @@ class Devices(Protocol):
     @property
     def tracer(self) -> Tracing: ...
 
-    def new_driver(self) -> Driver: ...
-
-    def compile(self, source: Source, client: ClientFunctions) -> Executable: ...
+    def new_driver(self, on_failure: Callable[[], object]) -> Driver:
+        """`on_failure` has to end the session. It is called if a thread of the driver's dies."""
 
     def default_layout(self, device: int, dtype: DType, shape: Shape) -> str: ...
 
     def memory_stats(self, device: int) -> dict[str, int] | None: ...
 
-    def compilations(self) -> dict[str, int]: ...
+    def compilations(self) -> dict[str, int]:
+        """The compile cache's `hits` and `misses`."""
 
     def workers(self) -> list[dict[str, Any]]:
-        """For the status report."""
+        """A row for each, as `pathways status --json` shows it."""

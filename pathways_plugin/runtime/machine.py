@@ -1,14 +1,19 @@
-"""This process's devices, shared by all sessions."""
+"""The `Runtime` for this process's own devices."""
 
+import ctypes
+import functools
+import gc
 import hashlib
+import importlib
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pathways_plugin.callbacks.stubs import CallbackStubs, ClientFunctions
 from pathways_plugin.colocated.functions import BeforeMaking, Functions
-from pathways_plugin.common.errors import Code, StatusError, as_status
+from pathways_plugin.common import threads
+from pathways_plugin.common.errors import Code, SetupError, StatusError, as_status
 from pathways_plugin.common.specs import DType, Shape
 from pathways_plugin.common.storage import Roots
 from pathways_plugin.compat import client_calls, devices, executables, kernels, profiler
@@ -18,8 +23,10 @@ from pathways_plugin.runtime.cache import ProgramCache, Recipe
 from pathways_plugin.runtime.driver import LocalDriver
 from pathways_plugin.runtime.fair_share import CPU_PATIENCE_SECONDS, Scheduler
 from pathways_plugin.runtime.interface import Source
-from pathways_plugin.runtime.program import Program
+from pathways_plugin.runtime.program import LaunchLocks, Program
+from pathways_plugin.runtime.tasks import TaskContext
 
+_RELEASE_DELAY_SECONDS = 0.2  # Lets an ended session's queued work fail first.
 _MISSING_TARGET = ("No FFI handler registered", "No registered implementation for")
 _PRELOAD_ADVICE = (
     " Custom calls run on the server, so it has to import the module that registers this one: "
@@ -47,17 +54,19 @@ class Machine:
         self.cache = cache
         self._devices = cluster_devices or [*backend.local_devices(), *cpus]
         self._identity = devices.compiler_identity(backend)
-        self._one_at_a_time = devices.launches_can_starve(backend)
-        self.scheduler = Scheduler()
-        if backend.platform == "cpu":
-            self.scheduler = Scheduler(CPU_PATIENCE_SECONDS)
+        self.scheduler = (
+            Scheduler(CPU_PATIENCE_SECONDS) if backend.platform == "cpu" else Scheduler()
+        )
         self.shards = Shards(self._devices)
-        self._launch_locks = {
-            i: threading.Lock() for i in self.shards.own(range(len(self._devices)))
-        }
+        local = self.shards.own(range(len(self._devices)))
+        self.locks = LaunchLocks(local, devices.launches_can_starve(backend))
 
-    def new_driver(self, before_making: BeforeMaking = lambda uid: None) -> LocalDriver:
-        return LocalDriver(self, lambda: Functions(self._devices, before_making))
+    def new_driver(
+        self, on_failure: threads.OnFailure, before_making: BeforeMaking = lambda uid: None
+    ) -> LocalDriver:
+        context = TaskContext(self.name, self.shards, self.roots, threading.Event())
+        functions = functools.partial(Functions, self._devices, before_making)
+        return LocalDriver(context, self.locks, self.compile, functions, on_failure)
 
     def compilations(self) -> dict[str, int]:
         return {"hits": self.cache.hits, "misses": self.cache.misses}
@@ -74,14 +83,6 @@ class Machine:
             }
         ]
 
-    def launch_locks(self, ids: Iterable[int]) -> list[threading.Lock]:
-        locks = self._launch_locks
-        return [locks[i] for i in (locks if self._one_at_a_time else sorted(self.shards.own(ids)))]
-
-    def devices_held_up_by(self, ids: Iterable[int]) -> set[int]:
-        """By a program on those devices that never ends."""
-        return set(self._launch_locks if self._one_at_a_time else ids)
-
     def compile(self, source: Source, client: ClientFunctions) -> Program:
         """Blocks for as long as the compiler takes."""
         with profiler.Span("pathways.compile") as span:
@@ -94,7 +95,7 @@ class Machine:
         targets = [self._devices[i] for i in source.devices]
         if source.is_compiled:
             loaded = executables.deserialize(source.module, source.options or None, targets, [])
-            return self._program(loaded, source.devices, None)
+            return Program(loaded, source.devices, self.shards, self.locks, None)
         module = calls = stubs = None
         if client_calls.may_be_in(source.module):
             module = executables.parse(source.module)
@@ -109,13 +110,13 @@ class Machine:
                 executable = executables.compile_module(parsed, source.options, targets, callbacks)
             except Exception as error:
                 raise _with_advice(as_status(error)) from None
-            return self._program(executable, source.devices, stubs)
+            return Program(executable, source.devices, self.shards, self.locks, stubs)
 
         def load(data: bytes) -> Program:
             executable = executables.deserialize(data, source.options, targets, callbacks)
-            return self._program(executable, source.devices, stubs)
+            return Program(executable, source.devices, self.shards, self.locks, stubs)
 
-        if calls and calls.hooks:  # The result depends on code in the client.
+        if calls and calls.hooks:  # Compiler hooks run in the client, so nobody else can reuse it.
             return self.cache.bypass(compile_program)
         return self.cache.get(Recipe(self._key(source), compile_program, load, not callbacks))
 
@@ -125,17 +126,35 @@ class Machine:
     def memory_stats(self, device: int) -> dict[str, int] | None:
         return self._devices[device].memory_stats()  # type: ignore[no-any-return]
 
-    def _program(
-        self, executable: Any, ids: tuple[int, ...], calls: CallbackStubs | None
-    ) -> Program:
-        return Program(
-            executable, ids, self.shards, self.launch_locks(ids), calls, self._one_at_a_time
-        )
-
     def _key(self, source: Source) -> str:
+        """It names files in --cache-dir, so changing it would orphan those that users have."""
         places = [(i, self._devices[i].id, *self.shards.own([i])) for i in source.devices]
         parts = (self._identity, source.module, source.options, repr(places).encode())
         return hashlib.sha256(b"".join(hashlib.sha256(p).digest() for p in parts)).hexdigest()
+
+
+def preload(modules: Sequence[str]) -> None:
+    """Imports the modules of --preload, which register custom calls."""
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise SetupError(
+                f"Cannot preload the module {module!r}: {type(error).__name__}: {error}. "
+                "It has to be installed for the server, or on its PYTHONPATH."
+            ) from None
+
+
+def release_memory_soon() -> None:
+    """Gives the host memory of an ended session's arrays back to the system."""
+
+    def release() -> None:
+        gc.collect()
+        devices.release_host_memory()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+            trim(0)
+
+    threads.call_later(_RELEASE_DELAY_SECONDS, release, threads.carry_on)
 
 
 def _with_advice(error: StatusError) -> StatusError:

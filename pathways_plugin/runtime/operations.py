@@ -1,21 +1,24 @@
-"""One client's work, run as soon as its inputs exist.
+"""A queue of operations, each of which runs as soon as its inputs exist: a dependency graph.
 
 Invariants:
-  * Submitting never waits and never runs anything. Work runs in `run`, which any thread may call
-    and which may block for as long as XLA likes. Whoever makes work runnable calls it afterwards.
+  * Submitting never waits and never runs anything. Operations run in `run`, which any thread may
+    call and which may block for as long as XLA likes. Whoever makes one runnable calls it then.
   * Ordered operations run one at a time, first in, first out. Others overtake them freely.
   * An operation whose input failed does not run, and takes on that failure.
-  * A finished operation holds nothing but its error, so memory goes as soon as its last user does.
+  * A finished operation holds nothing but its error, so memory goes with its last user.
 """
 
 import collections
 import threading
 from collections.abc import Callable, Collection
 
+from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.compat import profiler
 
-_CLOSED = StatusError(Code.CANCELLED, "The session has ended.")
+OnEnd = Callable[[StatusError | None], None]
+
+SESSION_ENDED = StatusError(Code.CANCELLED, "The session has ended.")
 
 
 class Operation:
@@ -25,11 +28,11 @@ class Operation:
 
     def __init__(self, cost: int = 0, ordered: bool = False) -> None:
         self.action: Callable[[], bool | None] | None = None
-        self.on_end: Callable[[StatusError | None], None] | None = None
-        self.cost = cost
+        self.on_end: OnEnd | None = None
+        self.cost = cost  # What it adds to the queue's backlog until it finishes.
         self.ordered = ordered
         self.inputs: Collection[Operation] = ()
-        self.missing = 0
+        self.missing = 0  # How many earlier operations it is still waiting for.
         self.dependents: list[Operation] | None = []  # None once finished.
         self.error: StatusError | None = None
 
@@ -49,9 +52,7 @@ class OperationQueue:
         self._backlog = 0
         self._waiting_for_room: list[Callable[[], None]] = []
         self._closed = False
-        self._idling: object = (
-            None  # A profile's span, while ordered operations wait and none runs.
-        )
+        self._idling: object = None  # A profiler span: ordered operations wait, and none runs.
 
     def submit(
         self, operation: Operation, inputs: Collection[Operation], after: Collection[Operation] = ()
@@ -110,7 +111,7 @@ class OperationQueue:
         return not self._backlog
 
     def count_ordered(self) -> int:
-        """Those that have not started."""
+        """How many ordered operations have not started."""
         return len(self._ordered)
 
     def has_ordered_work(self) -> bool:
@@ -122,7 +123,7 @@ class OperationQueue:
             self._idling = self._idling or profiler.Span("pathways.queue")
 
     def _perform(self, operation: Operation) -> None:
-        error = _CLOSED if self._closed else None
+        error = SESSION_ENDED if self._closed else None
         for source in operation.inputs:
             error = error or source.error
         if error is None and operation.action:
@@ -131,7 +132,7 @@ class OperationQueue:
                     return
             except Exception as failure:
                 error = as_status(failure)
-                failure.__traceback__ = None  # A frame that names it would keep its arrays alive.
+                failure.__traceback__ = None  # Its frames would keep the arguments' memory alive.
         self.finish(operation, error)
 
     def when_there_is_room(self, callback: Callable[[], None]) -> None:
@@ -152,3 +153,19 @@ class OperationQueue:
     def close(self) -> None:
         """Operations that have not started fail from now on, instead of running."""
         self._closed = True
+
+
+def run_on(pool: threads.Pool, work: Callable[[], object], end: OnEnd) -> bool:
+    """For an operation's action that has to block: does `work` on the pool, and then calls `end`
+    with its error, if any. Gives true, which tells the queue that the operation is not over."""
+
+    def run() -> None:
+        failure = None
+        try:
+            work()
+        except Exception as error:
+            failure, error.__traceback__ = as_status(error), None
+        end(failure)
+
+    pool.submit(run)
+    return True

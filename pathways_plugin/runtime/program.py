@@ -1,8 +1,8 @@
-"""A compiled program on this machine's devices."""
+"""A compiled program on this process's devices, and the locks that order its launches."""
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pathways_plugin.callbacks.stubs import CallbackStubs
@@ -11,8 +11,40 @@ from pathways_plugin.common.specs import Attributes
 from pathways_plugin.compat import executables, profiler
 from pathways_plugin.compat.shards import Shards
 
-# What an executable takes beyond its code and its HLO.
-_OVERHEAD_BYTES = 2**18
+# How long a program that a callback started waits for devices that its own caller may be holding.
+NESTED_PATIENCE_SECONDS = 10.0
+_OVERHEAD_BYTES = 2**18  # The memory that an executable takes beyond its code and its HLO.
+
+
+class LaunchLocks:
+    """A lock for each local device, which a program on several devices holds while it starts.
+
+    Any two programs then start in the same order on every device that they share, so their
+    collectives cannot deadlock.
+    """
+
+    def __init__(self, devices: Iterable[int], one_at_a_time: bool) -> None:
+        """With `one_at_a_time`, such a program takes every lock, and keeps them until it ends."""
+        self.one_at_a_time = one_at_a_time
+        self._locks = {device: threading.Lock() for device in devices}
+
+    def needed_by(self, devices: Iterable[int]) -> set[int]:
+        return set(self._locks) if self.one_at_a_time else self._locks.keys() & devices
+
+    @contextlib.contextmanager
+    def holding(self, devices: Iterable[int], nested: bool = False) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+            for device in sorted(self.needed_by(devices)):
+                lock = self._locks[device]
+                if not lock.acquire(timeout=NESTED_PATIENCE_SECONDS if nested else -1):
+                    raise StatusError(
+                        Code.FAILED_PRECONDITION,
+                        "A callback started a program on several devices, which are still held by "
+                        "the program that called it. Compute with numpy there, or pass the value "
+                        "in.",
+                    )
+                held.callback(lock.release)
+            yield
 
 
 class Program:
@@ -21,37 +53,35 @@ class Program:
         executable: executables.Executable,
         devices: tuple[int, ...],
         shards: Shards,
-        launch_locks: list[threading.Lock],
+        locks: LaunchLocks,
         stubs: CallbackStubs | None,
-        one_at_a_time: bool,
     ) -> None:
-        """With `one_at_a_time`, a launch on several devices lasts until the program has ended."""
         compiled = executables.Compiled(executable, devices)
         self.signature = compiled.signature
         self.estimated_bytes = _OVERHEAD_BYTES + compiled.text_bytes + self.signature.code_bytes
         self._executable = executable
         self._span_name = f"pathways.execute {self.signature.name}"
         self._can_serialize = compiled.can_serialize
-        self._launch_locks = launch_locks if len(devices) > 1 else None
+        self._locks = locks if len(devices) > 1 else None
         self.has_collectives = len(devices) > 1 and compiled.has_collectives
         self.has_callbacks = stubs is not None
         handlers = {spec: shards.result_handler(spec) for spec in set(self.signature.outputs)}
         self._handlers = [handlers[spec] for spec in self.signature.outputs]
         self._stubs = stubs if self.has_collectives else None
-        self._waits = (one_at_a_time and len(shards.own(devices)) > 1) or self._stubs is not None
+        runs_alone = locks.one_at_a_time and len(shards.own(devices)) > 1
+        self._waits_for_end = runs_alone or self._stubs is not None
 
     def launch(self, arguments: list[Any], with_completion: bool, nested: bool) -> list[Any]:
         """Starts the program. This blocks when XLA runs it inline, or has too many in flight."""
-        _span = profiler.is_tracing() and profiler.Span(self._span_name)
-        if self._launch_locks is None:
-            return executables.execute(self._executable, arguments, self._handlers, with_completion)
-        with holding(self._launch_locks, nested):
-            if not self._waits:
-                return executables.execute(
-                    self._executable, arguments, self._handlers, with_completion
-                )
+        _span = profiler.is_tracing() and profiler.Span(self._span_name)  # Ends as we return.
+        executable, handlers = self._executable, self._handlers
+        if self._locks is None:
+            return executables.execute(executable, arguments, handlers, with_completion)
+        with self._locks.holding(self.signature.devices, nested):
+            if not self._waits_for_end:
+                return executables.execute(executable, arguments, handlers, with_completion)
             with self._stubs.failing_at_the_end() if self._stubs else contextlib.nullcontext():
-                outputs = executables.execute(self._executable, arguments, self._handlers, True)
+                outputs = executables.execute(executable, arguments, handlers, True)
                 outputs[-1].block_until_ready()
             return outputs if with_completion else outputs[:-1]
 
@@ -63,26 +93,3 @@ class Program:
 
     def serialize(self) -> bytes | None:
         return bytes(self._executable.serialize()) if self._can_serialize else None
-
-
-# How long a program that a callback started waits for devices that its own caller may be holding.
-NESTED_PATIENCE_SECONDS = 10.0
-
-
-@contextlib.contextmanager
-def holding(locks: Sequence[threading.Lock], nested: bool = False) -> Iterator[None]:
-    """Hold a program's device locks, in the order of their ids, while it starts.
-
-    Any two programs then start in the same order on every device that they share, so their
-    collectives cannot wait for each other.
-    """
-    with contextlib.ExitStack() as held:
-        for lock in locks:
-            if not lock.acquire(timeout=NESTED_PATIENCE_SECONDS if nested else -1):
-                raise StatusError(
-                    Code.FAILED_PRECONDITION,
-                    "A callback started a program on several devices, which are still held by the "
-                    "program that called it. Compute with numpy there, or pass the value in.",
-                )
-            held.callback(lock.release)
-        yield

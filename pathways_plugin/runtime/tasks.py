@@ -1,4 +1,4 @@
-"""Work in Python beside the devices, which runs on a thread of its own and may take long."""
+"""Tasks: Python code that runs beside the devices and may take long, such as saving arrays."""
 
 import dataclasses
 import threading
@@ -11,7 +11,7 @@ from pathways_plugin.compat.shards import Shards
 
 @dataclasses.dataclass(frozen=True)
 class TaskContext:
-    name: str
+    name: str  # Of the worker, such as "worker0".
     shards: Shards
     roots: Roots
     session_ended: threading.Event

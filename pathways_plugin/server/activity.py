@@ -16,7 +16,7 @@ _RATE_SECONDS = 1.0
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """As the client gives it. One without the plugin gives none."""
+    """What a client says about itself. A client without the plugin says nothing."""
 
     user: str = ""
     program: str = ""
@@ -65,6 +65,7 @@ class Meter:
             self.end()
 
     def reading(self) -> tuple[float, int, int] | None:
+        """The seconds so far, the bytes done and the bytes in all, if any work is under way."""
         with self._lock:
             seconds = time.monotonic() - self._started
             return (seconds, self.done, self._total) if self._under_way else None

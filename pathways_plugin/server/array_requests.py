@@ -7,12 +7,13 @@ from typing import Any
 
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.common.specs import TOKEN, ArraySpec, HostArray
+from pathways_plugin.compat.devices import release_host_memory
 from pathways_plugin.protocol import arrays, host_data, messages, remap
 from pathways_plugin.runtime.dispatcher import Array
-from pathways_plugin.runtime.interface import Staged
+from pathways_plugin.runtime.interface import Shard
 from pathways_plugin.server.replies import body
 from pathways_plugin.server.session import READY_FUTURE, Session
-from pathways_plugin.transfers.host_buffers import Upload
+from pathways_plugin.transfers.host_buffers import Upload, as_download
 
 _READY = body(check_value_ready_response={})
 _COPIED = body(copy_to_host_buffer_response={})
@@ -24,7 +25,8 @@ _Handler = Callable[[Session, int, Any], None]
 
 
 def _makes_arrays(handle_field: str, response: str) -> Callable[[_Make], _Handler]:
-    """The client names the results itself and ignores the reply, so a failure is stored too."""
+    """Turns a function that makes arrays into a handler. The client chooses the results' handles
+    and ignores the reply, so a failure is stored under those handles, for whoever reads them."""
     many = handle_field.endswith("s")
 
     def decorate(make: _Make) -> _Handler:
@@ -53,7 +55,7 @@ def _makes_arrays(handle_field: str, response: str) -> Callable[[_Make], _Handle
 @_makes_arrays("array_handle", "make_array_from_host_buffer_response")
 def make_array(session: Session, request: Any) -> list[Array]:
     upload = session.host_buffers.claim(request.host_buffer_handle)
-    spec = session.host.specs.read(request.dtype, request.shape, request.sharding)
+    spec = session.server.specs.read(request.dtype, request.shape, request.sharding)
     if request.layout:
         raise StatusError(Code.UNIMPLEMENTED, "An upload cannot choose its layout.")
     if spec.shard_shape != spec.shape:
@@ -69,23 +71,23 @@ def make_arrays(session: Session, request: Any) -> list[Array]:
     claimed = [[claim(b.host_buffer_handle) for b in item.host_buffers] for item in request.specs]
     results = []
     for item, uploads in zip(request.specs, claimed, strict=True):
-        spec = session.host.specs.read_message(item.array_spec)
+        spec = session.server.specs.read_message(item.array_spec)
         _check_default_layout(session, spec, item.array_spec.layout)
-        places = [shards.indices[:] for shards in item.addressable_shard_indices]
-        filled = sorted(index for indices in places for index in indices)
-        if len(places) != len(uploads) or filled != list(range(len(spec.devices))):
-            raise invalid(f"{len(uploads)} buffers at {places} do not fill each shard of {spec}.")
+        indices = [shards.indices[:] for shards in item.addressable_shard_indices]
+        filled = sorted(index for group in indices for index in group)
+        if len(indices) != len(uploads) or filled != list(range(len(spec.devices))):
+            raise invalid(f"{len(uploads)} buffers at {indices} do not fill each shard of {spec}.")
         for buffer in item.host_buffers:
             dtype, shape = arrays.read_dtype(buffer.dtype), arrays.read_shape(buffer.shape)
             if (dtype, shape) != (spec.dtype, spec.shard_shape):
                 raise invalid(f"A buffer of {dtype.name}{list(shape)} is no shard of {spec}.")
         strides = [buffer.byte_strides.strides[:] for buffer in item.host_buffers]
-        results.append(_put(session, spec, list(zip(uploads, strides, places, strict=True))))
+        results.append(_put(session, spec, list(zip(uploads, strides, indices, strict=True))))
     return results
 
 
 def _check_default_layout(session: Session, spec: ArraySpec, layout: bytes) -> None:
-    default = functools.partial(session.host.machine.default_layout, spec.devices[0], spec.dtype)
+    default = functools.partial(session.server.runtime.default_layout, spec.devices[0], spec.dtype)
     if layout and layout != default(spec.shard_shape).encode():
         raise StatusError(Code.UNIMPLEMENTED, f"Only a program can give the layout {layout!r}.")
 
@@ -95,9 +97,9 @@ def _put(
 ) -> Array:
     def parts() -> list[HostArray]:
         shards: dict[int, HostArray] = {}
-        for upload, strides, places in sources:
+        for upload, strides, indices in sources:
             part = host_data.from_buffer(upload.data, spec.dtype, spec.shard_shape, strides)
-            shards.update(dict.fromkeys(places, part))
+            shards.update(dict.fromkeys(indices, part))
         return [shards[index] for index in range(len(shards))]
 
     return session.dispatcher.put(spec, [upload.operation for upload, _, _ in sources], parts)
@@ -119,8 +121,10 @@ def assemble(session: Session, request: Any) -> list[Array]:
     shards = session.arrays.get_to_share(handles)
     if not shards or any(len(shard.spec.devices) != 1 for shard in shards):
         raise invalid("An array is assembled from one or more single-device arrays.")
-    spec = session.host.specs.read_with_dtype(shards[0].spec.dtype, request.shape, request.sharding)
-    return _regroup(session, handles, request, [(spec, [(shard, 0) for shard in shards])])
+    spec = session.server.specs.read_with_dtype(
+        shards[0].spec.dtype, request.shape, request.sharding
+    )
+    return _rearrange(session, handles, request, [(spec, [(shard, 0) for shard in shards])])
 
 
 @_makes_arrays("result_handles", "disassemble_into_single_device_arrays_response")
@@ -139,7 +143,7 @@ def _shards_of(session: Session, request: Any, count: int | None) -> list[Array]
     if len(array.spec.devices) == 1 and request.copy_semantics != messages.DONATE_INPUT:
         return [array]
     indices = range(count or len(array.spec.devices))
-    return _regroup(
+    return _rearrange(
         session, handles, request, [(array.spec.shard(i), [(array, i)]) for i in indices]
     )
 
@@ -148,13 +152,13 @@ def _shards_of(session: Session, request: Any, count: int | None) -> list[Array]
 def remap_shards(session: Session, request: Any) -> list[Array]:
     handles = request.array_handles[:]
     sources = session.arrays.get_to_share(handles)
-    specs = [session.host.specs.read_message(spec) for spec in request.plan.output_specs]
+    specs = [session.server.specs.read_message(spec) for spec in request.plan.output_specs]
     picks = remap.read_picks(request.plan, [source.spec for source in sources], specs)
     resolved = [[(sources[source], shard) for source, shard in chosen] for chosen in picks]
-    return _regroup(session, handles, request, list(zip(specs, resolved, strict=True)))
+    return _rearrange(session, handles, request, list(zip(specs, resolved, strict=True)))
 
 
-def _regroup(
+def _rearrange(
     session: Session,
     handles: list[int],
     request: Any,
@@ -162,7 +166,7 @@ def _regroup(
 ) -> list[Array]:
     for spec, picks in outputs:
         _check_shards_fit(spec, picks)
-    results = [session.dispatcher.regroup(spec, picks) for spec, picks in outputs]
+    results = [session.dispatcher.rearrange(spec, picks) for spec, picks in outputs]
     # Plain JAX shares the shards even under ALWAYS_COPY, which jaxlib 0.12 sends for every read.
     _give_away_if_donated(session, handles, request)
     return results
@@ -186,7 +190,7 @@ def _give_away_if_donated(session: Session, handles: list[int], request: Any) ->
 
 @_makes_arrays("result_handles", "copy_arrays_response")
 def copy(session: Session, request: Any) -> list[Array]:
-    handles, specs = request.array_handles[:], session.host.specs
+    handles, specs = request.array_handles[:], session.server.specs
     may_share = request.copy_semantics != messages.ALWAYS_COPY
     results = []
     for source in session.arrays.get_to_share(handles):
@@ -208,7 +212,7 @@ def reshard(session: Session, request: Any) -> list[Array]:
         raise invalid(f"{len(request.array_specs)} specs were given for {len(handles)} arrays.")
     results = []
     for source, target in zip(session.arrays.get(handles), request.array_specs, strict=True):
-        spec = session.host.specs.read_message(target)
+        spec = session.server.specs.read_message(target)
         _check_default_layout(session, spec, target.layout)
         same_array = (spec.dtype, spec.shape) == (source.spec.dtype, source.spec.shape)
         if not same_array or None in (spec.tiling, source.spec.tiling):
@@ -230,18 +234,19 @@ def copy_to_host(session: Session, op_id: int, request: Any) -> None:
         session.dispatcher.when_ready([array], reply)
         return
 
-    def store(data: host_data.Bytes | Staged) -> None:
+    def store(shard: Shard) -> None:
         if not session.closed:
-            downloads[handle] = data
+            downloads[handle] = as_download(shard, array.spec, strides)
 
     def on_end(error: StatusError | None) -> None:
         if error:
             session.host_buffers.release(handle)
         reply(error)
 
-    if strides or not session.dispatcher.stage(array, store, reply):
+    staging = session.dispatcher.driver.staging
+    if strides or not (staging and staging.suits(array.spec)):  # Then this process will hold it.
         session.host_buffers.reserve(handle, array.spec.shard_bytes)
-        session.dispatcher.fetch(array, lambda v: store(host_data.to_buffer(v, strides)), on_end)
+    session.dispatcher.fetch(array, store, on_end)
 
 
 def check_ready(session: Session, op_id: int, request: Any) -> None:
@@ -256,11 +261,11 @@ def is_deleted(session: Session, op_id: int, request: Any) -> None:
 
 def delete(session: Session, op_id: int, request: Any) -> None:
     session.arrays.delete(request.array_handle[:])
-    session.dispatcher.release_host_memory()
+    release_host_memory()
     session.replies.succeed_batched(op_id, _DELETED)
 
 
 def destruct(session: Session, op_id: int, request: Any) -> None:
     session.arrays.forget(request.array_handle[:])
-    session.dispatcher.release_host_memory()
+    release_host_memory()
     session.replies.succeed_batched(op_id, _DESTRUCTED)

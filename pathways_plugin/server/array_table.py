@@ -18,8 +18,8 @@ _DELETED = invalid("Buffer has been deleted or donated.")  # XLA's wording, whic
 class ArrayTable:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._at_most = 0  # Of the bytes held. Counting them exactly takes too long for each step.
-        self._promised = 0  # To arrays of the current request, which are not in the table yet.
+        self._at_most = 0  # An upper bound on the bytes held, which are too slow to count often.
+        self._promised = 0  # Bytes admitted for the current request, and not in the table yet.
         self._arrays: dict[int, Array] = {}
         self._failed: dict[int, StatusError] = {}
 
@@ -36,7 +36,7 @@ class ArrayTable:
             raise as_status(self._failed.get(handle, unknown)) from None
 
     def get_to_share(self, handles: Sequence[int]) -> list[Array]:
-        """For arrays whose memory is about to get another name."""
+        """Like `get`, for arrays whose memory another array is about to share."""
         arrays = self.get(handles)
         for handle, array in zip(handles, arrays, strict=True):
             for buffer in array.identify_buffers():
@@ -61,7 +61,7 @@ class ArrayTable:
         self._promised += max(size, 0)
 
     def add_fresh(self, handles: Sequence[int], arrays: Sequence[Array]) -> None:
-        """For arrays that share nothing."""
+        """A quicker `add`, for arrays that share no memory with others."""
         self._promised = 0
         self._arrays.update(zip(handles, arrays))  # noqa: B905 (a keyword slows this down)
 
@@ -81,13 +81,13 @@ class ArrayTable:
         return self._failed.get(handle) is _DELETED
 
     def give_away(self, handles: Iterable[int]) -> None:
-        """The memory has passed to another array. Others that share it keep it."""
+        """Ends these handles only. Other arrays that share their memory keep it."""
         for handle in handles:
             if self._remove(handle):
                 self._failed[handle] = _DELETED
 
     def delete(self, handles: Iterable[int]) -> None:
-        """The memory is gone, for every array that shares it."""
+        """Ends these handles, and those of all arrays that share their memory."""
         for handle in handles:
             if array := self._remove(handle):
                 self._failed[handle] = _DELETED

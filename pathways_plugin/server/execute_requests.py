@@ -4,11 +4,10 @@ from typing import Any
 
 from pathways_plugin.common.errors import StatusError, as_status, invalid
 from pathways_plugin.common.specs import Signature
-from pathways_plugin.protocol import programs
+from pathways_plugin.protocol import extensions, programs
 from pathways_plugin.runtime.dispatcher import Array
 from pathways_plugin.runtime.interface import Executable
 from pathways_plugin.server.plugins import Outcome
-from pathways_plugin.server.program_requests import find_program
 from pathways_plugin.server.replies import body
 from pathways_plugin.server.session import Session
 
@@ -25,15 +24,15 @@ def execute(session: Session, op_id: int, request: Any) -> None:
     table.check_unused(handles)
     thread, caller = options.execution_stream_id, None
     try:
-        if plugin := session.plugins.get(request.loaded_executable_handle):
+        if plugin := session.plugin_programs.get(request.loaded_executable_handle):
             outputs, completion = plugin.run(request.args_handles[:], thread)
-            # With no outputs and no status, every call looks like the first.
+            # Later calls name no handles either if there are no outputs and no status.
             awaited = first_call and (not plugin.has_run or bool(outputs) or with_status)
             plugin.has_run = True
         else:
             program = find_program(session, request)
             devices = len(program.signature.devices)
-            if session.may_overtake(thread, devices):
+            if may_overtake(session, thread, devices):
                 outputs, completion = _start(session, program, request, True, in_order=False)
                 session.overtaking[thread] = completion[0]
             else:
@@ -60,6 +59,32 @@ def execute(session: Session, op_id: int, request: Any) -> None:
         if caller:  # JAX asks for a status when a program has effects.
             session.calling_back[status_handle] = caller
     session.replies.succeed(op_id, reply, awaited)
+
+
+def find_program(session: Session, request: Any) -> Executable:
+    handle = request.loaded_executable_handle
+    try:
+        return session.programs[handle]
+    except KeyError:
+        raise invalid(f"This session has no program with the handle {handle}.") from None
+
+
+def may_overtake(session: Session, thread: int, devices: int = 1) -> bool:
+    """Whether a program from that thread of the client's skips the session's order.
+
+    It has to if a host callback may be waiting for it, since the callback's own program is ahead
+    in the order. That goes for the callback's thread, and on CPU for any other, because plain JAX
+    lets a callback hand work to a thread pool there.
+    """
+    if thread == extensions.CALLBACK_STREAM_ID:
+        return True
+    if not session.calling_back or session.server.runtime.platform.name != "cpu":
+        return False
+    callers = session.calling_back.copy().values()
+    # The thread may be unrelated. Out of order, its program would fail if it needs several devices
+    # while a callback's program holds their launch locks, or their workers.
+    devices_are_held = session.dispatcher.driver.staging or any(n > 1 for _, n in callers)
+    return (devices == 1 or not devices_are_held) and all(thread != t for t, _ in callers)
 
 
 def _start(

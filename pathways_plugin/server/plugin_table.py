@@ -4,23 +4,23 @@ from collections.abc import Callable
 
 from pathways_plugin.checkpoints import server as checkpoints
 from pathways_plugin.common.errors import Code, StatusError
-from pathways_plugin.profiling import plugin
-from pathways_plugin.protocol import extensions, plugin_text
-from pathways_plugin.protocol import marks as mark_format
+from pathways_plugin.profiling import plugin as profiling
+from pathways_plugin.protocol import extensions, marks, plugin_text
 from pathways_plugin.server import queries, reshard
-from pathways_plugin.server.plugins import Plugin
+from pathways_plugin.server.plugins import PluginProgram
 from pathways_plugin.server.session import Session
-from pathways_plugin.transfers import plugins, wire_format
+from pathways_plugin.transfers import server as transfers
+from pathways_plugin.transfers import wire_format
 
-PROGRAMS: dict[str, Callable[[Session, plugin_text.Fields], Plugin]] = {
+PROGRAMS: dict[str, Callable[[Session, plugin_text.Fields], PluginProgram]] = {
     # What Orbax and pathwaysutils send to Google's server.
     "persistenceWriteRequest": checkpoints.write,
     "persistenceReadRequest": checkpoints.read,
     "bulkPersistenceWriteRequest": checkpoints.write_bulk,
     "bulkPersistenceReadRequest": checkpoints.read_bulk,
-    "profileRequest": plugin.profile,
+    "profileRequest": profiling.profile,
     "reshardRequest": reshard.reshard,
-    # Our client layer's.
+    # What our client extensions send.
     extensions.CHECK_FOLDER_REQUEST: checkpoints.check_folder,
     extensions.SNAPSHOT_REQUEST: checkpoints.snapshot,
     extensions.SAVE_REQUEST: checkpoints.save,
@@ -28,15 +28,15 @@ PROGRAMS: dict[str, Callable[[Session, plugin_text.Fields], Plugin]] = {
     extensions.MOVE_REQUEST: reshard.move,
     extensions.MEMORY_STATS_REQUEST: queries.memory_stats,
     extensions.LIVENESS_REQUEST: queries.liveness,
-    wire_format.READ_REQUEST: plugins.read,
-    wire_format.UPLOAD_REQUEST: plugins.upload,
-    mark_format.REQUEST: queries.mark,
+    wire_format.READ_REQUEST: transfers.read_program,
+    wire_format.UPLOAD_REQUEST: transfers.upload_program,
+    marks.REQUEST: queries.progress_marker,
 }
 
 _BY_PLAIN_KEY = {plugin_text.plain(key): load for key, load in PROGRAMS.items()}
 
 
-def load(session: Session, data: bytes) -> Plugin:
+def load(session: Session, data: bytes) -> PluginProgram:
     fields = plugin_text.parse(data)
     if serve := _BY_PLAIN_KEY.get(plugin_text.plain(fields.path)):
         return serve(session, fields)

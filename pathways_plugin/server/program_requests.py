@@ -5,14 +5,15 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from pathways_plugin.colocated import server as python
+from pathways_plugin.colocated import server as colocated
 from pathways_plugin.common import versions
 from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.protocol import arrays, extensions, handshake, messages, plugin_text, programs
 from pathways_plugin.runtime.interface import Executable, Source
 from pathways_plugin.runtime.operations import Operation
 from pathways_plugin.server import plugin_table
-from pathways_plugin.server.plugins import Plugin
+from pathways_plugin.server.execute_requests import find_program
+from pathways_plugin.server.plugins import PluginProgram
 from pathways_plugin.server.replies import body, status
 from pathways_plugin.server.session import READY_FUTURE, Session
 
@@ -27,11 +28,11 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
     kind = request.program.type_name
     if kind == plugin_text.TYPE_NAME:
         plugin = plugin_table.load(session, request.program.data)
-        session.replies.succeed(op_id, _admit_plugin(session, plugin))
+        session.replies.succeed(op_id, _register_plugin(session, plugin))
         return
-    if kind == python.TYPE_NAME:
-        load = python.prepare(session, request.program.data)
-        session.reply_later(op_id, lambda: _admit_plugin(session, load()))
+    if kind == colocated.TYPE_NAME:
+        load = colocated.prepare(session, request.program.data)
+        session.reply_later(op_id, lambda: _register_plugin(session, load()))
         return
     if kind != programs.XLA_PROGRAM:
         raise StatusError(Code.UNIMPLEMENTED, f"This server cannot run a program of type {kind!r}.")
@@ -40,23 +41,23 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
             Code.UNIMPLEMENTED,
             "Host callbacks do not work on a TPU server: jaxlib's proxy client cannot run them.",
         )
-    machine = session.host.machine
+    runtime, driver = session.server.runtime, session.dispatcher.driver
     options = programs.read_options(request.compile_options)
-    ids = programs.assigned_devices(options, len(machine.platform.devices))
+    ids = programs.assigned_devices(options, len(runtime.platform.devices))
     functions = session.callbacks.functions(
         _take_option(options, extensions.CALLBACKS_OPTION).int_field
     )
     overrides = options.env_option_overrides
-    devices = session.host.specs.checked_devices(ids)
+    devices = session.server.specs.checked_devices(ids)
     _confine_files(session, options)
-    on_cpu = machine.platform.all_devices[devices[0]].platform == "cpu"
+    on_cpu = runtime.platform.all_devices[devices[0]].platform == "cpu"
     if on_cpu and len(ids) > 1 and _CPU_COLLECTIVE_TIMEOUT not in overrides:
         # Or XLA would abort the server when a slow shard or a callback holds up a collective.
         overrides[_CPU_COLLECTIVE_TIMEOUT].int_field = 10**8
     exact = _take_option(options, extensions.PROGRAM_OPTION).string_field
     source = Source(
         base64.b64decode(exact) or request.program.data,
-        programs.for_this_server(options, machine.default_options),
+        programs.for_this_server(options, runtime.default_options),
         devices,
     )
     session.callbacks.report_released()
@@ -64,7 +65,7 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
     def compile_now() -> bytes:
         try:
             with session.compiling.running():
-                return body(compile_response=_admit(session, machine.compile(source, functions)))
+                return body(compile_response=_register(session, driver.compile(source, functions)))
         except Exception as error:
             raise _with_both_versions(session, as_status(error)) from None
 
@@ -82,20 +83,20 @@ def _with_both_versions(session: Session, error: StatusError) -> StatusError:
 def _confine_files(session: Session, options: Any) -> None:
     for name, value in options.env_option_overrides.items():
         if _NAMES_A_FILE.search(name) and value.string_field not in ("", "-"):
-            session.host.machine.roots.admit_for_xla(value.string_field)
+            session.server.runtime.roots.admit_for_xla(value.string_field)
 
 
 def _take_option(options: Any, name: str) -> Any:
-    """Removes one of our own. If it was not there, its fields are zero."""
+    """Removes a compile option of our own, which XLA would refuse. A missing one reads as zero."""
     overrides = options.env_option_overrides
     value = overrides[name]
     del overrides[name]
     return value
 
 
-def _admit_plugin(session: Session, plugin: Plugin) -> bytes:
+def _register_plugin(session: Session, plugin: PluginProgram) -> bytes:
     (handle,) = session.new_handles(1)
-    session.plugins[handle] = plugin
+    session.plugin_programs[handle] = plugin
     response = messages.CompileResponse(
         loaded_executable_handle=handle,
         ready_future_handle=READY_FUTURE,
@@ -107,17 +108,17 @@ def _admit_plugin(session: Session, plugin: Plugin) -> bytes:
 
 def deserialize(session: Session, op_id: int, request: Any) -> None:
     upload = session.host_buffers.claim(request.serialized_executable_handle)
-    machine, options = session.host.machine, b""
-    devices = session.host.specs.checked_devices(request.device_ids)
+    runtime, options = session.server.runtime, b""
+    devices = session.server.specs.checked_devices(request.device_ids)
     if request.HasField("compile_options"):
         parsed = programs.read_options(request.compile_options)
         _confine_files(session, parsed)
-        options = programs.for_this_server(parsed, machine.default_options)
+        options = programs.for_this_server(parsed, runtime.default_options)
 
     def load() -> bytes:
         source = Source(bytes(upload.data), options, devices, is_compiled=True)
-        program = machine.compile(source, session.callbacks.functions(0))
-        response = {"compile_response": _admit(session, program)}
+        program = session.dispatcher.driver.compile(source, session.callbacks.functions(0))
+        response = {"compile_response": _register(session, program)}
         return body(deserialize_loaded_executable_response=response)
 
     def on_upload(error: StatusError | None) -> None:
@@ -131,22 +132,14 @@ def deserialize(session: Session, op_id: int, request: Any) -> None:
     session.dispatcher.queue.submit(operation, [upload.operation])
 
 
-def _admit(session: Session, program: Executable) -> Any:
+def _register(session: Session, program: Executable) -> Any:
     (handle,) = session.new_handles(1)
     session.programs[handle] = program
     return programs.compile_response(program.signature, handle, READY_FUTURE)
 
 
-def find_program(session: Session, request: Any) -> Executable:
-    handle = request.loaded_executable_handle
-    try:
-        return session.programs[handle]
-    except KeyError:
-        raise invalid(f"This session has no program with the handle {handle}.") from None
-
-
 def metadata(session: Session, op_id: int, request: Any) -> None:
-    if plugin := session.plugins.get(request.loaded_executable_handle):
+    if plugin := session.plugin_programs.get(request.loaded_executable_handle):
         donated = None if plugin.donated is None else {"donated_input_indices": plugin.donated}
         response = messages.ExecutableMetadata(donated_input_indices=donated)
     else:
@@ -155,7 +148,7 @@ def metadata(session: Session, op_id: int, request: Any) -> None:
 
 
 def cost_analysis(session: Session, op_id: int, request: Any) -> None:
-    if plugin := session.plugins.get(request.loaded_executable_handle):
+    if plugin := session.plugin_programs.get(request.loaded_executable_handle):
         response = {"attributes": handshake.attribute_map(plugin.figures)}
         session.replies.succeed(op_id, body(loaded_executable_cost_analysis_response=response))
         return
@@ -182,7 +175,7 @@ def _describe(
     field: str,
     ask: Callable[[Executable], dict[str, Any]],
 ) -> None:
-    """Errors go inside the body: the client does not survive one in the envelope."""
+    """Errors go in the reply's body, because jaxlib's client crashes on a failed status here."""
     program = session.programs.get(request.loaded_executable_handle)
 
     def reply() -> bytes:
@@ -196,7 +189,7 @@ def _describe(
 
 def destruct(session: Session, op_id: int, request: Any) -> None:
     session.programs.pop(request.loaded_executable_handle, None)
-    if plugin := session.plugins.pop(request.loaded_executable_handle, None):
+    if plugin := session.plugin_programs.pop(request.loaded_executable_handle, None):
         plugin.on_destruct()
     session.callbacks.report_released()
     session.replies.succeed(op_id, _DESTRUCTED, awaited=False)
@@ -209,16 +202,18 @@ def check_future(session: Session, op_id: int, request: Any) -> None:
 
 
 def default_assignment(session: Session, op_id: int, request: Any) -> None:
-    count = len(session.host.machine.platform.devices)
+    count = len(session.server.runtime.platform.devices)
     assignment = programs.default_assignment(request.num_replicas, request.num_partitions, count)
     response = {"device_assignment": assignment}
     session.replies.succeed(op_id, body(get_default_device_assignment_response=response))
 
 
 def default_layout(session: Session, op_id: int, request: Any) -> None:
-    (device,) = session.host.specs.checked_devices([request.device_id])
+    (device,) = session.server.specs.checked_devices([request.device_id])
     dtype, shape = arrays.read_dtype(request.dtype), arrays.checked_shape(request.dims)
     response = {
-        "serialized_pjrt_layout": session.host.machine.default_layout(device, dtype, shape).encode()
+        "serialized_pjrt_layout": session.server.runtime.default_layout(
+            device, dtype, shape
+        ).encode()
     }
     session.replies.succeed(op_id, body(get_default_layout_response=response))

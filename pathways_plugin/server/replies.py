@@ -1,9 +1,10 @@
-"""Wraps each reply in its envelope.
+"""Wraps each reply in its envelope, which also tells the client what it may forget.
 
-The client keeps a Python traceback for every request until we list its id as destroyed. It applies
-those lists only along an unbroken run of sequence numbers, and counts a reply only once it has let
-go of it: never for an error or a batched delete, and for some others not until it exits. So the
-lists ride on acknowledgements that nobody waits for, and every other reply stays out of the run.
+jaxlib's client keeps a Python traceback for every request until a reply lists that request's
+`user_context_id` as destroyed. It applies those lists in order of `seq_num`, and stalls at a gap.
+It counts a reply only once it has dropped it, which for errors, batched deletes and some others
+never happens. So only acknowledgements that nobody waits for carry lists and get the next number.
+Every other reply gets a number that is never reached.
 """
 
 import itertools
@@ -20,8 +21,8 @@ Send = Callable[[bytes, bool], None]
 _IDS_PER_LIST = 64
 
 # The usual envelope, packed directly because every reply needs one: Response.Metadata with
-# op_id, and a seq_num of 2**55, which the run never reaches.
-_OUT_OF_THE_RUN = struct.Struct("<3sQ9s")
+# op_id, and a seq_num of 2**55.
+_PLAIN_ENVELOPE = struct.Struct("<3sQ9s")
 _BEFORE_ID, _AFTER_ID = b"\x0a\x12\x09", b"\x18\x80\x80\x80\x80\x80\x80\x80\x40"
 
 
@@ -40,7 +41,7 @@ class Replies:
     def succeed(self, op_id: int, reply: bytes, awaited: bool = True) -> None:
         """Only the thread that handles requests may say that a reply is not awaited."""
         if awaited or len(self._contexts) < _IDS_PER_LIST:
-            envelope = _OUT_OF_THE_RUN.pack(_BEFORE_ID, op_id, _AFTER_ID)
+            envelope = _PLAIN_ENVELOPE.pack(_BEFORE_ID, op_id, _AFTER_ID)
         else:
             released = {
                 "seq_num": next(self._numbers),
@@ -51,7 +52,7 @@ class Replies:
         self._send(envelope + reply, awaited)
 
     def succeed_batched(self, op_id: int, reply: bytes) -> None:
-        self._send(_OUT_OF_THE_RUN.pack(_BEFORE_ID, op_id, _AFTER_ID) + reply, False)
+        self._send(_PLAIN_ENVELOPE.pack(_BEFORE_ID, op_id, _AFTER_ID) + reply, False)
 
     def fail(self, op_id: int, error: StatusError) -> None:
         self._send(body(response_metadata={"op_id": op_id, "status": status(error)}), True)

@@ -1,4 +1,4 @@
-"""The one table from each kind of request to its handler."""
+"""The call that carries a session's requests, and the one table from each kind to its handler."""
 
 import functools
 from collections.abc import Callable
@@ -13,27 +13,27 @@ from pathways_plugin.compat import devices
 from pathways_plugin.protocol import extensions, handshake, marks, messages
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.connection import Call, Handler
-from pathways_plugin.runtime import memory
+from pathways_plugin.runtime.machine import release_memory_soon
 from pathways_plugin.server import array_requests as arrays
 from pathways_plugin.server import execute_requests
 from pathways_plugin.server import program_requests as programs
 from pathways_plugin.server.activity import Identity
 from pathways_plugin.server.replies import body
-from pathways_plugin.server.session import Host, Session
+from pathways_plugin.server.session import Server, Session
 
 # A handler replies exactly once, now or later, or raises without having replied.
 RequestHandler = Callable[[Session, int, Any], None]
 
 
 def _init(session: Session, op_id: int, request: Any) -> None:
-    extras: Attributes = {
+    attributes: Attributes = {
         extensions.VERSION_ATTRIBUTE: extensions.VERSION,
         extensions.SESSION_ATTRIBUTE: session.id,
         extensions.JAXLIB_ATTRIBUTE: devices.JAXLIB_VERSION,
-        extensions.RELAY_ATTRIBUTE: int(session.dispatcher.staging is not None),
-        marks.LIMIT_ATTRIBUTE: session.host.limits.max_queued_steps,
+        extensions.RELAY_ATTRIBUTE: int(session.dispatcher.driver.staging is not None),
+        marks.LIMIT_ATTRIBUTE: session.server.limits.max_queued_steps,
     }
-    response = handshake.init_response(session.host.machine.platform, session.id, extras)
+    response = handshake.init_response(session.server.runtime.platform, session.id, attributes)
     session.replies.succeed(op_id, body(init_response=response))
 
 
@@ -89,16 +89,12 @@ def _split(data: bytes) -> tuple[int, bytes]:
 
 
 def admit_large(session: Session, head: bytes, size: int) -> bool:
-    """Judges a request by its first bytes, and answers it if it is too large."""
-    (op_id, start), limits = _split(head), session.host.limits
+    """Whether to take a large request, going by its first bytes. If not, it gets its refusal."""
+    (op_id, start), limits = _split(head), session.server.limits
+    name, what, advice = "max_message_size", "A request", "Use fewer arrays in one call"
     if start.startswith(_COMPILE_TAG):
-        name, what, advice = (
-            "max_program_size",
-            "A program",
-            "Pass its large constants as arguments",
-        )
-    else:
-        name, what, advice = "max_message_size", "A request", "Use fewer arrays in one call"
+        name, what = "max_program_size", "A program"
+        advice = "Pass its large constants as arguments"
     if size <= getattr(limits, name):
         return True
     session.replies.fail(op_id, limits.refusal(name, f"{what} has {sizes.show(size)}", advice))
@@ -127,23 +123,25 @@ def handle(session: Session, data: bytes) -> None:
         session.replies.fail(op_id, messages.as_status(error))
 
 
-class SessionStream(Handler):
-    def __init__(self, host: Host, call: Call) -> None:
+class SessionCall(Handler):
+    """jaxlib's `IfrtSession` call. The session lasts as long as it does."""
+
+    def __init__(self, server: Server, call: Call) -> None:
         header = call.header(messages.SESSION_HEADER, required=False)
         metadata = messages.SessionMetadata.FromString(header)
         data = {k: v.string_value for k, v in metadata.initialization_data.attributes.items()}
-        credentials.check_token(host.token, data.get(extensions.TOKEN_KEY, b""))
+        credentials.check_token(server.token, data.get(extensions.TOKEN_KEY, b""))
         call.connection.admit()
         handshake.agree_on_version(metadata.version, metadata.version)
         identity = Identity.read(data)
-        with host.door:
-            host.check_room()
-            self._session = session = Session(host, call.send, identity)
+        with server.admission_lock:
+            server.check_room()
+            self._session = session = Session(server, call.send, identity)
             session.hang_up = lambda: call.abort(StatusError(Code.UNAVAILABLE, session.ending))
         self._call = call
         self._reader = framing.MessageReader(
             functools.partial(handle, session),
-            min(host.limits.max_message_size, host.limits.max_program_size),
+            min(server.limits.max_message_size, server.limits.max_program_size),
             functools.partial(admit_large, session),
         )
         self.when_ready_for_more = session.dispatcher.queue.when_there_is_room  # type: ignore[method-assign]
@@ -163,4 +161,4 @@ class SessionStream(Handler):
         self._session.close()
         self._call.connection.after_batch(self._session.run)
         logging.info("Session %d ended.", self._session.number)
-        memory.release_soon()
+        release_memory_soon()

@@ -1,11 +1,10 @@
-"""Programs that reshard: our client layer's, and pathwaysutils' older one."""
+"""Plugin programs that reshard: ours (`move`), and that of older pathwaysutils (`reshard`)."""
 
 from pathways_plugin.common.errors import invalid
 from pathways_plugin.common.specs import ArraySpec
 from pathways_plugin.protocol.plugin_text import Fields
 from pathways_plugin.runtime.dispatcher import Array
-from pathways_plugin.server.plugin_fields import read_array, read_devices, read_placed
-from pathways_plugin.server.plugins import Outcome, Plugin, check_arguments
+from pathways_plugin.server.plugins import Outcome, PluginProgram, check_arguments
 from pathways_plugin.server.session import Session
 
 _TILING = "xla_hlo_sharding"
@@ -14,40 +13,40 @@ _TILING = "xla_hlo_sharding"
 def _move(session: Session, name: str, array: Array, old: ArraySpec, new: ArraySpec) -> Array:
     check_arguments(name, [array], [old])
     old = old.with_memory_kind(array.spec.memory_kind)
-    tiled = session.dispatcher.regroup(old, [(array, i) for i in range(len(old.devices))])
+    tiled = session.dispatcher.rearrange(old, [(array, i) for i in range(len(old.devices))])
     return session.dispatcher.reshard(tiled, new)
 
 
-def move(session: Session, fields: Fields) -> Plugin:
-    old, new = (read_array(session, fields.child(side)) for side in ("source", "target"))
+def move(session: Session, fields: Fields) -> PluginProgram:
+    old, new = (fields.child(side).array(session.server.specs) for side in ("source", "target"))
 
-    def run(handles: list[int], stream: int) -> Outcome:
+    def run(handles: list[int], thread: int) -> Outcome:
         arrays = session.arrays.get(handles)
         if len(arrays) != 1 or (arrays[0].spec.dtype, old.shape) != (new.dtype, new.shape):
             raise invalid(f"{fields.path} takes one array to make {new} of.")
         results = [_move(session, fields.path, arrays[0], old.with_dtype(new.dtype), new)]
         return results, results
 
-    return Plugin(old.devices, run)
+    return PluginProgram(old.devices, run)
 
 
-def reshard(session: Session, fields: Fields) -> Plugin:
+def reshard(session: Session, fields: Fields) -> PluginProgram:
     sources, targets = fields.children("inSharding"), fields.children("outSharding")
     if len(sources) != len(targets):
         raise invalid(f"{fields.path}.outSharding has {len(targets)} items, not {len(sources)}.")
-    devices = [read_devices(session, sharding) for sharding in sources + targets]
+    devices = [sharding.devices(session.server.specs) for sharding in sources + targets]
     for sharding in sources + targets:
         sharding.decoded(_TILING)  # The rest has to wait for the arrays' shapes.
     donates = fields.get("donateInput", bool, False)
 
     def move(array: Array, source: Fields, target: Fields) -> Array:
         old, new = (
-            read_placed(session, side, array.spec.shape, array.spec.dtype, _TILING)
+            side.placed(session.server.specs, array.spec.shape, array.spec.dtype, _TILING)
             for side in (source, target)
         )
         return _move(session, source.path, array, old, new)
 
-    def run(handles: list[int], stream: int) -> Outcome:
+    def run(handles: list[int], thread: int) -> Outcome:
         if len(handles) != len(sources):
             raise invalid(f"{fields.path} takes {len(sources)} arrays, not {len(handles)}.")
         results = list(map(move, session.arrays.get(handles), sources, targets))
@@ -56,4 +55,4 @@ def reshard(session: Session, fields: Fields) -> Plugin:
         return results, results
 
     donated = tuple(range(len(sources))) if donates else ()
-    return Plugin(devices[0] if devices else (0,), run, donated=donated)
+    return PluginProgram(devices[0] if devices else (0,), run, donated=donated)

@@ -3,43 +3,44 @@
 One thread at a time calls `requests.handle`, which never waits, and then `run`, which may.
 """
 
-import concurrent.futures
 import functools
 import itertools
 import secrets
 import threading
 import time
-import weakref
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 from pathways_plugin.callbacks.server import CallbackChannel
+from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.protocol import extensions
 from pathways_plugin.protocol.arrays import SpecReader
 from pathways_plugin.runtime.dispatcher import Array, Dispatcher
 from pathways_plugin.runtime.fair_share import Share
-from pathways_plugin.runtime.interface import Devices, Executable
+from pathways_plugin.runtime.interface import Executable, Runtime
 from pathways_plugin.server.activity import Identity, Meter, Rate
 from pathways_plugin.server.array_table import ArrayTable
 from pathways_plugin.server.limits import HOST_MEMORY_BYTES, Limits
-from pathways_plugin.server.plugins import Plugin, Snapshot
+from pathways_plugin.server.plugins import PluginProgram
 from pathways_plugin.server.replies import Replies, Send
 from pathways_plugin.transfers.host_buffers import HostBuffers
-from pathways_plugin.transfers.streams import Lane
 
-# Handles from here on are ours to give out. The first names a future that is always ready,
-# which the client asks after following each delete and each compile.
+T = TypeVar("T")
+
+# The client numbers its handles from 1, and we number ours from here. The first is a future that
+# is always ready: the client wants one to wait for after each delete and each compile.
 READY_FUTURE, _FIRST_HANDLE = 2**48, 2**48 + 1
 
 _COMPILING_THREADS = 8
 
 
-class Host:
+class Server:
     """What all sessions share."""
 
     def __init__(
         self,
-        machine: Devices,
+        runtime: Runtime,
         limits: Limits,
         allows_python: bool = False,
         is_private: bool = False,
@@ -48,25 +49,26 @@ class Host:
         self.token = token
         self.allows_python = allows_python
         self.is_private = is_private
-        self.machine = machine
+        self.runtime = runtime
         self.limits = limits
         self.sessions: dict[int, Session] = {}
         self.session_numbers = itertools.count(1)
-        self.door = threading.Lock()  # Held while a session is let in.
+        self.admission_lock = threading.Lock()  # Held from `check_room` until the session exists.
         self.is_draining = False
         self.on_health: set[Callable[[], None]] = set()
 
     @functools.cached_property
     def specs(self) -> SpecReader:
-        return SpecReader(self.machine.platform.all_devices)
+        return SpecReader(self.runtime.platform.all_devices)
 
     @property
     def is_starting(self) -> bool:
-        return not self.machine.platform.devices
+        return not self.runtime.platform.devices
 
     def check_room(self) -> None:
+        """Raises if a new session would be refused."""
         if self.is_starting:
-            workers = self.machine.workers()
+            workers = self.runtime.workers()
             joined = sum(worker["state"] != "absent" for worker in workers)
             raise StatusError(Code.ABORTED, f"{joined} of its {len(workers)} workers have joined")
         if self.is_draining:
@@ -81,8 +83,8 @@ class Host:
         self.report_health()
 
     def report_health(self) -> None:
-        for callback in self.on_health.copy():  # Its peer may not be reading.
-            threading.Thread(target=callback, daemon=True).start()
+        for callback in self.on_health.copy():  # On threads, as a watcher may not be reading.
+            threads.start("health", callback, on_failure=threads.carry_on)
 
     def session(self, session_id: int | bytes) -> "Session":
         """The id comes as a number in a message, or as digits in a header."""
@@ -93,70 +95,60 @@ class Host:
 
     def memory_stats(self, device: int) -> dict[str, int]:
         """The platform's own figures, or else our accounts of the arrays that sessions hold."""
-        if stats := self.machine.memory_stats(device):
+        if stats := self.runtime.memory_stats(device):
             return stats
-        place = device, self.machine.platform.all_devices[device].memory_kinds[0]
+        place = device, self.runtime.platform.all_devices[device].memory_kinds[0]
         in_use = sum(s.arrays.bytes_held()[place] for s in self.sessions.copy().values())
         return {"bytes_in_use": in_use, "bytes_limit": HOST_MEMORY_BYTES}
 
 
 class Session:
-    def __init__(self, host: Host, send: Send, identity: Identity) -> None:
+    def __init__(self, server: Server, send: Send, identity: Identity) -> None:
         # Host-buffer calls carry nothing but the id, so it is a secret. People see the number.
         self.id = secrets.randbits(62) + 1
-        self.number = next(host.session_numbers)
+        self.number = next(server.session_numbers)
         self.started = time.monotonic()
-        self.host = host
+        self.server = server
         self.replies = Replies(send)
         self.identity = identity
-        limits = host.limits
+        limits = server.limits
         self.arrays = ArrayTable(limits)
         admit = self.arrays.admit if limits.session_memory else None
         self.dispatcher = Dispatcher(
-            host.machine.new_driver(),
+            server.runtime.new_driver(self.fail),
             limits.max_queued_steps,
-            Share(host.machine.scheduler, identity.share),
+            Share(server.runtime.scheduler, identity.share),
             admit,
         )
         self.run = self.dispatcher.queue.run
         self.programs: dict[int, Executable] = {}
-        self.plugins: dict[int, Plugin] = {}
+        self.plugin_programs: dict[int, PluginProgram] = {}
+        # By status handle, until the client asks whether that execution has ended.
         self.completions: dict[int, list[Array] | StatusError] = {}
         # For each unfinished program that may call back, by its status handle: the client's thread,
-        # and the number of its devices.
+        # and the number of the program's devices.
         self.calling_back: dict[int, tuple[int, int]] = {}
-        self.overtaking: dict[
-            int, Array
-        ] = {}  # The end of each thread's last program out of order.
-        self.host_buffers = HostBuffers(self.dispatcher.queue, limits)
+        # By the client's thread: the completion of its last program that skipped the order.
+        self.overtaking: dict[int, Array] = {}
+        self.host_buffers = HostBuffers(self.dispatcher.queue, limits, self.fail)
         self.compiling, self.downloading, self._rate = Meter(), Meter(), Rate()
-        self.callbacks = CallbackChannel(self.dispatcher.queue.make_room)
-        self.snapshots: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()
-        self.is_tracing = False  # Through a plugin program.
-        self.lanes: dict[int, Lane] = {}
+        self.callbacks = CallbackChannel(self.dispatcher.queue.make_room, limits.max_transfer_size)
+        self._features: dict[type, Any] = {}
         self._handles = itertools.count(_FIRST_HANDLE)
-        self._helpers = concurrent.futures.ThreadPoolExecutor(_COMPILING_THREADS, "compile")
+        self._compilers = threads.Pool("compile", _COMPILING_THREADS, self.fail)
         self.closed = False
-        self.ending = extensions.ENDED_BY_CLIENT
-        self.hang_up: Callable[[], None] = self.close  # Its transport's way, for any thread.
+        self.ending = extensions.ENDED_BY_CLIENT  # Why it has ended, for its client.
+        self.hang_up: Callable[[], None] = self.close  # The transport replaces this.
         self.on_close: set[Callable[[], None]] = set()
-        host.sessions[self.id] = self
+        server.sessions[self.id] = self
 
     def new_handles(self, count: int) -> list[int]:
         return list(itertools.islice(self._handles, count))
 
-    def may_overtake(self, thread: int, devices: int = 1) -> bool:
-        """Whether a callback may be waiting for a program from that thread of the client's, which
-        then must not queue behind the callback's own. Plain JAX on CPU orders no thread behind
-        another, so a callback can hand work to a pool."""
-        if thread == extensions.CALLBACK_STREAM_ID:
-            return True
-        if not self.calling_back or self.host.machine.platform.name != "cpu":
-            return False
-        callers = self.calling_back.copy().values()
-        # An unrelated thread's program must not fail for devices or workers that are held.
-        is_safe = devices == 1 or not (self.dispatcher.staging or any(n > 1 for _, n in callers))
-        return is_safe and all(thread != caller for caller, _ in callers)
+    def state(self, kind: type[T]) -> T:
+        """The session's one instance of a feature's own class, which is made on first use."""
+        found: T = self._features.setdefault(kind, kind())
+        return found
 
     def reply_later(self, op_id: int, make_reply: Callable[[], bytes]) -> None:
         """For slow work, such as compiling."""
@@ -166,11 +158,11 @@ class Session:
                 self.replies.succeed(op_id, make_reply())
             except Exception as error:
                 self.replies.fail(op_id, as_status(error))
-            if self.closed:
+            if self.closed:  # It closed meanwhile, so drop what was just compiled.
                 self.programs.clear()
-                self.plugins.clear()
+                self.plugin_programs.clear()
 
-        self._helpers.submit(work)
+        self._compilers.submit(work)
 
     def steps_per_second(self) -> float:
         return self._rate.sample(self.dispatcher.steps)
@@ -180,9 +172,14 @@ class Session:
         meters = {"compile": self.compiling, "upload": uploading, "download": self.downloading}
         return {kind: reading for kind, meter in meters.items() if (reading := meter.reading())}
 
+    def fail(self) -> None:
+        """For when a thread that works for this session has died."""
+        self.end("The server ended this session after an error of its own. See its log.")
+
     def end(self, reason: str) -> None:
+        """From any thread."""
         self.ending = reason
-        for callback in self.on_close.copy():  # First, as the watching call shows the reason.
+        for callback in self.on_close.copy():  # First, so that the Watch call shows the reason.
             callback()
         self.hang_up()
 
@@ -195,13 +192,13 @@ class Session:
         self.dispatcher.close()
         self.callbacks.close()
         self.host_buffers.close()
-        self._helpers.shutdown(wait=False, cancel_futures=True)
+        self._compilers.close(drop_queued=True)
         self.arrays.clear()
         self.programs.clear()
-        while self.plugins:
-            self.plugins.popitem()[1].on_destruct()
+        while self.plugin_programs:
+            self.plugin_programs.popitem()[1].on_destruct()
         self.completions.clear()
         self.overtaking.clear()
-        del self.host.sessions[self.id]
+        del self.server.sessions[self.id]
         for callback in self.on_close.copy():
             callback()

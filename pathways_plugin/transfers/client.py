@@ -56,13 +56,13 @@ class TransferStreams:
             self._idle.pop().close()
 
     def streams_upload(self, size: int) -> bool:
-        return self._takes_streamed and size >= wire_format.MIN_RELAYED_BYTES
+        return self._takes_streamed and size >= wire_format.MIN_STREAMED_BYTES
 
     def carries_upload(self, size: int) -> bool:
         """Whether one of our three ways suits that many bytes. If not, jaxlib sends them."""
         if size <= wire_format.MAX_INLINE_BYTES or self.streams_upload(size):
             return True
-        if size < wire_format.MIN_DIRECT_BYTES or not self._server.is_on_this_machine:
+        if size < wire_format.MIN_SHARED_BYTES or not self._server.is_on_this_machine:
             return False
         with self.borrow() as stream:
             return bool(stream.server_reads_our_memory)
@@ -74,14 +74,16 @@ class TransferStream:
     def __init__(self, server: Endpoint, session_id: int) -> None:
         metadata = {
             extensions.SESSION_HEADER: str(session_id),
-            wire_format.BEACON_HEADER: shared_memory.beacon() if server.is_on_this_machine else "",
+            wire_format.PROBE_HEADER: shared_memory.probe() if server.is_on_this_machine else "",
         }
         self._call = rpc.Stream(server, wire_format.METHOD, metadata, chunked=True)
         self.close = self._call.close
         self._unread = memoryview(b"")
         greeting = self.next_answer()
         self.number, self.server_reads_our_memory = wire_format.GREETING.unpack_from(greeting)
-        self._server_process = shared_memory.find(greeting[wire_format.GREETING.size :].decode())
+        self._server_process = shared_memory.readable_peer(
+            self._call.socket, greeting[wire_format.GREETING.size :].decode()
+        )
         self.is_reusable = True  # False while an answer is outstanding.
 
     def read_program(self, devices: Sequence[int]) -> dict[str, Any]:
@@ -99,11 +101,11 @@ class TransferStream:
         self.is_reusable = False
         run_program()
         target, (code, size) = _bytes_of(into), self._read_header()
-        if code == wire_format.LENT:
+        if code == wire_format.SHARED_DOWNLOAD:
             address, size = wire_format.SPAN.unpack(self._take(size))
         if size != len(target):
             raise StatusError(Code.UNKNOWN, f"The array has {size} bytes, not {len(target)}.")
-        if code == wire_format.LENT and self._server_process:
+        if code == wire_format.SHARED_DOWNLOAD and self._server_process:
             self._copy_from_server(self._server_process, address, target)
         else:
             self._fill(target)
@@ -119,7 +121,7 @@ class TransferStream:
             spans = [
                 wire_format.SPAN.pack(shared_memory.address_of(part), len(part)) for part in dense
             ]
-            self._call.send(b"".join([wire_format.PULL, *spans]))
+            self._call.send(b"".join([wire_format.SHARED_UPLOAD, *spans]))
             self._read_header()
         result = run_program()
         self.is_reusable = True
@@ -139,12 +141,12 @@ class TransferStream:
         unanswered = 0
         for part in parts:
             dense = _bytes_of(np.ascontiguousarray(part))
-            for start in range(0, len(dense), wire_format.PIECE_BYTES):
-                if unanswered == wire_format.MAX_UNANSWERED_PIECES:
+            for start in range(0, len(dense), wire_format.CHUNK_BYTES):
+                if unanswered == wire_format.MAX_UNANSWERED_CHUNKS:
                     self._read_header()
                 else:
                     unanswered += 1
-                self._call.send(wire_format.PIECE + dense[start : start + wire_format.PIECE_BYTES])
+                self._call.send(wire_format.CHUNK + dense[start : start + wire_format.CHUNK_BYTES])
         for _ in range(unanswered):
             self._read_header()
         self.is_reusable = True
@@ -152,7 +154,7 @@ class TransferStream:
 
     def time_round_trip(self) -> float:
         start = time.monotonic()
-        self._call.send(wire_format.RETURN)  # Outside a read, this is just a ping.
+        self._call.send(wire_format.RELEASE)  # Outside a read, this is just a ping.
         self._read_header()
         return time.monotonic() - start
 
@@ -164,13 +166,13 @@ class TransferStream:
             shared_memory.read(process, address, target)
         except OSError as error:
             raise StatusError(Code.UNAVAILABLE, f"Cannot read from the server: {error}") from None
-        self._call.send(wire_format.RETURN)
+        self._call.send(wire_format.RELEASE)
         self._read_header()
 
     def _read_header(self) -> tuple[int, int]:
         """The next answer's code and size. Raises if the answer is an error."""
         code, size = wire_format.HEADER.unpack(self._take(wire_format.HEADER.size))
-        if code not in (Code.OK, wire_format.LENT):
+        if code not in (Code.OK, wire_format.SHARED_DOWNLOAD):
             error = StatusError(Code(code), self._take(size).decode())
             self.is_reusable = True
             raise error

@@ -1,18 +1,28 @@
-"""A session's uploads and downloads, which travel beside its requests on another connection."""
+"""A session's uploads and downloads, while they wait in host memory.
+
+They travel beside its requests, on other connections, so either may arrive first.
+"""
 
 import threading
 import time
+from collections.abc import Iterator, Sequence
 
-from pathways_plugin.common import sizes
+import numpy as np
+
+from pathways_plugin.common import sizes, threads
 from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
-from pathways_plugin.common.specs import aligned_bytes
+from pathways_plugin.common.specs import ArraySpec, aligned_bytes
+from pathways_plugin.protocol import host_data
 from pathways_plugin.protocol.host_data import Bytes
-from pathways_plugin.runtime.interface import Staged
+from pathways_plugin.rpc import framing
+from pathways_plugin.rpc.connection import Call
+from pathways_plugin.runtime.interface import Shard, Staged
 from pathways_plugin.runtime.operations import Operation, OperationQueue
 from pathways_plugin.server.activity import Meter
 from pathways_plugin.server.limits import Limits
 
 _SMALL_BYTES = 4096
+_DOWNLOAD_CHUNK_BYTES = 2**18
 
 
 class Upload:
@@ -23,30 +33,32 @@ class Upload:
         self.data = memoryview(b"")
         self.size: int | None = None  # Known once the transfer has begun.
         self.received = 0
-        self.claimed = False
+        self.claimed = False  # By the request that makes an array of it.
         self.ended = False
 
 
 class HostBuffers:
-    def __init__(self, queue: OperationQueue, limits: Limits) -> None:
-        self._limits = limits
-        self._reserved: dict[int, int] = {}  # By handle, for whatever is in either table.
+    def __init__(
+        self, queue: OperationQueue, limits: Limits, on_failure: threads.OnFailure
+    ) -> None:
+        self._limits, self._on_failure = limits, on_failure
+        self._reserved: dict[int, int] = {}  # The size of each waiting transfer, by handle.
         self._reserved_bytes = 0
         self.uploading = Meter()
         self._queue = queue
-        # How long a request waits for its upload while no byte of any upload arrives. It outlasts
-        # any outage that the connections do.
+        # How long a request waits for its upload while no byte of any upload arrives. It is longer
+        # than any outage that a connection survives.
         self._patience = limits.link_timeout * 4 / 3
         self._lock = threading.Lock()
         self._uploads: dict[int, Upload] = {}
-        self._abandoned: set[int] = set()  # Given up on before they began.
+        self._abandoned: set[int] = set()  # Uploads that were discarded before they began.
         self._last_progress = 0.0
         self._closed = threading.Event()
-        self._watcher: threading.Thread | None = None
+        self._watcher: threads.Thread | None = None
         self.downloads: dict[int, Bytes | Staged] = {}
 
     def claim(self, handle: int) -> Upload:
-        """The upload that a request names. It leaves the table once both have come."""
+        """The upload that a request names. It leaves the table once it is claimed and whole."""
         with self._lock:
             upload = self._uploads.get(handle) or Upload()
             if upload.claimed:
@@ -58,8 +70,7 @@ class HostBuffers:
             self._uploads[handle] = upload
             self._last_progress = time.monotonic()
             if self._watcher is None:
-                self._watcher = threading.Thread(target=self._watch, name="uploads", daemon=True)
-                self._watcher.start()
+                self._watcher = threads.start("uploads", self._watch, on_failure=self._on_failure)
         return upload
 
     def begin(self, handle: int, size: int) -> Upload:
@@ -93,7 +104,7 @@ class HostBuffers:
         return upload
 
     def reserve(self, handle: int, size: int) -> None:
-        """Counts a transfer's bytes until it leaves its table, or `release`."""
+        """Counts a transfer against --max-transfer-size, until it is dropped or released."""
         with self._lock:
             self._release(handle)
             if (total := self._reserved_bytes + size) > self._limits.max_transfer_size:
@@ -176,3 +187,42 @@ class HostBuffers:
                 )
                 self.end(handle, upload, StatusError(Code.ABORTED, message))
         self._queue.run()
+
+
+def as_download(
+    shard: Shard, spec: ArraySpec | None = None, strides: Sequence[int] = ()
+) -> Bytes | Staged:
+    """A shard's bytes. One that is staged stays on its worker, unless `strides` reorder it."""
+    if not isinstance(shard, np.ndarray):
+        if not (spec and strides):
+            return shard
+        shard = host_data.from_buffer(b"".join(shard.chunks()), spec.dtype, spec.shard_shape)
+    return host_data.to_buffer(shard, strides)
+
+
+def is_inline(data: Bytes | Staged) -> bool:
+    """Whether `send` takes one message for it, and so never waits."""
+    return isinstance(data, Bytes) and len(data) <= _DOWNLOAD_CHUNK_BYTES
+
+
+def send(call: Call, header: bytes, data: Bytes | Staged, meter: Meter) -> None:
+    """Sends both as HostBufferChunk messages: inline, or streamed at the client's pace."""
+    if isinstance(data, Bytes) and is_inline(data):
+        whole = b"".join([framing.chunk_prefix(len(header) + len(data)), header, data])
+        call.send_framed([(whole, b"")])
+        return
+    try:
+        with meter.running(len(data)):
+            call.send_framed(_framed(header, data, meter))
+    except StatusError as error:  # The worker was lost half-way.
+        call.finish(error)
+
+
+def _framed(header: bytes, data: Bytes | Staged, meter: Meter) -> Iterator[tuple[bytes, Bytes]]:
+    if header:
+        yield framing.chunk_prefix(len(header)), header
+    for block in [memoryview(data)] if isinstance(data, Bytes) else data.chunks():
+        for start in range(0, len(block), _DOWNLOAD_CHUNK_BYTES):
+            chunk = block[start : start + _DOWNLOAD_CHUNK_BYTES]
+            yield framing.chunk_prefix(len(chunk)), chunk
+            meter.done += len(chunk)

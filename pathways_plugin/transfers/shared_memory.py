@@ -7,35 +7,43 @@ between one user's processes, unless Yama or a container forbids it; then the so
 import ctypes
 import os
 import secrets
+import socket
 import sys
 
 import numpy as np
+
+from pathways_plugin.rpc import sockets
 
 _PR_SET_PTRACER = 0x59616D61
 _libc = ctypes.CDLL(None, use_errno=True)
 _Span = ctypes.c_size_t * 2
 
-_TOKEN = secrets.token_hex(16).encode()
+_SAMPLE = secrets.token_hex(16).encode()
 
 
 def address_of(data: bytes | memoryview) -> int:
     return int(np.frombuffer(data, np.uint8).ctypes.data)
 
 
-def beacon() -> str:
-    """Says where this process keeps a random token, so that a peer can try to read it."""
-    return f"{os.getpid()}:{address_of(_TOKEN)}:{_TOKEN.decode()}"
+def probe() -> str:
+    """Says where this process keeps some random bytes, so that a peer can try to read them."""
+    return f"{os.getpid()}:{address_of(_SAMPLE)}:{_SAMPLE.decode()}"
 
 
-def find(text: str) -> int | None:
-    """The process of that beacon, if we can read its memory."""
+def readable_peer(sock: object, their_probe: str) -> int | None:
+    """The id of the process at the other end of a socket, if we can read its memory.
+
+    The id is the kernel's. If the peer could choose it, it could have us read another process.
+    """
     try:
-        pid, address, token = text.split(":")
-        found = bytearray(len(_TOKEN))
-        read(int(pid), int(address), memoryview(found))
-    except (AttributeError, ValueError, OSError, ctypes.ArgumentError):
+        claimed, address, sample = their_probe.split(":")
+        pid = isinstance(sock, socket.socket) and sockets.peer_process(sock, int(claimed))
+        if not pid:
+            return None
+        read(pid, int(address), memoryview(found := bytearray(len(_SAMPLE))))
+    except (AttributeError, ValueError, OverflowError, OSError, ctypes.ArgumentError):
         return None
-    return int(pid) if found == token.encode() else None
+    return pid if found == sample.encode() else None
 
 
 def read(pid: int, address: int, into: memoryview) -> None:
@@ -50,6 +58,6 @@ def read(pid: int, address: int, into: memoryview) -> None:
 
 
 def allow_child(pid: int) -> None:
-    """Yama lets a parent read its child, and the child its parent only when asked to."""
+    """Lets a child read this process, which Linux's Yama module forbids by default."""
     if sys.platform == "linux":
         _libc.prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)

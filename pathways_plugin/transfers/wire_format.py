@@ -1,37 +1,48 @@
-"""The format of a lane: a stream of ours that carries arrays beside the session's requests.
+"""The format of a transfer stream: a gRPC call that carries arrays' bytes beside the requests.
 
-A plugin program says which array, and keeps the transfer in order with the other requests. Each
-message from the client is a byte for its kind, then its contents. The data of the server's chunks,
-end to end, is a series of answers: a header with a status code and a size, then that many bytes.
+A plugin program names the array, which keeps the transfer in order with the session's other
+requests. The bytes then move in one of three ways:
+
+  inline         A small array, in one message.
+  streamed       In chunks, so that a head can pass them on without holding the whole.
+  shared memory  On one machine, the receiver copies a large array out of the sender's memory.
+
+What suits none of them, and everything from a client without the plugin, goes by jaxlib's own calls
+(jaxlib_calls.py).
+
+Each message from the client is a byte for its kind, then its contents. The data of the server's
+messages, end to end, is a series of answers: a HEADER, then as many bytes as that says. On the
+wire, a transfer stream is called a "lane".
 """
 
 import struct
 
 METHOD = "/pathways_plugin.Server/Lane"
-BEACON_HEADER = "pathways-beacon"  # See peer_memory.py.
+PROBE_HEADER = "pathways-beacon"  # The client's `shared_memory.probe()`, or empty.
 
 READ_REQUEST = "laneReadRequest"  # Answers with its argument's first shard.
-UPLOAD_REQUEST = "laneUploadRequest"  # Gives the lane's next upload as an array.
+UPLOAD_REQUEST = "laneUploadRequest"  # Gives the stream's next upload as an array.
 
-# The next upload, which gets no answer.
+# The next upload, whole. It gets no answer.
 INLINE = b"I"
-# The next upload, as SPANs of the client's memory. Answered once they are copied.
-PULL = b"P"
-# The client has copied what was lent to it. The answer confirms that it was still there.
-RETURN = b"R"
-# The next bytes of a relayed upload, from one of its parts. The upload's program is answered first,
-# and then each piece once it has reached the workers.
-PIECE = b"C"
+# The next upload, as SPANs of the client's memory. It is answered once they are copied.
+SHARED_UPLOAD = b"P"
+# The client has copied a SHARED_DOWNLOAD. The answer confirms that the memory was still valid.
+RELEASE = b"R"
+# The next bytes of a streamed upload, all from one shard. The upload's program is answered first,
+# and then each chunk once it has reached the workers.
+CHUNK = b"C"
 
-HEADER = struct.Struct("<BQ")
+HEADER = struct.Struct("<BQ")  # A status code and a size.
 SPAN = struct.Struct("<QQ")  # An address and a size.
 # In place of a status code: a SPAN of the server's memory follows, instead of the data.
-LENT = 255
-# The first answer: the lane's number and whether the server can pull, then the server's beacon.
+SHARED_DOWNLOAD = 255
+# The first answer: the stream's number, and whether the server can read the client's memory. The
+# server's own probe follows.
 GREETING = struct.Struct("<Q?")
 
 MAX_INLINE_BYTES = 2**15  # Nothing holds these back but the limit on queued requests.
-MIN_DIRECT_BYTES = 2**19  # Below this, the extra answer costs more than the copies.
-MIN_RELAYED_BYTES = 2**24  # Below this, a head has room, and two round trips would show.
-PIECE_BYTES = 2**20
-MAX_UNANSWERED_PIECES = 16  # Enough for 800 MB/s over a 20 ms round trip.
+MIN_SHARED_BYTES = 2**19  # Below this, the extra answer costs more than the copies that it saves.
+MIN_STREAMED_BYTES = 2**24  # Below this, a head can hold it all, and two round trips would show.
+CHUNK_BYTES = 2**20
+MAX_UNANSWERED_CHUNKS = 16  # Enough for 800 MB/s over a 20 ms round trip.

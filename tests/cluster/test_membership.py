@@ -3,7 +3,15 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pathways_plugin.cluster.head.membership import Form, Lose, Membership, Open, Park, Reset, State
+from pathways_plugin.cluster.head.membership import (
+    Form,
+    Lose,
+    Membership,
+    Open,
+    Reset,
+    Spill,
+    State,
+)
 
 
 class World:
@@ -34,7 +42,7 @@ class World:
 
     def obey(self, instruction):
         match instruction:
-            case Park(ranks):
+            case Spill(ranks):
                 assert self.job is not None
                 assert all(self.doing[rank] == "serving" for rank in ranks)
                 self.job = None
@@ -63,7 +71,7 @@ def test_any_order_keeps_the_invariants_and_ends_whole(shape, randomness):
     for _ in range(150):
         present = [rank for rank, doing in world.doing.items() if doing != "absent"]
         if present and (randomness.random() < 0.07 or not world.possible()):
-            world.happen(*randomness.choice([("jam",), *[("leave", rank) for rank in present]]))
+            world.happen(*randomness.choice([("end_job",), *[("leave", rank) for rank in present]]))
         else:
             world.happen(*randomness.choice(world.possible()))
     for _ in range(1000):  # Without replacements, the slices that are whole come up.

@@ -87,7 +87,10 @@ def jaxlib_messages():
 
 
 def test_every_field_has_jaxlibs_number_and_type():
-    pending = [(messages.FILE.message_types_by_name[ours], name) for ours, name in ROOTS.items()]
+    pending = [
+        (messages.Empty.DESCRIPTOR.file.message_types_by_name[ours], name)
+        for ours, name in ROOTS.items()
+    ]
     checked, newer = set(), set()
     while pending:
         ours, name = pending.pop()
@@ -104,7 +107,7 @@ def test_every_field_has_jaxlibs_number_and_type():
             assert field.type in (their.type, CARRIED_AS.get(their.type)), resolved.full_name
             if resolved.message_type:
                 pending.append((resolved.message_type, their.type_name))
-    assert set(messages.FILE.message_types_by_name) - checked - newer == OURS_ALONE
+    assert set(messages.Empty.DESCRIPTOR.file.message_types_by_name) - checked - newer == OURS_ALONE
 
 
 def test_every_request_is_served_or_refused_on_purpose():

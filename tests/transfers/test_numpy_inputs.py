@@ -5,7 +5,7 @@ from processes import REPOSITORY
 
 AS_IF_REMOTE = """
 from pathways_plugin.transfers import shared_memory
-shared_memory.beacon = lambda: ""
+shared_memory.probe = lambda: ""
 """
 
 

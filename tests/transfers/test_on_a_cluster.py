@@ -154,15 +154,15 @@ def test_an_upload_that_begins_before_its_slice_is_back_is_lost(launch):
 def test_a_loss_half_way_through_jaxlibs_download_spares_the_session(launch):
     kill_at_the_tenth_piece = """
         import itertools, os
-        from pathways_plugin.transfers.head import StagedBytes
-        from pathways_plugin.cluster.head.membership_service import Roster
-        def pieces(self, original=StagedBytes.pieces):
+        from pathways_plugin.transfers.staging import StagedBytes
+        from pathways_plugin.cluster.head.membership_service import MembershipService
+        def pieces(self, original=StagedBytes.chunks):
             yield from itertools.islice(rest := original(self), 10)
-            os.kill(rosters[0].report()[0]["pid"], 9)
+            os.kill(services[0].report()[0]["pid"], 9)
             yield from rest
-        def start(self, *arguments, original=Roster.__init__):
-            original(self, *arguments); rosters.append(self)
-        rosters, StagedBytes.pieces, Roster.__init__ = [], pieces, start
+        def start(self, *arguments, original=MembershipService.__init__):
+            original(self, *arguments); services.append(self)
+        services, StagedBytes.chunks, MembershipService.__init__ = [], pieces, start
     """
     head = launch.server("--local-workers", 2, "--slices", 2, setup=kill_at_the_tenth_piece)
     code = """

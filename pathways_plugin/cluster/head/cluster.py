@@ -1,30 +1,28 @@
-"""The workers' devices, as a server sees them."""
+"""The `Runtime` for a cluster, and the one table from a worker's messages to their handlers."""
 
-import concurrent.futures
 import dataclasses
 import functools
 import threading
 import time
-import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, assert_never
 
 from pathways_plugin.callbacks.stubs import ClientFunctions
-from pathways_plugin.cluster.frames import Message
+from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head.driver import ClusterDriver
-from pathways_plugin.cluster.head.layout import Layout, Ranks
-from pathways_plugin.cluster.head.membership_service import Roster, Settings
-from pathways_plugin.cluster.head.programs import RemoteProgram
-from pathways_plugin.cluster.head.sequencer import Answers, Sequencer
+from pathways_plugin.cluster.head.layout import Layout
+from pathways_plugin.cluster.head.membership_service import MembershipService, Settings
+from pathways_plugin.cluster.head.sequencer import Sequencer
+from pathways_plugin.cluster.head.workers import T, Workers
+from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.common.specs import DType, Platform, Shape
 from pathways_plugin.profiling import tracer, traces
 from pathways_plugin.runtime.fair_share import CPU_PATIENCE_SECONDS, Scheduler
-from pathways_plugin.runtime.interface import Executable, Source
 
-_HELPER_THREADS = 1024  # They start as they are needed. Each callback under way takes one.
 _MEMORY_STATS_SECONDS = 2.0
 _REMEMBERED_LAYOUTS = 4096
+_CLIENT_IS_GONE = StatusError(Code.CANCELLED, "The program's client is gone.")
 
 
 class Cluster:
@@ -33,22 +31,35 @@ class Cluster:
     def __init__(self, settings: Settings) -> None:
         self.platform, self.default_options = Platform("", "", (), {}), b""
         self.roots, self.scheduler = settings.roots, Scheduler()
-        self.sequencer, self.ready = Sequencer(), threading.Event()
-        self.roster = Roster(settings, self.sequencer, self._on_first_job)
-        self.tracer = _Tracer(self)
-        self.all_ranks = tuple(range(settings.workers))
-        # The programs and sessions' drivers whose methods workers can call, by id.
-        self.callees = weakref.WeakValueDictionary[int, RemoteProgram | ClusterDriver]()
-        self.helpers = concurrent.futures.ThreadPoolExecutor(_HELPER_THREADS, "answer")
-        self.layout: Layout
-        self._compilations: dict[int, Mapping[str, int]] = {}
+        self.ready = threading.Event()
+        self._sequencer = Sequencer()
+        self._workers = Workers(self._sequencer, settings.workers)
+        self.membership = MembershipService(settings, self._sequencer, self._on_first_job)
+        self.tracer = _Tracer(self._workers)
         self._layouts = functools.lru_cache(_REMEMBERED_LAYOUTS)(self._ask_layout)
+        threads.start("sequencer", self._sequencer.run, on_failure=threads.exit_process)
+        threads.start("heartbeats", self.membership.watch, on_failure=threads.exit_process)
 
-    def new_driver(self) -> ClusterDriver:
-        return ClusterDriver(self)
+    def receive(self, rank: int, job: int, message: messages.ToHead) -> None:
+        """From a device process, on its connection's thread. It must not wait."""
+        match message:
+            case messages.Answer():
+                self._sequencer.take_answer(rank, message)
+            case messages.RunCallback(program, index, arguments):
+                self._reply(rank, message, lambda: self._client(program).call(index, arguments))
+            case messages.RunCompilerHook(program, name, data):
+                self._reply(
+                    rank, message, lambda: self._client(program).call_compiler_hook(name, data)
+                )
+            case messages.ClaimObject(session, uid):
+                self._reply(rank, message, lambda: self._claim_object(rank, session, uid))
+            case messages.NeedsNewJob(lost):
+                self.membership.end_job(job, lost)
+            case _:
+                assert_never(message)
 
-    def compile(self, source: Source, client: ClientFunctions) -> Executable:
-        return RemoteProgram(self, source, client)
+    def new_driver(self, on_failure: threads.OnFailure) -> ClusterDriver:
+        return ClusterDriver(self._workers)  # It has no threads of its own.
 
     def default_layout(self, device: int, dtype: DType, shape: Shape) -> str:
         return self._layouts(device >= len(self.platform.devices), dtype, shape)
@@ -56,95 +67,75 @@ class Cluster:
     def memory_stats(self, device: int) -> dict[str, int] | None:
         if self.platform.all_devices[device].platform == "cpu":
             return None
-        rank = self.layout.rank_of[device]
+        rank = self._workers.layout.rank_of[device]
         try:
-            stats: dict[str, int] | None = self.ask((rank,), "memory_stats", device).result(
-                _MEMORY_STATS_SECONDS
-            )[rank]
+            answers = self._workers.ask((rank,), messages.GetMemoryStats(device))
+            return answers.result(_MEMORY_STATS_SECONDS)[rank]
         except (StatusError, TimeoutError):
             return None
-        return stats
 
     def compilations(self) -> dict[str, int]:
-        counts = self._compilations.copy().values()
+        counts = self._workers.compilations.copy().values()
         return {kind: sum(count[kind] for count in counts) for kind in ("hits", "misses")}
 
     def workers(self) -> list[dict[str, Any]]:
-        return self.roster.report()
+        return self.membership.report()
 
-    def note_compilations(self, rank: int, counts: Mapping[str, int]) -> None:
-        self._compilations[rank] = counts
+    def _reply(self, rank: int, query: messages.Query[T], find_out: Callable[[], T]) -> None:
+        def reply() -> None:
+            outcome: T | StatusError
+            try:
+                outcome = find_out()
+            except Exception as error:
+                outcome = as_status(error)
+            self._sequencer.send_urgent(messages.Reply(query.number, outcome), (rank,))
 
-    def ranks_that_are_up(self) -> Ranks:
-        """Or, if there are none, ranks that give the error."""
-        clock = self.sequencer.clock
-        return (
-            tuple(r for r in self.all_ranks if not self.sequencer.loss((r,), clock))
-            or self.all_ranks
-        )
+        self._workers.pool.submit(reply)
 
-    def devices_like(self, devices: tuple[int, ...]) -> tuple[int, ...]:
-        """As many of that kind on workers that are up, or else none."""
-        everything, clock = self.platform.all_devices, self.sequencer.clock
-        alive = [
-            d for d in everything if not self.sequencer.loss((self.layout.rank_of[d.id],), clock)
-        ]
-        ids = tuple(d.id for d in alive if d.kind == everything[devices[0]].kind)
-        return ids[: len(devices)] if len(ids) >= len(devices) else ()
+    def _client(self, program: int) -> ClientFunctions:
+        if (found := self._workers.programs.get(program)) is None:
+            raise as_status(_CLIENT_IS_GONE)
+        return found
 
-    def ask(self, ranks: Ranks, name: str, *arguments: Any) -> Answers:
-        return self.sequencer.ask(
-            ranks, self.sequencer.clock, lambda call: [(ranks, (name, call, *arguments))]
-        )
-
-    def receive(self, rank: int, job: int, message: Message) -> None:
-        """From a device process. It must not wait."""
-        match message:
-            case "answer", call, answer, error:
-                self.sequencer.answer(rank, call, answer, error)
-            case "call", number, callee, method, arguments:
-                self.helpers.submit(self._answer_worker, rank, number, callee, method, arguments)
-            case ("jammed",):
-                self.roster.jam(job)
-            case "cut_off", other, error:
-                self.roster.jam(job, ("lost", (rank, other), error))
-            case "gave_up", error:
-                self.roster.jam(job, ("lost", (rank,), error))
-
-    def _answer_worker(
-        self, rank: int, number: int, callee: int, method: str, arguments: Any
-    ) -> None:
-        try:
-            if (found := self.callees.get(callee)) is None:
-                raise StatusError(Code.CANCELLED, "The program's client is gone.")
-            outcome = getattr(found, method)(*arguments)
-        except Exception as error:
-            outcome = as_status(error)
-        self.sequencer.interrupt(("mail", number, outcome), (rank,))
+    def _claim_object(self, rank: int, session: int, uid: int) -> None:
+        if (objects := self._workers.objects.get(session)) is None:
+            raise as_status(_CLIENT_IS_GONE)
+        if (rank, uid) in objects:
+            raise StatusError(
+                Code.DATA_LOSS,
+                f"This colocated object's state on worker {rank} went when the cluster regrouped, "
+                "after a slice was lost or came back. Construct a new one.",
+            )
+        objects.add((rank, uid))
 
     def _ask_layout(self, colocated: bool, dtype: DType, shape: Shape) -> str:
-        rank = self.ranks_that_are_up()[0]
+        """All workers' devices are alike, so any worker that is up can say."""
+        rank, rank_of = self._workers.ranks_that_are_up()[0], self._workers.layout.rank_of
         devices = self.platform.colocated if colocated else self.platform.devices
-        device = next(d.id for d in devices if self.layout.rank_of[d.id] == rank)
-        return str(self.ask((rank,), "default_layout", device, dtype, shape).result()[rank])
+        device = next(d.id for d in devices if rank_of[d.id] == rank)
+        message = messages.GetDefaultLayout(device, dtype, shape)
+        return self._workers.ask((rank,), message).result()[rank]
 
     def _on_first_job(self, layout: Layout, default_options: bytes) -> None:
         if layout.platform.name == "cpu":
             self.scheduler = Scheduler(CPU_PATIENCE_SECONDS)
-        self.layout, self.default_options, self.platform = layout, default_options, layout.platform
+        self._workers.layout = layout
+        self.default_options, self.platform = default_options, layout.platform
         self.ready.set()
 
 
 class _Tracer:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self._lock = cluster, threading.Lock()
+    """Traces every worker that is up."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers, self._lock = workers, threading.Lock()
         self._owner: object = None
 
     def start(self, owner: object, options: tracer.TraceOptions) -> None:
         with self._lock:
             if self._owner is not None:
                 raise as_status(tracer.ALREADY_TRACING)
-            self._cluster.ask(self._cluster.ranks_that_are_up(), "start_trace", options).result()
+            self._ask_all(messages.StartTrace(options))
             self._owner = owner
 
     def stop(self, owner: object) -> list[traces.Trace]:
@@ -152,9 +143,12 @@ class _Tracer:
             if self._owner is not owner:
                 return []
             self._owner, now = None, time.time_ns()
-            answers = self._cluster.ask(self._cluster.ranks_that_are_up(), "stop_trace").result()
-        return [  # Each worker says when it was asked, by its own clock.
-            dataclasses.replace(trace, started_ns=trace.started_ns + now - asked)
-            for _, (asked, captured) in sorted(answers.items())
+            answers = self._ask_all(messages.StopTrace())
+        return [  # Shifted from each worker's clock to the head's.
+            dataclasses.replace(trace, started_ns=trace.started_ns + now - their_now)
+            for _, (their_now, captured) in sorted(answers.items())
             for trace in captured
         ]
+
+    def _ask_all(self, message: messages.Call[T]) -> dict[int, T]:
+        return self._workers.ask(self._workers.ranks_that_are_up(), message).result()

@@ -1,234 +1,191 @@
-"""One session's work on a cluster. Only reads, tasks and large uploads get an answer."""
+"""The `Driver` for a cluster: turns one session's operations into messages for the workers.
+
+Its values are only ids. Reads, tasks and large uploads get an answer, and nothing else does.
+"""
 
 import concurrent.futures
-import contextlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pathways_plugin.cluster.head import moves, values
+from pathways_plugin.callbacks.stubs import ClientFunctions
+from pathways_plugin.cluster import messages
+from pathways_plugin.cluster.head import moves
 from pathways_plugin.cluster.head.layout import Ranks
-from pathways_plugin.cluster.head.pacing import Pacer
-from pathways_plugin.cluster.head.programs import RemoteFunction, RemoteProgram
-from pathways_plugin.cluster.head.sequencer import Answers, Order, Sends
-from pathways_plugin.cluster.head.values import Remote
-from pathways_plugin.colocated.functions import FunctionSource
-from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.cluster.head.programs import LaunchWindow, RemoteProgram
+from pathways_plugin.cluster.head.sequencer import Answers, Sends, Work
+from pathways_plugin.cluster.head.workers import Remote, T, Workers, when_ready
+from pathways_plugin.colocated.functions import Differences, FunctionSource
+from pathways_plugin.common.errors import as_status, invalid
 from pathways_plugin.common.specs import ArraySpec, HostArray
-from pathways_plugin.runtime.driver import hand_over
-from pathways_plugin.runtime.interface import OnEnd
-from pathways_plugin.runtime.tasks import Task
-from pathways_plugin.transfers.head import StagedBytes, Staging
-
-if TYPE_CHECKING:
-    from pathways_plugin.cluster.head.cluster import Cluster
+from pathways_plugin.runtime.interface import Executable, Shard, Source
+from pathways_plugin.runtime.operations import OnEnd, run_on
+from pathways_plugin.runtime.tasks import Task, TaskContext
+from pathways_plugin.transfers.staging import StagedBytes, Staging
 
 _LARGE_UPLOAD_BYTES = 2**20
 
 
 class ClusterDriver:
-    upload_cost = 1  # Or a slow worker would let uploads pile up in the head.
-    has_cheap_completions = False  # Each takes a message from every worker.
+    def __init__(self, workers: Workers) -> None:
+        self._workers, self._sequencer, self._layout = workers, workers.sequencer, workers.layout
+        self._session, self._window = next(workers.sequencer.ids), LaunchWindow()
+        self.staging = Staging(workers, self._session)
+        workers.objects[self._session] = set()
 
-    def __init__(self, cluster: "Cluster") -> None:
-        self._cluster, self._sequencer, self._layout = cluster, cluster.sequencer, cluster.layout
-        self._session, self._pacer = next(cluster.sequencer.ids), Pacer()
-        self.staging = Staging(cluster, self._session)
-        self._objects: set[tuple[int, int]] = set()
-        cluster.callees[self._session] = self
+    def compile(self, source: Source, client: ClientFunctions) -> Executable:
+        return RemoteProgram(self._workers, self._session, self._window, source, client)
 
     def before_launch(self) -> None:
         pass
 
-    def launch(
-        self, program: RemoteProgram, arguments: list[Remote], with_completion: bool, nested: bool
-    ) -> list[Remote]:
-        sequencer, ranks, facts = self._sequencer, program.ranks, program.facts
-        if nested and facts.has_collectives and len(ranks) > 1:
-            raise StatusError(
-                Code.FAILED_PRECONDITION,
-                "A callback started a program on several workers, which would have to wait for the "
-                "program that called it. Compute with numpy there, or pass the value in.",
-            )
-        devices, count = facts.signature.devices, len(facts.signature.outputs)
-        is_mark = not nested and self._pacer.before_launch(program, devices, len(ranks))
-        with contextlib.ExitStack() as until_it_ends:
-            if facts.has_callbacks and not nested:
-                until_it_ends.enter_context(sequencer.putting_off_parking())
-            stamp = sequencer.clock
-            sequencer.check(ranks, min([a.stamp for a in arguments], default=stamp))
-            program.load(stamp)
-            completes = with_completion or is_mark or facts.has_callbacks
-            results = [
-                Remote(sequencer, self._session, ranks, stamp) for _ in range(count + completes)
-            ]
-            ids = [result.id for result in results]
-            key = ids[0] if ids else next(sequencer.ids)
-            message = (
-                "execute",
-                self._session,
-                program.id,
-                [a.id for a in arguments],
-                ids,
-                key,
-                nested,
-            )
-            sequencer.send(Order([(ranks, message)], ranks, stamp, (ranks, self._session, ids)))
-            if is_mark or facts.has_callbacks:
-                ended = values.when_ready(results[-1:])
-                if is_mark:
-                    self._pacer.mark(devices, ended)
-                if facts.has_callbacks:
-                    until_it_ends.callback(lambda: program)  # The workers call it by its id.
-                    close = until_it_ends.pop_all().close
-                    ended.add_done_callback(lambda _: close())
-        return results if with_completion else results[:count]
-
-    def put(self, spec: ArraySpec, parts: Sequence[HostArray | StagedBytes]) -> Remote:
-        staged = [part for part in parts if isinstance(part, StagedBytes)]
-        for part in staged:
-            if part.failure:
-                raise as_status(part.failure)
-        sent = [part.id if isinstance(part, StagedBytes) else part for part in parts]
-        result = self._make(
-            spec,
-            [(part, part.ranks) for part in staged],
-            lambda id: [
-                ((rank,), ("put", self._session, id, own, [sent[i] for i in places]))
-                for rank, own, places in self._layout.parts(spec)
-            ],
-        )
-        if spec.shard_bytes * len(parts) > _LARGE_UPLOAD_BYTES:
-            concurrent.futures.wait([values.when_ready([result])])
+    def put(self, spec: ArraySpec, shards: Sequence[HostArray | StagedBytes]) -> Remote:
+        staged = [shard for shard in shards if isinstance(shard, StagedBytes)]
+        for shard in staged:
+            if shard.failure:
+                raise as_status(shard.failure)
+        sent = [shard.id if isinstance(shard, StagedBytes) else shard for shard in shards]
+        result = self._new_array(spec)
+        sends = [
+            ((rank,), messages.Put(self._session, result.id, own, [sent[i] for i in indices]))
+            for rank, own, indices in self._layout.parts(spec)
+        ]
+        self._make(result, sends, [(shard, shard.ranks) for shard in staged])
+        if spec.shard_bytes * len(shards) > _LARGE_UPLOAD_BYTES:
+            # So that it stays in the session's backlog until its bytes have left the head.
+            concurrent.futures.wait([when_ready([result])])
         return result
 
-    def regroup(self, spec: ArraySpec, picks: Sequence[tuple[Remote, ArraySpec, int]]) -> Remote:
-        found = [(value, *self._layout.locate(of, place)) for value, of, place in picks]
-        return self._make(
-            spec,
-            [(value, (rank,)) for value, rank, _ in found],
-            lambda id: [
-                (
-                    (rank,),
-                    (
-                        "regroup",
-                        self._session,
-                        id,
-                        own,
-                        [(found[i][0].id, found[i][2]) for i in places],
-                    ),
-                )
-                for rank, own, places in self._layout.parts(spec)
-            ],
-        )
+    def rearrange(self, spec: ArraySpec, picks: Sequence[tuple[Remote, ArraySpec, int]]) -> Remote:
+        found = [(value, *self._layout.locate(of, index)) for value, of, index in picks]
+        local = [(value.id, index) for value, _, index in found]
+        result = self._new_array(spec)
+        sends = [
+            ((rank,), messages.Rearrange(self._session, result.id, own, [local[i] for i in where]))
+            for rank, own, where in self._layout.parts(spec)
+        ]
+        return self._make(result, sends, [(value, (rank,)) for value, rank, _ in found])
 
     def copy(self, value: Remote, source: ArraySpec, spec: ArraySpec, may_share: bool) -> Remote:
-        if self._layout.shares(source.devices) != self._layout.shares(spec.devices):
+        if self._layout.by_rank(source.devices) != self._layout.by_rank(spec.devices):
             return self._move(value, source, spec, by_tile=False)
-        return self._make(
-            spec,
-            [(value, value.ranks)],
-            lambda id: [
-                ((rank,), ("copy", self._session, id, value.id, own, may_share))
-                for rank, own, _ in self._layout.parts(spec)
-            ],
-        )
+        result = self._new_array(spec)
+        sends = [
+            ((rank,), messages.Copy(self._session, result.id, value.id, own, may_share))
+            for rank, own, _ in self._layout.parts(spec)
+        ]
+        return self._make(result, sends, [(value, value.ranks)])
 
     def reshard(self, value: Remote, source: ArraySpec, spec: ArraySpec) -> Remote:
         if len(ranks := self._layout.ranks(source.devices + spec.devices)) > 1:
             return self._move(value, source, spec, by_tile=True)
-        return self._make(
-            spec,
-            [(value, ranks)],
-            lambda id: [(ranks, ("reshard", self._session, id, value.id, source, spec))],
-        )
+        result = self._new_array(spec)
+        message = messages.Reshard(self._session, result.id, value.id, source, spec)
+        return self._make(result, [(ranks, message)], [(value, ranks)])
 
-    def when_ready(self, held: Sequence[Any], end: OnEnd) -> bool:
-        remote = [value for value in held if isinstance(value, Remote)]
-        return bool(remote) and self._then(values.when_ready(remote), lambda answers: None, end)
+    def when_ready(self, values: Sequence[Any], end: OnEnd) -> bool:
+        remote = [value for value in values if isinstance(value, Remote)]
+        return bool(remote) and self._then(when_ready(remote), lambda answers: None, end)
 
     def fetch(
-        self, value: Remote, spec: ArraySpec, receive: Callable[[HostArray], None], end: OnEnd
+        self, value: Remote, spec: ArraySpec, receive: Callable[[Shard], None], end: OnEnd
     ) -> bool:
-        rank = self._layout.rank_of[spec.devices[0]]
-        return self._then(value.ask((rank,), "fetch"), lambda answers: receive(answers[rank]), end)
+        session, rank = self._session, self._layout.rank_of[spec.devices[0]]
+        if self.staging.suits(spec):
+            staged = StagedBytes(self._workers, session, (rank,), spec.shard_bytes)
+            taken = value.ask((rank,), messages.StageShard(session, value.id, staged.id))
+            return self._then(taken, lambda answers: receive(staged), end)
+        fetched = value.ask((rank,), messages.Fetch(session, value.id))
+        return self._then(fetched, lambda answers: receive(answers[rank]), end)
 
-    def perform(
+    def run_task(
         self,
         task: Task,
-        arguments: list[Remote],
+        values: list[Remote],
         outputs: Sequence[ArraySpec],
         receive: Callable[[Sequence[Remote]], None],
         end: OnEnd,
     ) -> bool:
-        sequencer, stamp = self._sequencer, self._sequencer.clock
-        self._check([(value, value.ranks) for value in arguments])
-        results = [
-            Remote(sequencer, self._session, self._layout.ranks(o.devices), stamp) for o in outputs
-        ]
-        function = [task] if isinstance(task, RemoteFunction) else []
-        involved = {rank for held in (*arguments, *results, *function) for rank in held.ranks}
-        ranks = tuple(sorted(involved)) or self._cluster.ranks_that_are_up()
-        if function:
-            if ranks != function[0].ranks:
+        epoch = self._sequencer.epoch
+        for value in values:
+            self._sequencer.check(value.ranks, value.epoch)
+        results = [self._new_array(spec, epoch) for spec in outputs]
+        involved = {rank for array in (*values, *results) for rank in array.ranks}
+        sent: Task | int = task
+        if isinstance(task, RemoteFunction):
+            if not involved <= set(task.ranks):
                 raise invalid("A colocated function's arrays have to be on its own workers.")
-            sequencer.check(ranks, stamp)
-            function[0].load(stamp)
+            self._sequencer.check(task.ranks, epoch)
+            task.load(epoch)
+            sent, involved = task.id, set(task.ranks)
 
-        def sends(call: int) -> Sends:
-            def ids(held: list[Remote], rank: int) -> list[int | None]:
-                return [value.id if rank in value.ranks else None for value in held]
+        def for_worker(rank: int) -> messages.RunTask:
+            inputs, ids = (
+                [a.id if rank in a.ranks else None for a in x] for x in (values, results)
+            )
+            return messages.RunTask(self._session, sent, inputs, ids, outputs)
 
-            start = "perform", call, self._session, function[0].id if function else task
-            return [((r,), (*start, ids(arguments, r), ids(results, r), outputs)) for r in ranks]
-
-        return self._then(sequencer.ask(ranks, stamp, sends), lambda answers: receive(results), end)
+        ranks = sorted(involved) or self._workers.ranks_that_are_up()
+        done = self._sequencer.ask([((rank,), for_worker(rank)) for rank in ranks], epoch)
+        return self._then(done, lambda answers: receive(results), end)
 
     def load_function(self, source: FunctionSource) -> Task:
-        return RemoteFunction(self._cluster, self._session, source)
-
-    def claim_object(self, rank: int, uid: int) -> None:
-        """A worker asks before it constructs one, which JAX would quietly do a second time."""
-        if (rank, uid) in self._objects:
-            raise StatusError(
-                Code.DATA_LOSS,
-                f"This colocated object's state on worker {rank} went when the cluster regrouped, "
-                "after a slice was lost or came back. Construct a new one.",
-            )
-        self._objects.add((rank, uid))
+        return RemoteFunction(self._workers, self._session, source)
 
     def close(self) -> None:
-        self._sequencer.send(Order([(self._cluster.all_ranks, ("close", self._session))]))
+        del self._workers.objects[self._session]
+        message = messages.CloseSession(self._session)
+        self._sequencer.submit(Work([(self._workers.all_ranks, message)]))
 
     def _move(self, value: Remote, source: ArraySpec, spec: ArraySpec, by_tile: bool) -> Remote:
-        plan = moves.plan(self._layout, source, spec, by_tile)
-        return self._make(
-            spec,
-            [(value, tuple(rank for rank, move in plan.items() if move.sends))],
-            lambda id: [
-                ((rank,), ("move", self._session, id, value.id, move))
-                for rank, move in plan.items()
-            ],
-        )
+        plans, result = moves.plan(self._layout, source, spec, by_tile), self._new_array(spec)
+        sends = [
+            ((rank,), messages.Move(self._session, result.id, value.id, plan))
+            for rank, plan in plans.items()
+        ]
+        senders = tuple(rank for rank, plan in plans.items() if plan.sends)
+        return self._make(result, sends, [(value, senders)])
 
-    def _make(
-        self, spec: ArraySpec, inputs: list[tuple[Remote, Ranks]], sends: Callable[[int], Sends]
-    ) -> Remote:
-        """Each input comes with the workers whose shards of it are needed."""
-        stamp, ranks = self._sequencer.clock, self._layout.ranks(spec.devices)
-        result = Remote(self._sequencer, self._session, ranks, stamp)
-        self._check([*inputs, (result, ranks)])
-        needs = tuple({*ranks, *(rank for _, needed in inputs for rank in needed)})
-        self._sequencer.send(
-            Order(sends(result.id), needs, stamp, (ranks, self._session, [result.id]))
-        )
+    def _new_array(self, spec: ArraySpec, epoch: int | None = None) -> Remote:
+        epoch = self._sequencer.epoch if epoch is None else epoch
+        return Remote(self._sequencer, self._session, self._layout.ranks(spec.devices), epoch)
+
+    def _make(self, result: Remote, sends: Sends, inputs: list[tuple[Remote, Ranks]]) -> Remote:
+        """Sends the messages that make `result`. Each input comes with the workers whose shards of
+        it are needed."""
+        needs = set[int]()
+        for value, ranks in (*inputs, (result, result.ranks)):
+            self._sequencer.check(ranks, value.epoch)
+            needs.update(ranks)
+        results = result.ranks, self._session, [result.id]
+        self._sequencer.submit(Work(sends, tuple(needs), result.epoch, results))
         return result
 
-    def _check(self, inputs: list[tuple[Remote, Ranks]]) -> None:
-        for value, ranks in inputs:
-            self._sequencer.check(ranks, value.stamp)
-
-    def _then(self, answers: Answers, use: Callable[[dict[int, Any]], None], end: OnEnd) -> bool:
-        """On another thread, as both may wait, and an answer comes on a worker's connection."""
-        pool = self._cluster.helpers
-        answers.add_done_callback(lambda done: hand_over(pool, lambda: use(done.result()), end))
+    def _then(self, answers: Answers[T], use: Callable[[dict[int, T]], None], end: OnEnd) -> bool:
+        pool = self._workers.pool
+        answers.add_done_callback(lambda done: run_on(pool, lambda: use(done.result()), end))
         return True
+
+
+class RemoteFunction(Remote):
+    """A colocated function. A worker that was replaced is sent it again."""
+
+    def __init__(self, workers: Workers, session: int, source: FunctionSource) -> None:
+        sequencer, ranks = workers.sequencer, workers.layout.ranks(source.devices)
+        super().__init__(sequencer, session, ranks, -1)
+        self._source, self.differences = source, Differences()
+        if not sequencer.loss(ranks, epoch := sequencer.epoch):
+            self.load(epoch)
+            found = self.ask(ranks, messages.CheckFunction(session, self.id)).result().values()
+            self.differences = Differences(
+                sorted({package for each in found for package in each.packages}),
+                sorted({setting for each in found for setting in each.settings}),
+            )
+
+    def load(self, epoch: int) -> None:
+        if self.epoch != epoch:
+            message = messages.LoadFunction(self.session, self.id, self._source)
+            self.sequencer.submit(Work([(self.ranks, message)]))
+            self.epoch = epoch
+
+    def __call__(self, context: TaskContext, values: list[Any]) -> list[Any]:
+        raise TypeError("It runs on the workers.")

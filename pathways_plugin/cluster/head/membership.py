@@ -1,7 +1,8 @@
 """Who is in the cluster, and which slices are up: events in, instructions out. It does no I/O.
 
-XLA cannot mend a job, so any change makes a new one. The workers of the slices that are up finish
-their work and park their arrays, each starts a fresh device process, and those join the next job.
+XLA cannot change a job's members, so any change makes a new job. The workers of the slices that
+are up finish their work and spill their arrays. Each starts a fresh device process, and those form
+the next job.
 
 Invariants:
   * Work is sent only while the cluster is open, and then the job is exactly the slices that are up.
@@ -15,20 +16,22 @@ import enum
 
 class State(enum.Enum):
     ABSENT = enum.auto()
-    STARTING = enum.auto()  # Its next device process is not ready, or its last is still parking.
-    STANDBY = enum.auto()
-    FORMING = enum.auto()
+    STARTING = enum.auto()  # Its next device process is not ready, or its last is still spilling.
+    STANDBY = enum.auto()  # A fresh device process is waiting for a job.
+    FORMING = enum.auto()  # That process is joining one.
     SERVING = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
 class Lose:
+    """Fail everything that needs this slice."""
+
     slice: int
 
 
 @dataclasses.dataclass(frozen=True)
-class Park:
-    """Hold new work back. These workers finish what they have, park, and then stand by."""
+class Spill:
+    """Hold new work back. These workers finish what they have, spill, and then stand by."""
 
     ranks: tuple[int, ...]
 
@@ -43,15 +46,19 @@ class Reset:
 
 @dataclasses.dataclass(frozen=True)
 class Form:
+    """These workers' waiting device processes start a new job."""
+
     ranks: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Open:
+    """The job has formed, so work can be sent again."""
+
     ranks: tuple[int, ...]
 
 
-Instruction = Lose | Park | Reset | Form | Open
+Instruction = Lose | Spill | Reset | Form | Open
 
 
 class Membership:
@@ -90,9 +97,9 @@ class Membership:
         self.is_open = self._has_opened = True
         return [Open(ranks), *self._advance()]
 
-    def jam(self) -> list[Instruction]:
+    def end_job(self) -> list[Instruction]:
         """A worker is stuck in a collective, or its connections to others are broken."""
-        return self._park()
+        return self._spill()
 
     def leave(self, rank: int) -> list[Instruction]:
         self.states[rank] = State.ABSENT
@@ -100,7 +107,7 @@ class Membership:
         restarting = set(self._forming if rank in self._forming else ())
         if (lost := self.slice_of(rank)) in self.up:
             self.up.remove(lost)
-            instructions += [Lose(lost), *self._park()]
+            instructions += [Lose(lost), *self._spill()]
             restarting |= {*self.ranks_of(lost), *self._forming}
         if restarting:
             self._forming = ()
@@ -109,15 +116,16 @@ class Membership:
             instructions.append(Reset(other, keeps_arrays=self.slice_of(other) in self.up))
         return instructions + self._advance()
 
-    def _park(self) -> list[Instruction]:
+    def _spill(self) -> list[Instruction]:
         if not self.is_open:
             return []
         self.is_open, ranks = False, self.ranks_of(*self.up)
         for rank in ranks:
             self.states[rank] = State.STARTING
-        return [Park(ranks)]
+        return [Spill(ranks)]
 
     def _advance(self) -> list[Instruction]:
+        """Takes the next step towards a job with every slice that is ready."""
         ready = {
             s
             for s in range(self._slices)
@@ -126,7 +134,7 @@ class Membership:
         if self._forming or not ready:
             return []
         if self.is_open:
-            return self._park()
+            return self._spill()
         if not ready >= (self.up if self._has_opened else set(range(self._slices))):
             return []
         self._forming = self.ranks_of(*ready)

@@ -1,28 +1,24 @@
-"""Admits workers, watches them, and carries out what `membership` decides.
+"""Admits workers, watches their heartbeats, and carries out what membership.py decides."""
 
-A supervisor sends `hello` and gets `settings`; sends `describe` and gets `welcome`; and from then
-on sends `beat`, `standby` and `bye`, and gets `beat`, `park`, `reset` and `form`. A `standby`
-counts the commands that came before it, so that one which crossed a command is known to be stale.
-"""
-
-import base64
 import dataclasses
 import pickle
 import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from absl import logging
 
-from pathways_plugin.cluster import frames
+from pathways_plugin.cluster import membership_pb2 as pb
+from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head import membership
 from pathways_plugin.cluster.head.layout import Layout
 from pathways_plugin.cluster.head.membership import Membership, State
-from pathways_plugin.cluster.head.sequencer import Link, Sequencer
-from pathways_plugin.common import versions
+from pathways_plugin.cluster.head.sequencer import Outbox, Sequencer
+from pathways_plugin.cluster.wire_format import HEARTBEAT_SECONDS
+from pathways_plugin.common import threads, versions
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.common.specs import Platform
 from pathways_plugin.common.storage import Roots
@@ -34,7 +30,7 @@ class Settings:
     workers: int
     slices: int
     timeout: float
-    host: str  # Where the coordinator listens.
+    host: str  # Where jax.distributed's coordinator listens.
     roots: Roots
     # For workers that do not say otherwise.
     platform: str | None = None
@@ -43,29 +39,29 @@ class Settings:
     local_workers: int = 0
 
 
-class Line(Protocol):
-    """To one supervisor. Neither method waits."""
+class Supervisor(Protocol):
+    """The call from one worker's supervisor. Neither method waits."""
 
-    def send(self, message: Mapping[str, Any]) -> None: ...
+    def send(self, message: pb.ToSupervisor) -> None: ...
 
     def hang_up(self, reason: str) -> None: ...
 
 
 @dataclasses.dataclass(eq=False)
 class _Member:
-    line: Line
+    supervisor: Supervisor
     rank: int
     host: str
     pid: int
     address: str
     port: int = 0  # Where its next device process takes other workers' connections.
-    commands: int = 0
-    silent_beats: int = 0
-    ticket: str = ""
-    link: Link | None = None
+    commands: int = 0  # How many it has been sent.
+    missed_heartbeats: int = 0
+    ticket: str = ""  # What its device process has to show, while that is joining a job.
+    outbox: Outbox | None = None
 
 
-class Roster:
+class MembershipService:
     def __init__(
         self,
         settings: Settings,
@@ -76,7 +72,7 @@ class Roster:
         self._lock = threading.RLock()
         self._state = Membership(settings.workers, settings.slices)
         self._members: dict[int, _Member] = {}
-        self._by_line: dict[Line, _Member] = {}
+        self._by_supervisor: dict[Supervisor, _Member] = {}
         self._platforms: dict[int, Platform] = {}
         self._default_options = b""
         self._layout: Layout | None = None
@@ -84,73 +80,85 @@ class Roster:
         self._losses = [0] * settings.workers
         self._job = 0
         self._coordinator: Any = None
-        self.on_silence: Callable[[int], None] = lambda pid: None
-        threading.Thread(target=self._watch, name="roster", daemon=True).start()
+        self.on_silence: Callable[[int], None] = lambda pid: None  # For killing a frozen worker.
 
-    def hear(self, line: Line, message: Mapping[str, Any]) -> None:
+    def receive(self, supervisor: Supervisor, message: pb.FromSupervisor) -> None:
+        """Raises to refuse the worker."""
         with self._lock:
-            match message, self._by_line.get(line):
-                case {"say": "hello", "versions": theirs}, None:
-                    self._greet(line, theirs)
-                case {"say": "describe"}, None:
-                    self._admit(line, message)
-                case {"say": "beat"}, member:
-                    line.send({"do": "beat"})
+            member = self._by_supervisor.get(supervisor)
+            match message.WhichOneof("kind"):
+                case "hello" if not member:
+                    self._greet(supervisor, message.hello)
+                case "register" if not member:
+                    self._admit(supervisor, message.register)
+                case "heartbeat":
+                    supervisor.send(pb.ToSupervisor(heartbeat=pb.Heartbeat()))
                     if member:
-                        member.silent_beats = 0
-                case {
-                    "say": "standby",
-                    "commands": commands,
-                    "port": int(port),
-                }, _Member() as member:
-                    if commands == member.commands:
-                        member.port = port
+                        member.missed_heartbeats = 0
+                case "standby" if member:
+                    if message.standby.commands == member.commands:  # Or it is out of date.
+                        member.port = message.standby.port
                         self._carry_out(self._state.stand_by(member.rank))
-                case {"say": "bye", "why": str(reason)}, _:
-                    self.leave(line, reason[:200])
+                case "goodbye":
+                    self.leave(supervisor, message.goodbye.reason[:200])
                 case _:
                     raise invalid("A worker's message is out of turn.")
 
-    def leave(self, line: Line, reason: str) -> None:
+    def leave(self, supervisor: Supervisor, reason: str) -> None:
         with self._lock:
-            if not (member := self._by_line.pop(line, None)):
+            if not (member := self._by_supervisor.pop(supervisor, None)):
                 return
             del self._members[member.rank]
             if not self._is_settled:
                 del self._platforms[member.rank]
             self._losses[member.rank] += 1
             logging.warning("%s is lost: %s.", name := self._name(member), reason)
-            line.hang_up(f"The head has given this worker up: {reason}.")
-            if member.link:
-                member.link.hang_up()
+            supervisor.hang_up(f"The head has given this worker up: {reason}.")
+            if member.outbox:
+                member.outbox.hang_up()
             self._carry_out(self._state.leave(member.rank), f"{name} is lost: {reason}")
 
-    def attach(self, ticket: str, link: Link) -> tuple[int, int]:
+    def attach(self, ticket: str, outbox: Outbox) -> tuple[int, int]:
         """A device process has joined its job. Gives its rank and the job's number."""
         with self._lock:
             for member in self._members.values():
                 if member.ticket and member.ticket == ticket:
-                    member.ticket, member.link, job = "", link, self._job
+                    member.ticket, member.outbox, job = "", outbox, self._job
                     self._carry_out(self._state.formed(member.rank))
                     return member.rank, job
         raise StatusError(Code.FAILED_PRECONDITION, "That job is over.")
 
-    def detach(self, rank: int, job: int, link: Link) -> None:
+    def detach(self, rank: int, job: int, outbox: Outbox) -> None:
         with self._lock:
             member = self._members.get(rank)
-            if member and member.link is link and self._state.states[rank] is State.SERVING:
-                self.leave(member.line, "its connection closed")
-        self._sequencer.link_closed(
+            if member and member.outbox is outbox and self._state.states[rank] is State.SERVING:
+                self.leave(member.supervisor, "its connection closed")
+        self._sequencer.process_ended(
             rank, job, f"Worker {rank} of slice {self._state.slice_of(rank)}"
         )
 
-    def jam(self, job: int, news: frames.Message = ()) -> None:
-        """`news` tells the job's workers whom not to wait for."""
+    def end_job(self, job: int, lost: messages.Lost | None) -> None:
+        """Forms a new job with the same workers, unless that one is over already."""
         with self._lock:
             if job == self._job:
-                self._carry_out(self._state.jam())
-                if news:
-                    self._sequencer.interrupt(news)
+                self._carry_out(self._state.end_job())
+                if lost:
+                    self._sequencer.send_urgent(lost)
+
+    def watch(self) -> None:
+        while True:
+            time.sleep(HEARTBEAT_SECONDS)
+            self.on_tick()
+
+    def on_tick(self) -> None:
+        """Time is counted in ticks, so that a pause of the head is not held against the workers."""
+        with self._lock:
+            for member in list(self._members.values()):
+                member.missed_heartbeats += 1
+                if member.missed_heartbeats * HEARTBEAT_SECONDS >= self._settings.timeout:
+                    reason = f"it was silent for {self._settings.timeout:g} s"
+                    self.leave(member.supervisor, reason)
+                    self.on_silence(member.pid)
 
     def report(self) -> list[dict[str, Any]]:
         def row(rank: int) -> dict[str, Any]:
@@ -170,25 +178,31 @@ class Roster:
         with self._lock:
             return list(map(row, range(self._settings.workers)))
 
-    def _greet(self, line: Line, theirs: Any) -> None:
-        if theirs != (ours := versions.with_python()):
+    def _greet(self, supervisor: Supervisor, hello: pb.Hello) -> None:
+        if (theirs := hello.versions) != (ours := versions.with_python()):
             raise _refusal(f"This worker has {theirs}, but the head has {ours}. Install the same.")
-        names = "platform", "cpu_devices", "preload", "timeout", "local_workers"
-        line.send({"do": "settings", **{name: getattr(self._settings, name) for name in names}})
+        settings = pb.Settings(
+            platform=self._settings.platform,
+            cpu_devices=self._settings.cpu_devices,
+            preload=self._settings.preload,
+            timeout_seconds=self._settings.timeout,
+            local_workers=self._settings.local_workers,
+        )
+        supervisor.send(pb.ToSupervisor(settings=settings))
 
-    def _admit(self, line: Line, message: Mapping[str, Any]) -> None:
-        platform, options = pickle.loads(base64.b64decode(message["devices"]))
-        rank = self._choose_rank(message["rank"])
+    def _admit(self, supervisor: Supervisor, worker: pb.Register) -> None:
+        platform, options = pickle.loads(worker.devices)
+        rank = self._choose_rank(worker.rank if worker.HasField("rank") else None)
         self._check_devices(rank, platform)
-        host = "".join(filter(str.isprintable, message["host"]))
-        member = _Member(line, rank, host, message["pid"], message["address"])
-        self._members[rank] = self._by_line[line] = member
+        host = "".join(filter(str.isprintable, worker.host))
+        member = _Member(supervisor, rank, host, worker.pid, worker.address)
+        self._members[rank] = self._by_supervisor[supervisor] = member
         self._platforms[rank], self._default_options = platform, options
         missing = [rank for rank in range(self._settings.workers) if rank not in self._members]
         logging.info(
             "%s has joined.%s", self._name(member), f" Waiting for {missing}." * bool(missing)
         )
-        line.send({"do": "welcome", "rank": rank})
+        supervisor.send(pb.ToSupervisor(welcome=pb.Welcome(rank=rank)))
         self._carry_out(self._state.join(rank))
 
     def _choose_rank(self, wanted: int | None) -> int:
@@ -200,7 +214,7 @@ class Roster:
         for rank in range(count) if wanted is None else [wanted]:
             if rank not in self._members:
                 return rank
-        # It may be the replacement of one whose loss has not been noticed yet.
+        # ABORTED makes it try again: it may replace a worker whose loss we have yet to notice.
         raise StatusError(
             Code.ABORTED, "every rank is taken" if wanted is None else f"rank {wanted} is taken"
         )
@@ -227,26 +241,26 @@ class Roster:
                         Code.DATA_LOSS, f"Slice {lost} went down, with its arrays. {cause}."
                     )
                     self._sequencer.lose(self._state.ranks_of(lost), error)
-                case membership.Park(ranks):
-                    self._sequencer.park(ranks)
+                case membership.Spill(ranks):
+                    self._sequencer.spill(ranks)
                     for rank in ranks:
-                        self._command(rank, do="park")
+                        self._command(rank, pb.ToSupervisor(prepare_next=pb.PrepareNext()))
                 case membership.Reset(rank, keeps_arrays):
-                    self._command(rank, do="reset", keeps_arrays=keeps_arrays)
+                    self._command(rank, pb.ToSupervisor(reset=pb.Reset(keeps_arrays=keeps_arrays)))
                 case membership.Form(ranks):
                     self._form(ranks)
                 case membership.Open(ranks):
-                    links = {r: link for r in ranks if (link := self._members[r].link)}
-                    self._sequencer.open(self._job, links)
+                    outboxes = {r: outbox for r in ranks if (outbox := self._members[r].outbox)}
+                    self._sequencer.open(self._job, outboxes)
                     logging.info("Slices %s are up.", sorted(self._state.up))
                     if not self._is_settled and self._layout:
                         self._is_settled = True
                         self._on_first_job(self._layout, self._default_options)
 
-    def _command(self, rank: int, **message: Any) -> None:
+    def _command(self, rank: int, message: pb.ToSupervisor) -> None:
         member = self._members[rank]
-        member.commands, member.ticket = member.commands + 1, message.get("ticket", "")
-        member.line.send(message)
+        member.commands, member.ticket = member.commands + 1, message.form.ticket
+        member.supervisor.send(message)
 
     def _form(self, ranks: tuple[int, ...]) -> None:
         everyone = range(self._settings.workers)
@@ -254,17 +268,17 @@ class Roster:
             platforms = [self._platforms[rank] for rank in everyone]
             self._layout = Layout(platforms, list(map(self._state.slice_of, everyone)))
         self._job += 1
-        job = {
-            "coordinator_port": self._restart_coordinator(len(ranks)),
-            "secret": secrets.token_hex(16),
-            "peers": [
-                (rank, self._members[rank].address, self._members[rank].port) for rank in ranks
-            ],
-            "workers": self._settings.workers,
-            "roots": self._settings.roots.locations,
-        }
+        members = [self._members[rank] for rank in ranks]
+        form = pb.Form(
+            secret=secrets.token_hex(16),
+            coordinator_port=self._restart_coordinator(len(ranks)),
+            peers=[pb.Form.Peer(rank=m.rank, address=m.address, port=m.port) for m in members],
+            workers=self._settings.workers,
+            storage_roots=self._settings.roots.locations,
+        )
         for rank in ranks:
-            self._command(rank, do="form", ticket=secrets.token_hex(16), **job)
+            form.ticket = secrets.token_hex(16)
+            self._command(rank, pb.ToSupervisor(form=form))
 
     def _restart_coordinator(self, size: int) -> int:
         host = self._settings.host
@@ -273,20 +287,9 @@ class Roster:
             port: int = probe.getsockname()[1]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         old, self._coordinator = self._coordinator, distributed.start_coordinator(address, size)
-        if old:  # It waits for the calls of processes that may be frozen.
-            threading.Thread(target=old.shutdown, daemon=True).start()
+        if old:  # On a thread, as it waits for the calls of processes that may be frozen.
+            threads.start("coordinator", old.shutdown, on_failure=threads.carry_on)
         return port
-
-    def _watch(self) -> None:
-        """Counts beats, so that a pause of the head's own is not held against the workers."""
-        while True:
-            time.sleep(frames.BEAT_SECONDS)
-            with self._lock:
-                for member in list(self._members.values()):
-                    member.silent_beats += 1
-                    if member.silent_beats * frames.BEAT_SECONDS >= self._settings.timeout:
-                        self.leave(member.line, f"it was silent for {self._settings.timeout:g} s")
-                        self.on_silence(member.pid)
 
     def _name(self, member: _Member) -> str:
         return f"Worker {member.rank} ({member.host}, pid {member.pid})"

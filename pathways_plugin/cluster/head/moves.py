@@ -5,28 +5,33 @@ import functools
 from typing import Any
 
 from pathways_plugin.cluster.head.layout import Layout
-from pathways_plugin.common.specs import ArraySpec, Move
+from pathways_plugin.cluster.messages import MovePlan
+from pathways_plugin.common.specs import ArraySpec
 from pathways_plugin.compat import shards
 
 _REMEMBERED_PLANS = 1024
 
 
 @functools.lru_cache(_REMEMBERED_PLANS)
-def plan(layout: Layout, source: ArraySpec, target: ArraySpec, by_tile: bool) -> dict[int, Move]:
-    """Each worker's part. Without `by_tile`, shard i goes whole to device i."""
-    moves = collections.defaultdict[int, Move](lambda: Move(keeps_layout=not by_tile))
+def plan(
+    layout: Layout, source: ArraySpec, target: ArraySpec, by_tile: bool
+) -> dict[int, MovePlan]:
+    """By rank. With `by_tile` it reshards: each new shard is cut from the old ones that overlap it.
+    Without, it copies: shard i goes whole to device i."""
+    moves = collections.defaultdict[int, MovePlan](lambda: MovePlan(keeps_layout=not by_tile))
     wanted: Any = shards.tiles(target) if by_tile else range(len(target.devices))
     holders: dict[Any, list[int]] = {}
-    for place, tile in enumerate(shards.tiles(source) if by_tile else wanted):
-        holders.setdefault(tile, []).append(place)
+    for index, tile in enumerate(shards.tiles(source) if by_tile else wanted):
+        holders.setdefault(tile, []).append(index)
     pieces = 0
-    for rank, own, places in layout.parts(target):
-        distinct = list(dict.fromkeys(wanted[place] for place in places))  # Replicas travel once.
+    for rank, own, indices in layout.parts(target):
+        distinct = list(dict.fromkeys(wanted[index] for index in indices))  # Replicas travel once.
         move = moves[rank]
-        move.target, move.parts = own, [distinct.index(wanted[place]) for place in places]
+        move.target, move.shards = own, [distinct.index(wanted[index]) for index in indices]
         for part, tile in enumerate(distinct):
             for held, cut, paste in _overlaps(tile, holders) if by_tile else [(tile, ..., ...)]:
-                choices = [layout.locate(source, place) for place in holders[held]]
+                choices = [layout.locate(source, index) for index in holders[held]]
+                # Of the replicas, take one that is here already, or else spread the load.
                 nearby = [choice for choice in choices if choice[0] == rank]
                 sender, shard = nearby[0] if nearby else choices[rank % len(choices)]
                 moves[sender].sends.setdefault(shard, []).append((pieces, cut, rank))

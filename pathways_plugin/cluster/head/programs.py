@@ -1,45 +1,85 @@
-"""Programs and colocated functions, as the head holds them."""
+"""Compiling and launching programs on the workers, no faster than they can run them."""
 
+import collections
+import concurrent.futures
+import contextlib
 import dataclasses
 import threading
-from typing import TYPE_CHECKING, Any
+import time
+import weakref
 
 from pathways_plugin.callbacks.stubs import ClientFunctions, Values
-from pathways_plugin.cluster.head.sequencer import Order
-from pathways_plugin.cluster.head.values import Remote
-from pathways_plugin.colocated.functions import Differences, FunctionSource
+from pathways_plugin.cluster import messages
+from pathways_plugin.cluster.head.sequencer import Answers, Work
+from pathways_plugin.cluster.head.workers import Remote, T, Workers, when_ready
 from pathways_plugin.common.errors import Code, StatusError, as_status
-from pathways_plugin.common.specs import Attributes, ProgramFacts
+from pathways_plugin.common.specs import Attributes
 from pathways_plugin.runtime.interface import Source
-from pathways_plugin.runtime.tasks import TaskContext
 
-if TYPE_CHECKING:
-    from pathways_plugin.cluster.head.cluster import Cluster
+_MARKERS_AHEAD = 8  # On one set of devices. It is also how many long steps can be in flight.
+_MARKER_SECONDS = 0.1  # Of work from one marker to the next.
+_SECONDS_PER_ANSWER = 0.003  # With many workers markers are rarer, or the head would only read.
+_MAX_STRIDE = 128
 
 
 class RemoteProgram(Remote):
     """A worker that was replaced is sent it again, and compiles it when it is first needed."""
 
-    def __init__(self, cluster: "Cluster", source: Source, client: ClientFunctions) -> None:
-        super().__init__(cluster.sequencer, 0, cluster.layout.ranks(source.devices), -1)
-        self._cluster, self._source, self._client = cluster, source, client
+    def __init__(
+        self,
+        workers: Workers,
+        session: int,
+        window: "LaunchWindow",
+        source: Source,
+        client: ClientFunctions,
+    ) -> None:
+        super().__init__(workers.sequencer, 0, workers.layout.ranks(source.devices), -1)
+        self._workers, self._owner, self._window = workers, session, window
+        self._source, self._client = source, client
         self._hook_answers: dict[tuple[str, bytes], bytes] = {}
         self._hook_lock = threading.Lock()
-        cluster.callees[self.id] = self
+        workers.programs[self.id] = self
         self.facts = self._compile()
         self.signature = self.facts.signature
         self._hook_answers.clear()
 
-    def load(self, stamp: int) -> None:
-        if self.stamp != stamp:
-            self.sequencer.send(Order([(self.ranks, ("load", self.id, self._source, self.facts))]))
-            self.stamp = stamp
+    def launch(self, arguments: list[Remote], with_completion: bool, nested: bool) -> list[Remote]:
+        sequencer, session, ranks, facts = self.sequencer, self._owner, self.ranks, self.facts
+        if nested and facts.has_collectives and len(ranks) > 1:
+            raise StatusError(
+                Code.FAILED_PRECONDITION,
+                "A callback started a program on several workers, which would have to wait for the "
+                "program that called it. Compute with numpy there, or pass the value in.",
+            )
+        devices, count = facts.signature.devices, len(facts.signature.outputs)
+        is_marker = not nested and self._window.before_launch(self, devices, len(ranks))
+        with contextlib.ExitStack() as until_it_ends:
+            if facts.has_callbacks and not nested:
+                until_it_ends.enter_context(sequencer.delaying_spill())
+            epoch = sequencer.epoch
+            sequencer.check(ranks, min([a.epoch for a in arguments], default=epoch))
+            self._load(epoch)
+            completes = with_completion or is_marker or facts.has_callbacks
+            results = [Remote(sequencer, session, ranks, epoch) for _ in range(count + completes)]
+            inputs, ids = [a.id for a in arguments], [result.id for result in results]
+            launch = ids[0] if ids else next(sequencer.ids)
+            message = messages.Execute(session, self.id, inputs, ids, launch, nested)
+            sequencer.submit(Work([(ranks, message)], ranks, epoch, (ranks, session, ids)))
+            if is_marker or facts.has_callbacks:
+                ended = when_ready(results[-1:])
+                if is_marker:
+                    self._window.add_marker(devices, ended)
+                if facts.has_callbacks:
+                    until_it_ends.callback(lambda: self)  # Keeps this alive for its callbacks.
+                    close = until_it_ends.pop_all().close
+                    ended.add_done_callback(lambda _: close())
+        return results if with_completion else results[:count]
 
     def cost_analysis(self) -> Attributes:
-        return dict(self._describe("cost_analysis"))
+        return self._ask_one_worker(messages.GetCostAnalysis(self.id))
 
     def text(self) -> str:
-        return str(self._describe("text"))
+        return self._ask_one_worker(messages.GetProgramText(self.id))
 
     def call(self, index: int, arguments: Values) -> Values:
         return self._client.call(index, arguments)
@@ -47,60 +87,90 @@ class RemoteProgram(Remote):
     def call_compiler_hook(self, name: str, arguments: bytes) -> bytes:
         """Every worker's compiler asks the same, and the client should hear it once."""
         with self._hook_lock:
-            if (name, arguments) not in self._hook_answers:
-                self._hook_answers[name, arguments] = self._client.call_compiler_hook(
-                    name, arguments
-                )
-            return self._hook_answers[name, arguments]
+            if (key := (name, arguments)) not in self._hook_answers:
+                self._hook_answers[key] = self._client.call_compiler_hook(name, arguments)
+            return self._hook_answers[key]
 
-    def _compile(self) -> ProgramFacts:
-        """While a slice is down others stand in, so that the error comes when a result is read."""
-        devices = self._source.devices
+    def _load(self, epoch: int) -> None:
+        if self.epoch != epoch:  # A worker may have been replaced since.
+            message = messages.LoadProgram(self.id, self._source, self.facts)
+            self.sequencer.submit(Work([(self.ranks, message)]))
+            self.epoch = epoch
+
+    def _compile(self) -> messages.ProgramFacts:
+        """Tries again if a worker is lost meanwhile."""
         while True:
-            stamp = self.sequencer.clock
+            epoch, reporter = self.sequencer.epoch, self.ranks[0]
             try:
-                if error := self.sequencer.loss(self.ranks, stamp):
-                    if not (stubs := self._cluster.devices_like(devices)):
-                        raise error
-                    source = dataclasses.replace(self._source, devices=stubs)
-                    return RemoteProgram(self._cluster, source, self._client).facts.moved_to(
-                        devices
-                    )
-                self.stamp = stamp
-                answers = self.ask(self.ranks, "compile", self._source, self.ranks[0]).result()
+                if error := self.sequencer.loss(self.ranks, epoch):
+                    return self._compile_elsewhere(error)
+                self.epoch = epoch
+                compiled = self.ask(self.ranks, messages.Compile(self.id, self._source, reporter))
+                answers = compiled.result()
             except StatusError as failure:
-                if failure.code != Code.DATA_LOSS or stamp == self.sequencer.clock:
+                if failure.code != Code.DATA_LOSS or epoch == self.sequencer.epoch:
                     raise as_status(failure) from None
             else:
-                for rank, (_, counts) in answers.items():
-                    self._cluster.note_compilations(rank, counts)
-                facts: ProgramFacts = answers[self.ranks[0]][0]
+                self._workers.compilations |= {rank: n for rank, (_, n) in answers.items()}
+                facts, _ = answers[reporter]
+                assert facts
                 return facts
 
-    def _describe(self, method: str) -> Any:
-        self.sequencer.check(self.ranks, stamp := self.sequencer.clock)
-        self.load(stamp)
-        return self.ask(self.ranks[:1], "describe", method).result()[self.ranks[0]]
+    def _compile_elsewhere(self, loss: StatusError) -> messages.ProgramFacts:
+        """Learns the facts on like devices of workers that are up. Compiling then succeeds while a
+        slice is down, and the error comes where elastic code expects it: as a result is read."""
+        workers, devices = self._workers, self._source.devices
+        everything, rank_of = workers.layout.platform.all_devices, workers.layout.rank_of
+        kind = everything[devices[0]].kind
+        others = [d.id for d in everything if d.kind == kind and workers.is_up(rank_of[d.id])]
+        if len(others) < len(devices):
+            raise loss
+        source = dataclasses.replace(self._source, devices=tuple(others[: len(devices)]))
+        program = RemoteProgram(workers, self._owner, self._window, source, self._client)
+        return program.facts.on(devices)
+
+    def _ask_one_worker(self, message: messages.Call[T]) -> T:
+        self.sequencer.check(self.ranks, epoch := self.sequencer.epoch)
+        self._load(epoch)
+        return self.ask(self.ranks[:1], message).result()[self.ranks[0]]
 
 
-class RemoteFunction(Remote):
-    def __init__(self, cluster: "Cluster", session: int, source: FunctionSource) -> None:
-        sequencer, ranks = cluster.sequencer, cluster.layout.ranks(source.devices)
-        super().__init__(sequencer, session, ranks, -1)
-        self._source, self.differences = source, Differences()
-        if not sequencer.loss(ranks, stamp := sequencer.clock):
-            self.load(stamp)
-            found = self.ask(ranks, "check_function").result().values()
-            self.differences = Differences(
-                sorted({package for each in found for package in each.packages}),
-                sorted({setting for each in found for setting in each.settings}),
-            )
+@dataclasses.dataclass
+class _Markers:
+    unfinished: collections.deque[Answers[None]] = dataclasses.field(
+        default_factory=collections.deque
+    )
+    progress: float = 0.0  # Towards the next marker, which is due at 1.
+    last_sent: float = 0.0
 
-    def load(self, stamp: int) -> None:
-        if self.stamp != stamp:
-            message = "load_function", self.session, self.id, self._source
-            self.sequencer.send(Order([(self.ranks, message)]))
-            self.stamp = stamp
 
-    def __call__(self, context: TaskContext, values: list[Any]) -> list[Any]:
-        raise TypeError("It runs on the workers.")
+class LaunchWindow:
+    """Flow control for one session's launches: a sliding window over progress markers.
+
+    Other sessions cannot overtake what has been sent to the workers, so only a little may be. Now
+    and then a launch is a marker, whose end the workers report. The stride between markers adapts
+    to each program's speed.
+    """
+
+    def __init__(self) -> None:
+        self._markers = collections.defaultdict[tuple[int, ...], _Markers](_Markers)  # By devices.
+        self._strides = weakref.WeakKeyDictionary[RemoteProgram, int]()
+
+    def before_launch(self, program: RemoteProgram, devices: tuple[int, ...], workers: int) -> bool:
+        """Whether this launch should be a marker. It waits if the window is full."""
+        markers, stride = self._markers[devices], self._strides.get(program, 1)
+        markers.progress += 1 / stride
+        if markers.progress < 1:
+            return False
+        if len(markers.unfinished) >= _MARKERS_AHEAD:
+            concurrent.futures.wait([markers.unfinished.popleft()])
+            wanted = max(_MARKER_SECONDS, _SECONDS_PER_ANSWER * workers)
+            if (seconds := time.monotonic() - markers.last_sent) > 2 * wanted:
+                self._strides[program] = max(int(stride * wanted / seconds), 1)
+            elif seconds < wanted / 2:
+                self._strides[program] = min(stride + 1 + stride // 4, _MAX_STRIDE)
+        markers.progress, markers.last_sent = 0.0, time.monotonic()
+        return True
+
+    def add_marker(self, devices: tuple[int, ...], ended: Answers[None]) -> None:
+        self._markers[devices].unfinished.append(ended)

@@ -1,11 +1,12 @@
-"""The one order in which every worker hears of work.
+"""Puts every session's work in the one order in which all workers hear of it.
 
 Invariants:
-  * Sending never waits. One thread takes what has gathered, and pickles it once for all the workers
-    that get the same.
-  * The clock counts losses. Work and values are stamped with it, and one that is older than a loss
-    of a worker that it needs is lost, even after that worker is replaced.
+  * Submitting never waits. One thread takes what has gathered, and pickles it once for all the
+    workers that get the same.
+  * The epoch counts the losses of workers. Work and arrays carry the epoch in which they were
+    made, and are lost if a worker that they need has been lost since, even once it is replaced.
   * Work that needs a lost worker either was sent before the survivors were told, or is never sent.
+  * From `spill` until `open` there is no job, and work is held back in order.
 """
 
 import concurrent.futures
@@ -15,195 +16,217 @@ import itertools
 import queue
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from pathways_plugin.cluster import frames
-from pathways_plugin.cluster.frames import Bytes, Message
+from pathways_plugin.cluster import messages, wire_format
 from pathways_plugin.cluster.head.layout import Ranks
+from pathways_plugin.cluster.messages import ToWorker
+from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, as_status
-from pathways_plugin.common.threads import call_later, carry_on
 
-Answers = concurrent.futures.Future[dict[int, Any]]  # By rank.
-Sends = Sequence[tuple[Ranks, Message]]
+T = TypeVar("T")
+Answers = concurrent.futures.Future[dict[int, T]]  # By rank.
+Sends = Sequence[tuple[Ranks, ToWorker]]
 
 _MAX_BATCH = 4096
 
 
-class Link(Protocol):
+class Outbox(Protocol):
     """To one device process. Neither method waits."""
 
-    def send(self, parts: Sequence[Bytes]) -> None: ...
+    def send(self, frame: Sequence[wire_format.Bytes]) -> None: ...
 
     def hang_up(self) -> None: ...
 
 
-class Order(NamedTuple):
+class Work(NamedTuple):
+    """Messages that are all sent or, if a worker in `needs` was lost after `epoch`, none."""
+
     sends: Sends
     needs: Ranks = ()
-    stamp: int = 0
-    # If it cannot be sent, these fail on the workers that are left: their ranks, session and ids.
+    epoch: int = 0
+    # If it is not sent, these fail on the workers that are left: their ranks, session and ids.
     results: tuple[Ranks, int, Sequence[int]] = (), 0, ()
     call: int = 0
 
 
 @dataclasses.dataclass
-class _Call:
+class _PendingCall:
     waiting_for: set[int]
-    future: Answers = dataclasses.field(default_factory=Answers)
+    future: Answers[Any] = dataclasses.field(default_factory=concurrent.futures.Future)
     answers: dict[int, Any] = dataclasses.field(default_factory=dict)
-    job: int | None = None  # The one that it was sent to.
+    job: int | None = None  # The one that it was sent to, once it has been.
 
 
 class Sequencer:
     def __init__(self) -> None:
-        self.clock = 0
-        self.ids = itertools.count(1)  # Of everything: sessions, values, programs and calls.
-        self._queue: queue.SimpleQueue[Order | Callable[[], None]] = queue.SimpleQueue()
-        self.send = self._queue.put  # A finalizer may call this.
+        """Nothing is sent until a thread calls `run`, or `drain`."""
+        self.epoch = 0
+        self.ids = itertools.count(1)  # Of everything: sessions, arrays, programs and calls.
+        # A function in the queue is called in its turn, even while work is held back.
+        self._queue: queue.SimpleQueue[Work | Callable[[], None]] = queue.SimpleQueue()
+        self.submit = self._queue.put  # Safe in a finalizer, unlike anything with a lock.
         self._lock = threading.Lock()
-        self._losses: dict[int, tuple[int, StatusError]] = {}  # Each worker's last, and when.
+        self._losses: dict[int, tuple[int, StatusError]] = {}  # Each worker's last, with its epoch.
         self._down: frozenset[int] = frozenset()
-        self._calls: dict[int, _Call] = {}
-        self._regrouping = threading.Condition()
-        self._calling_back = 0
-        self._park: Callable[[], None] | None = None  # While it is put off.
-        # Only the thread touches these.
-        self._links: dict[int, Link] = {}
+        self._calls: dict[int, _PendingCall] = {}
+        self._spilling = threading.Condition()  # Guards the next two.
+        self._delaying_spill = 0
+        self._delayed_spill: Callable[[], None] | None = None
+        # Only the sending thread touches these.
+        self._outboxes: dict[int, Outbox] = {}
         self._job = 0
-        self._held: list[Order] | None = []
-        self._batch: list[Message] = []
+        self._held: list[Work] | None = []
+        self._batch: list[ToWorker] = []
         self._batch_ranks: Ranks = ()
-        threading.Thread(target=self._run, name="sequencer", daemon=True).start()
 
-    def loss(self, ranks: Ranks, stamp: int) -> StatusError | None:
-        if stamp < self.clock or self._down:
+    def loss(self, ranks: Ranks, epoch: int) -> StatusError | None:
+        """The error of any of those workers that is down, or was lost after that epoch."""
+        if epoch < self.epoch or self._down:
             for rank, (when, error) in self._losses.items():
-                if rank in ranks and (stamp < when or rank in self._down):
+                if rank in ranks and (epoch < when or rank in self._down):
                     return as_status(error)
         return None
 
-    def check(self, ranks: Ranks, stamp: int) -> None:
-        if error := self.loss(ranks, stamp):
-            raise as_status(error)  # One that this frame named would keep its callers' alive.
+    def check(self, ranks: Ranks, epoch: int) -> None:
+        if error := self.loss(ranks, epoch):
+            # A copy: `error` would be in its own traceback, a cycle that keeps arrays alive.
+            raise as_status(error)
 
-    def ask(self, needs: Ranks, stamp: int, make: Callable[[int], Sends]) -> Answers:
-        """`make` takes the call's id. All of `needs` answer, and one error fails the whole."""
-        call_id, call = next(self.ids), _Call(set(needs))
+    def ask(self, sends: Sequence[tuple[Ranks, messages.Call[T]]], epoch: int) -> Answers[T]:
+        """Every worker that gets a message answers, and one error fails the whole."""
+        needs = tuple(rank for ranks, _ in sends for rank in ranks)
+        number, call = next(self.ids), _PendingCall(set(needs))
+        for _, message in sends:
+            message.call = number
         with self._lock:
-            self.check(needs, stamp)
-            self._calls[call_id] = call
-        self.send(Order(make(call_id), needs, stamp, call=call_id))
+            self.check(needs, epoch)
+            self._calls[number] = call
+        self.submit(Work(sends, needs, epoch, call=number))  # type: ignore[arg-type]
         return call.future
 
-    def answer(self, rank: int, call_id: int, answer: Any, error: StatusError | None) -> None:
+    def take_answer(self, rank: int, answer: messages.Answer) -> None:
         with self._lock:
-            if (call := self._calls.get(call_id)) is None:
+            if (call := self._calls.get(answer.call)) is None:
                 return
-            call.answers[rank] = answer
+            call.answers[rank] = answer.value
             call.waiting_for.discard(rank)
-            if call.waiting_for and not error:
+            if call.waiting_for and not answer.error:
                 return
-            del self._calls[call_id]
-        if error:
-            call.future.set_exception(error)
+            del self._calls[answer.call]
+        if answer.error:
+            call.future.set_exception(answer.error)
         else:
             call.future.set_result(call.answers)
 
     def lose(self, ranks: Ranks, error: StatusError) -> None:
         with self._lock:
-            self._losses = self._losses | dict.fromkeys(ranks, (self.clock + 1, error))
+            self._losses = self._losses | dict.fromkeys(ranks, (self.epoch + 1, error))
             self._down = self._down.union(ranks)
-            self.clock += 1
+            self.epoch += 1
         for rank in ranks:
             self._fail_calls(rank, None, error)
-        self.interrupt(("lost", ranks, error))
+        self.send_urgent(messages.Lost(ranks, error))
 
-    def link_closed(self, rank: int, job: int, name: str) -> None:
+    def process_ended(self, rank: int, job: int, name: str) -> None:
+        """Fails the calls that this job's device process had got and not answered."""
         error = StatusError(Code.DATA_LOSS, f"{name} stopped before it had done this.")
         self._fail_calls(rank, job, error)
 
-    def interrupt(self, message: Message, ranks: Ranks | None = None) -> None:
-        """Reaches workers even while they are parking."""
-        self.send(lambda: self._add(ranks or tuple(self._links), message))
+    def send_urgent(self, message: ToWorker, ranks: Ranks | None = None) -> None:
+        """To those workers or all of the job's, even while work is held back."""
+        self.submit(lambda: self._add(ranks or tuple(self._outboxes), message))
 
     @contextlib.contextmanager
-    def putting_off_parking(self) -> Iterator[None]:
-        """For a program with callbacks, which may need work of their own to get through."""
-        with self._regrouping:
-            self._regrouping.wait_for(lambda: self._park is None)
-            self._calling_back += 1
+    def delaying_spill(self) -> Iterator[None]:
+        """Held while a program with host callbacks runs. A callback may send work and wait for it,
+        so holding work back would keep the program from ending."""
+        with self._spilling:
+            self._spilling.wait_for(lambda: self._delayed_spill is None)
+            self._delaying_spill += 1
         try:
             yield
         finally:
-            with self._regrouping:
-                self._calling_back -= 1
-                if not self._calling_back:
-                    self._park_now(self._park)
+            with self._spilling:
+                self._delaying_spill -= 1
+                if not self._delaying_spill:
+                    self._stop_delaying(self._delayed_spill)
 
-    def park(self, ranks: Ranks) -> None:
-        def hold() -> None:
-            self._add(ranks, ("park",))
+    def spill(self, ranks: Ranks) -> None:
+        """Tells those workers that their job is over, and holds all later work back."""
+
+        def spill() -> None:
+            self._add(ranks, messages.Spill())
             self._held = []
 
-        with self._regrouping:
-            self._park = hold
-            if not self._calling_back:
-                self._park_now(hold)
+        with self._spilling:
+            self._delayed_spill = spill
+            if not self._delaying_spill:
+                self._stop_delaying(spill)
                 return
-        call_later(frames.PARKING_SECONDS, lambda: self._park_now(hold), carry_on)
+        threads.call_later(
+            messages.SPILL_SECONDS, lambda: self._stop_delaying(spill), threads.exit_process
+        )
 
-    def _park_now(self, hold: Callable[[], None] | None) -> None:
-        with self._regrouping:
-            if hold and self._park is hold:
-                self.send(hold)
-                self._park = None
-                self._regrouping.notify_all()
+    def open(self, job: int, outboxes: Mapping[int, Outbox]) -> None:
+        """A new job has formed. Its workers get the work that was held back."""
 
-    def open(self, job: int, links: Mapping[int, Link]) -> None:
         def release() -> None:
             self._flush()
-            held, self._held, self._links, self._job = self._held, None, dict(links), job
-            self._add(tuple(links), ("open",))
-            for order in held or ():
-                self._dispatch(order)
+            held, self._held, self._outboxes, self._job = self._held, None, dict(outboxes), job
+            self._add(tuple(outboxes), messages.JobOpened())
+            for work in held or ():
+                self._dispatch(work)
 
-        self._park_now(self._park)  # If every worker that had to park was lost first.
+        self._stop_delaying(self._delayed_spill)  # All who had to spill may have been lost first.
         with self._lock:
-            self.send(release)
-            self._down = self._down.difference(links)
+            self.submit(release)
+            self._down = self._down.difference(outboxes)
 
-    def _fail_calls(self, rank: int, job: int | None, error: StatusError) -> None:
-        for call_id, call in self._calls.copy().items():
-            if rank in call.waiting_for and job in (None, call.job):
-                self.answer(rank, call_id, None, as_status(error))
-
-    def _run(self) -> None:
+    def run(self) -> None:
         while True:
             self._take(self._queue.get())
-            for _ in range(min(self._queue.qsize(), _MAX_BATCH)):
-                self._take(self._queue.get())
-            self._flush()
+            self.drain()
 
-    def _take(self, item: Order | Callable[[], None]) -> None:
-        if not isinstance(item, Order):
+    def drain(self) -> None:
+        """Sends what has gathered, as one batch."""
+        for _ in range(min(self._queue.qsize(), _MAX_BATCH)):
+            self._take(self._queue.get())
+        self._flush()
+
+    def _stop_delaying(self, spill: Callable[[], None] | None) -> None:
+        with self._spilling:
+            if spill and self._delayed_spill is spill:
+                self.submit(spill)
+                self._delayed_spill = None
+                self._spilling.notify_all()
+
+    def _fail_calls(self, rank: int, job: int | None, error: StatusError) -> None:
+        for number, call in self._calls.copy().items():
+            if rank in call.waiting_for and job in (None, call.job):
+                self.take_answer(rank, messages.Answer(number, error=as_status(error)))
+
+    def _take(self, item: Work | Callable[[], None]) -> None:
+        if not isinstance(item, Work):
             item()
         elif self._held is None:
             self._dispatch(item)
         else:
             self._held.append(item)
 
-    def _dispatch(self, order: Order) -> None:
-        if error := self.loss(order.needs, order.stamp):
-            ranks, session, ids = order.results
-            self._add(ranks, ("fail", session, ids, error))
-            self.answer(-1, order.call, None, error)
+    def _dispatch(self, work: Work) -> None:
+        if error := self.loss(work.needs, work.epoch):
+            ranks, session, ids = work.results
+            if ids:
+                self._add(ranks, messages.Fail(session, ids, error))
+            self.take_answer(-1, messages.Answer(work.call, error=error))
             return
-        if call := self._calls.get(order.call):
+        if call := self._calls.get(work.call):
             call.job = self._job
-        for ranks, message in order.sends:
+        for ranks, message in work.sends:
             self._add(ranks, message)
 
-    def _add(self, ranks: Ranks, message: Message) -> None:
+    def _add(self, ranks: Ranks, message: ToWorker) -> None:
         if ranks is not self._batch_ranks and ranks != self._batch_ranks:
             self._flush()
             self._batch_ranks = ranks
@@ -211,7 +234,7 @@ class Sequencer:
 
     def _flush(self) -> None:
         if self._batch:
-            parts, self._batch = frames.frame(self._batch), []
+            frame, self._batch = wire_format.frame(self._batch), []
             for rank in self._batch_ranks:
-                if link := self._links.get(rank):
-                    link.send(parts)
+                if outbox := self._outboxes.get(rank):
+                    outbox.send(frame)

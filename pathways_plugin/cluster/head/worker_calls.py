@@ -1,92 +1,84 @@
-"""The two calls by which a worker reaches its head. See cluster/frames.py."""
+"""The head's end of the two gRPC calls that a worker makes. See cluster/wire_format.py."""
 
 import functools
 import itertools
-import json
 import queue
-import threading
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Sequence
 
-from pathways_plugin.cluster import frames as cluster
-from pathways_plugin.cluster.frames import Bytes
-from pathways_plugin.common.errors import Code, StatusError, invalid
+from pathways_plugin.cluster import wire_format
+from pathways_plugin.cluster.head.cluster import Cluster
+from pathways_plugin.cluster.membership_pb2 import FromSupervisor, ToSupervisor
+from pathways_plugin.cluster.wire_format import Bytes
+from pathways_plugin.common import threads, versions
+from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.rpc import framing
-from pathways_plugin.rpc.connection import Call, Handler
-from pathways_plugin.server.session import Host
-from pathways_plugin.server.session_call import UPLOAD_WINDOW_BYTES
-
-if TYPE_CHECKING:
-    from pathways_plugin.cluster.head.cluster import Cluster
+from pathways_plugin.rpc.connection import BULK_WINDOW, Call, Handler, Router
+from pathways_plugin.rpc.handlers import Streaming
 
 _MAX_JOIN_BYTES = 2**22
 
 
-class JoinCall(Handler):
-    def __init__(self, host: Host, call: Call) -> None:
-        self._roster, self._call = cast("Cluster", host.machine).roster, call
-        self._reader = framing.MessageReader(self._take, _MAX_JOIN_BYTES)
+def methods(cluster: Cluster) -> dict[str, Router]:
+    return {
+        wire_format.JOIN_METHOD: functools.partial(_JoinCall, cluster),
+        wire_format.WORK_METHOD: functools.partial(_WorkCall, cluster),
+        wire_format.OLD_JOIN_METHOD: _refuse_old_worker,
+    }
 
-    def send(self, message: Mapping[str, Any]) -> None:
-        self._call.send(json.dumps(message).encode())
+
+def _refuse_old_worker(call: Call) -> Handler:
+    raise StatusError(
+        Code.FAILED_PRECONDITION,
+        f"This worker has an older pathways-plugin, but the head has {versions.with_python()}. "
+        "Install the same.",
+    )
+
+
+class _JoinCall(Streaming):
+    """From a supervisor."""
+
+    def __init__(self, cluster: Cluster, call: Call) -> None:
+        def take(data: bytes) -> None:
+            cluster.membership.receive(self, FromSupervisor.FromString(data))
+
+        super().__init__(call, framing.MessageReader(take, _MAX_JOIN_BYTES))
+        self.cleanup.callback(cluster.membership.leave, self, "its connection closed")
+
+    def send(self, message: ToSupervisor) -> None:
+        self._call.send(message.SerializeToString())
 
     def hang_up(self, reason: str) -> None:
         self._call.abort(StatusError(Code.UNAVAILABLE, reason))
 
-    def on_data(self, data: bytes) -> None:
-        self._reader.feed(data)
 
-    def on_end(self) -> None:
-        self._call.finish()
+class _WorkCall(Streaming):
+    """From a device process."""
 
-    def on_close(self) -> None:
-        self._roster.leave(self, "its connection closed")
+    def __init__(self, cluster: Cluster, call: Call) -> None:
+        self._call, self._frames = call, queue.SimpleQueue[Sequence[Bytes] | None]()
+        ticket = call.header(wire_format.TICKET_HEADER).decode(errors="replace")
+        rank, job = cluster.membership.attach(ticket, self)
+        frames = wire_format.FrameReader(functools.partial(cluster.receive, rank, job))
+        super().__init__(call, framing.ChunkReader(frames.feed))
+        self.cleanup.callback(cluster.membership.detach, rank, job, self)
+        self.cleanup.callback(self._frames.put, None)
+        call.connection.widen(call, BULK_WINDOW)
+        # A thread for each worker, so that a slow one holds up no other.
+        threads.start("worker", self._keep_writing, on_failure=self.hang_up)
 
-    def _take(self, data: bytes) -> None:
-        try:
-            message = json.loads(data)
-        except ValueError:
-            raise invalid("A worker's message is not JSON.") from None
-        self._roster.hear(self, message)
-
-
-class WorkCall(Handler):
-    def __init__(self, host: Host, call: Call) -> None:
-        self._cluster, self._call = cast("Cluster", host.machine), call
-        self._outbox: queue.SimpleQueue[Sequence[Bytes] | None] = queue.SimpleQueue()
-        ticket = call.header(cluster.TICKET_HEADER).decode(errors="replace")
-        self._rank, self._job = self._cluster.roster.attach(ticket, self)
-        frames = cluster.FrameReader(
-            functools.partial(self._cluster.receive, self._rank, self._job)
-        )
-        self._reader = framing.ChunkReader(frames.feed)
-        call.connection.widen(call, UPLOAD_WINDOW_BYTES)
-        threading.Thread(target=self._write, name="worker", daemon=True).start()
-
-    def send(self, parts: Sequence[Bytes]) -> None:
+    def send(self, frame: Sequence[Bytes]) -> None:
         if not self._call.finished:
-            self._outbox.put(parts)
+            self._frames.put(frame)
 
     def hang_up(self) -> None:
         self._call.abort(StatusError(Code.UNAVAILABLE, "The head has given this worker up."))
 
-    def on_data(self, data: bytes) -> None:
-        self._reader.feed(data)
-
-    def on_end(self) -> None:
-        self._call.finish()
-
-    def on_close(self) -> None:
-        self._outbox.put(None)
-        self._cluster.roster.detach(self._rank, self._job, self)
-
-    def _write(self) -> None:
-        """On a thread of its own, so that a slow worker holds up no other."""
-        while self._write_batch():
+    def _keep_writing(self) -> None:
+        while self._write_batch():  # In a call of its own, so that sent frames are freed.
             pass
 
     def _write_batch(self) -> bool:
-        frames = [self._outbox.get(), *(self._outbox.get() for _ in range(self._outbox.qsize()))]
-        parts: Iterable[Bytes] = itertools.chain.from_iterable(filter(None, frames))
-        self._call.send_framed((framing.chunk_prefix(len(c)), c) for c in cluster.chunks(parts))
+        frames = [self._frames.get(), *(self._frames.get() for _ in range(self._frames.qsize()))]
+        chunks = wire_format.chunks(itertools.chain.from_iterable(filter(None, frames)))
+        self._call.send_framed((framing.chunk_prefix(len(chunk)), chunk) for chunk in chunks)
         return None not in frames

@@ -1,13 +1,14 @@
 """The process that has a worker's devices for as long as one job lasts.
 
-Its arguments are two descriptors: a socket on which it trades JSON lines with its supervisor, and
-the memory in which arrays are parked. It exits with 0 only when it has parked them.
+Its arguments are two descriptors: a pipe to its supervisor, and the spill file. On the pipe it gets
+`Options`, sends `Devices` if asked and then `Ready`, and gets its `Job`.
 """
 
-import base64
+import contextlib
+import dataclasses
 import faulthandler
 import gc
-import json
+import multiprocessing
 import os
 import pathlib
 import pickle
@@ -15,170 +16,147 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from absl import flags
 
-from pathways_plugin.cluster import frames as cluster
-from pathways_plugin.cluster.frames import Message
+from pathways_plugin.cluster import messages, wire_format
+from pathways_plugin.cluster.membership_pb2 import Form
 from pathways_plugin.cluster.worker import gpus, peers, spilling
 from pathways_plugin.cluster.worker.executor import Executor
-from pathways_plugin.cluster.worker.inbox import Mailbox
-from pathways_plugin.cluster.worker.launch_vote import Gangs
-from pathways_plugin.common import address, parent_watch
-from pathways_plugin.common.address import Endpoint
+from pathways_plugin.cluster.worker.supervisor import HEAD_IS_GONE, Devices, Job, Options, Ready
+from pathways_plugin.common import parent_watch, threads
+from pathways_plugin.common.address import Endpoint, TcpAddress
 from pathways_plugin.common.errors import SetupError, StatusError
 from pathways_plugin.common.storage import Roots
 from pathways_plugin.compat import devices, distributed
-from pathways_plugin.rpc import client as rpc
 from pathways_plugin.rpc import framing
-from pathways_plugin.runtime import opening
-from pathways_plugin.runtime.machine import Machine
+from pathways_plugin.rpc.client import SharedStream
+from pathways_plugin.runtime.cache import new_cache
+from pathways_plugin.runtime.machine import Machine, preload
 
 
-def main(control: socket.socket, parked: int) -> NoReturn:
-    lines = control.makefile()
-
-    def tell(**message: Any) -> None:
-        control.sendall(json.dumps(message).encode() + b"\n")
-
+def main(supervisor: Connection, spill_file: int) -> NoReturn:
     try:
-        settings = json.loads(lines.readline())
-        if settings["describe"]:
-            tell(say="describe", **_describe_own_share(settings))
+        options: Options = _receive_or_exit(supervisor)
+        if options.must_describe:
+            supervisor.send(_describe_own_share(options))
         try:
-            listener = peers.listen(settings["address"])
+            listener = peers.listen(options.address)
         except OSError as error:
-            raise SetupError(f"Cannot listen on --address {settings['address']}: {error}") from None
-        tell(say="standby", port=listener.getsockname()[1])
-        job = json.loads(lines.readline() or os._exit(1))
-        _or_die(lambda: lines.readline() or os._exit(1))  # The supervisor is gone.
-        _serve(settings, job, listener, parked)
+            raise SetupError(f"Cannot listen on --address {options.address}: {error}") from None
+        supervisor.send(Ready(listener.getsockname()[1]))
+        job: Job = _receive_or_exit(supervisor)
+        # Nothing more comes, so this ends the process if the supervisor goes.
+        threads.start("supervisor", _receive_or_exit, supervisor, on_failure=threads.exit_process)
+        _serve(options, job, listener, spill_file)
     except SetupError as error:
-        tell(say="failed", why=str(error))
+        supervisor.send(error)
     os._exit(1)
 
 
-def _describe_own_share(settings: dict[str, Any]) -> dict[str, Any]:
-    found = _describe(settings)
-    rank, workers = settings["rank"], settings["local_workers"]
-    if share := gpus.share(found["platform"], found["count"], rank, workers, os.environ):
+def _receive_or_exit(supervisor: Connection) -> Any:
+    with contextlib.suppress(EOFError, OSError):
+        return supervisor.recv()
+    os._exit(1)
+
+
+def _describe_own_share(options: Options) -> Devices:
+    found, rank = _describe(options), options.rank or 0
+    if share := gpus.share(found.platform, found.count, rank, options.local_workers, os.environ):
         os.environ.update(share)
-        found = _describe(settings)
-    return {**found, "environment": share}
+        found = _describe(options)
+    return dataclasses.replace(found, environment=share)
 
 
-def _describe(settings: dict[str, Any]) -> dict[str, Any]:
-    """In a fork, as this process can open its devices only as a member of a job."""
-    reader, writer = os.pipe()
+def _describe(options: Options) -> Devices:
+    """Opens the devices in a fork, as this process can do so only once, as a member of a job."""
+    reader, writer = multiprocessing.Pipe(duplex=False)
     if not (pid := os.fork()):
         try:
             os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-            backend = devices.open_backend(settings["platform"], settings["cpu_devices"])
-            opening.preload(settings["preload"])
+            backend = devices.open_backend(options.platform, options.cpu_devices)
+            preload(options.preload)
             platform = devices.describe(backend, devices.colocated_cpus(backend))
             pickled = pickle.dumps((platform, devices.default_compile_options()))
-            found = {"platform": platform.name, "count": len(platform.devices)}
-            found["devices"] = base64.b64encode(pickled).decode()
+            writer.send(Devices(platform.name, len(platform.devices), pickled, {}))
         except Exception as error:
-            found = {"why": str(error)}
-        with open(writer, "w") as pipe:
-            json.dump(found, pipe)
+            writer.send(SetupError(str(error)))
         os._exit(0)
-    os.close(writer)
-    with open(reader) as pipe:
-        found = json.loads(pipe.read() or '{"why": "Opening the devices crashed."}')
+    writer.close()
+    found: Devices | SetupError = SetupError("Opening the devices crashed.")
+    with reader, contextlib.suppress(EOFError):
+        found = reader.recv()
     os.waitpid(pid, 0)
-    if "why" in found:
-        raise SetupError(found["why"])
-    return dict(found)
+    if isinstance(found, SetupError):
+        raise found
+    return found
 
 
-def _open_machine(settings: dict[str, Any], job: dict[str, Any]) -> tuple[Machine, list[int]]:
+def _open_machine(options: Options, job: Job, form: Form) -> tuple[Machine, list[int]]:
     """Also gives the rank of each device's worker."""
-    ranks, count, name = [peer[0] for peer in job["peers"]], job["count"], job["platform"]
-    os.environ.update(job["environment"])
+    ranks, count, name = [peer.rank for peer in form.peers], job.devices.count, job.devices.platform
+    os.environ.update(job.devices.environment)
     if name != "cpu":
         # Or a compile on some of the workers would wait for the others to share its autotuning.
         os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_gpu_shard_autotuning=false"
-    coordinator = address.TcpAddress(settings["head_host"], job["coordinator_port"])
-    distributed.join(str(coordinator), ranks.index(job["rank"]), len(ranks), settings["address"])
+    coordinator = TcpAddress(options.head_host, form.coordinator_port)
+    distributed.join(str(coordinator), ranks.index(job.rank), len(ranks), options.address)
     platforms = [name] if name == "cpu" else [name, "cpu"]
     backend = devices.open_backend(",".join(platforms), count)
-    opening.preload(settings["preload"])
+    preload(options.preload)
+    # By the ids that clients know them by. A worker that is down has None for each of its own.
     everything: list[Any] = []
     for platform in platforms:
-        present = dict(
-            zip(ranks, distributed.devices_by_process(platform, len(ranks)), strict=True)
-        )
-        everything += [
-            d for rank in range(job["workers"]) for d in present.get(rank, [None] * count)
-        ]
-    cache = opening.new_cache(settings["cache_dir"] and pathlib.Path(settings["cache_dir"]))
-    machine = Machine(
-        backend, cache, Roots(job["roots"], are_checked=True), job["rank"], everything
-    )
-    return machine, [index // count % job["workers"] for index in range(len(everything))]
+        up = dict(zip(ranks, distributed.devices_by_process(platform, len(ranks)), strict=True))
+        everything += [d for rank in range(form.workers) for d in up.get(rank, [None] * count)]
+    cache = new_cache(pathlib.Path(options.cache_dir) if options.cache_dir else None)
+    roots = Roots(form.storage_roots, are_checked=True)
+    machine = Machine(backend, cache, roots, job.rank, everything)
+    return machine, [index // count % form.workers for index in range(len(everything))]
 
 
-def _serve(
-    settings: dict[str, Any], job: dict[str, Any], listener: socket.socket, parked: int
-) -> NoReturn:
-    machine, rank_of = _open_machine(settings, job)
-    sending, has_parked = threading.Lock(), threading.Event()
+def _serve(options: Options, job: Job, listener: socket.socket, spill_file: int) -> NoReturn:
+    form = Form.FromString(job.form)
+    machine, rank_of = _open_machine(options, job, form)
+    sending, has_spilled = threading.Lock(), threading.Event()
 
-    def tell_head(message: Message) -> None:
-        parts = cluster.frame(message)
+    def tell_head(message: messages.ToHead) -> None:
+        frame = wire_format.frame(message)
         with sending:
-            for chunk in cluster.chunks(parts):
+            for chunk in wire_format.chunks(frame):
                 head.send(framing.as_chunk(chunk))
 
-    def cut_off(rank: int, error: StatusError) -> None:
-        tell_head(("cut_off", rank, error))
+    def on_unreachable(rank: int, error: StatusError) -> None:
+        tell_head(messages.NeedsNewJob(messages.Lost((job.rank, rank), error)))
 
-    mailbox, addresses = Mailbox(), {rank: (host, port) for rank, host, port in job["peers"]}
-    others = peers.Peers(job["rank"], listener, addresses, job["secret"].encode(), mailbox, cut_off)
-    gangs = Gangs(others, mailbox, lambda: tell_head(("jammed",)))
-    executor = Executor(machine, gangs, rank_of, tell_head)
-
-    def park(plan: spilling.Parking) -> None:
-        plan.finish(parked)
-        others.close()
-        has_parked.set()
+    def finish(spill: spilling.Spill) -> None:
+        spill.write(spill_file)
+        network.close()
+        has_spilled.set()
         head.send(b"", last=True)  # The head ends the call once it has read everything.
 
-    def start_parking() -> None:
-        plan = spilling.Parking(executor)
-        _or_die(lambda: park(plan))
+    def on_spill() -> None:
+        threads.start("spill", finish, spilling.Spill(executor), on_failure=threads.exit_process)
 
-    executor.handlers |= {"park": start_parking, "open": lambda: os.ftruncate(parked, 0)}
-    spilling.restore(executor, parked)
-    gc.freeze()
+    addresses = {peer.rank: (peer.address, peer.port) for peer in form.peers}
+    network = peers.TcpNetwork(job.rank, listener, addresses, form.secret.encode(), on_unreachable)
+    executor: Executor = Executor(
+        machine, network, rank_of, tell_head, on_spill, lambda: os.ftruncate(spill_file, 0)
+    )
+    spilling.restore(executor, spill_file)
+    gc.freeze()  # Or every full collection would walk all of JAX's modules.
     gc.enable()
-    endpoint = Endpoint(address.parse_listening(settings["head"], "The head"), settings["token"])
-    frames = cluster.FrameReader(executor.handle)
+    endpoint = Endpoint(options.head, options.token)
+    frames = wire_format.FrameReader(executor.handle)
     try:
-        head = rpc.SharedStream(
-            endpoint, cluster.WORK_METHOD, {cluster.TICKET_HEADER: job["ticket"]}, True
-        )
+        ticket = {wire_format.TICKET_HEADER: form.ticket}
+        head = SharedStream(endpoint, wire_format.WORK_METHOD, ticket, chunked=True)
         while True:
             frames.feed(head.receive())
     except StatusError:
-        os._exit(0 if has_parked.is_set() else cluster.HEAD_IS_GONE)
-
-
-def _or_die(work: Callable[[], object]) -> None:
-    """On a thread. An error of ours ends the process, which the head reports, instead of a hang."""
-
-    def run() -> None:
-        try:
-            work()
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
-
-    threading.Thread(target=run, daemon=True).start()
+        os._exit(0 if has_spilled.is_set() else HEAD_IS_GONE)
 
 
 if __name__ == "__main__":
@@ -186,7 +164,7 @@ if __name__ == "__main__":
     faulthandler.enable()
     flags.FLAGS.mark_as_parsed()
     try:
-        main(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
-    except BaseException:
+        main(Connection(int(sys.argv[1])), int(sys.argv[2]))
+    except BaseException:  # A normal exit would wait for XLA's threads.
         traceback.print_exc()
         os._exit(1)

@@ -1,218 +1,242 @@
-"""Does what the head says, on one thread that never waits."""
+"""The one table from the head's messages to their handlers, which run on one thread.
 
-import concurrent.futures
+No handler waits. Each queues operations in a session, or hands slow work to a pool.
+"""
+
 import functools
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, assert_never
 
-from pathways_plugin.cluster.frames import Bytes, Message
-from pathways_plugin.cluster.worker.launch_vote import Gangs
-from pathways_plugin.cluster.worker.programs import Client, Lazy, Loaded
-from pathways_plugin.cluster.worker.session import Work
+from pathways_plugin.callbacks.stubs import Values
+from pathways_plugin.cluster import messages
+from pathways_plugin.cluster.messages import Answer, Call, ProgramFacts
+from pathways_plugin.cluster.worker.launches import LaunchQueues, Lazy, WorkerProgram
+from pathways_plugin.cluster.worker.peers import Network
+from pathways_plugin.cluster.worker.session import WorkerSession
+from pathways_plugin.common import threads
 from pathways_plugin.common.errors import StatusError, as_status
-from pathways_plugin.common.specs import HostArray, ProgramFacts
+from pathways_plugin.common.specs import HostArray
 from pathways_plugin.compat import devices
-from pathways_plugin.profiling.tracer import TraceOptions
-from pathways_plugin.runtime import memory
-from pathways_plugin.runtime.dispatcher import Dispatcher
-from pathways_plugin.runtime.interface import OnEnd, Source
-from pathways_plugin.runtime.machine import Machine
+from pathways_plugin.runtime.interface import Source
+from pathways_plugin.runtime.machine import Machine, release_memory_soon
+from pathways_plugin.runtime.operations import OnEnd
 from pathways_plugin.runtime.program import Program
 
+T = TypeVar("T")
+
 _THREADS = 1024  # They start as they are needed.
-_OF_A_SESSION = ("put", "regroup", "copy", "reshard", "move", "load_function", "stage")
 
 
 class Executor:
     def __init__(
         self,
         machine: Machine,
-        gangs: Gangs,
+        network: Network,
         rank_of: Sequence[int],
-        tell_head: Callable[[Message], None],
+        tell_head: Callable[[messages.ToHead], None],
+        on_spill: Callable[[], None],
+        on_job_opened: Callable[[], None],
     ) -> None:
-        self.machine, self.gangs, self.tell_head = machine, gangs, tell_head
-        self.sessions: dict[int, Work] = {}
-        self.programs: dict[int, Loaded] = {}
-        self.busy: set[int] = set()  # Calls that are being answered outside any session's jobs.
-        self.is_parked = False
-        self._rank_of = rank_of
-        self._threads = concurrent.futures.ThreadPoolExecutor(_THREADS, "work")
-        self._touched: set[Dispatcher] = set()
+        """`rank_of` gives the worker of each of the cluster's devices."""
+        self.machine, self.network, self.tell_head = machine, network, tell_head
+        self.launches = LaunchQueues(network, lambda: tell_head(messages.NeedsNewJob()))
+        self.sessions: dict[int, WorkerSession] = {}
+        self.programs: dict[int, WorkerProgram] = {}
+        self.calls_under_way: set[int] = set()  # Those on the pool, outside any session's queue.
+        self.has_spilled = False
+        self._rank_of, self._on_spill, self._on_job_opened = rank_of, on_spill, on_job_opened
+        self._pool = threads.Pool("work", _THREADS, threads.exit_process)
+        self._touched: set[WorkerSession] = set()  # Those with new operations in this batch.
         self._closed: set[int] = set()
-        self._compiling: set[int] = set()  # Less those that the head has let go of since.
-        self.handlers: dict[str, Callable[..., None]] = {
-            **{name: functools.partial(self._in_session, name) for name in _OF_A_SESSION},
-            "execute": self._execute,
-            "free": self._free,
-            "fail": self._fail,
-            "close": self._close,
-            "wait": lambda call, session, ids: self.work(session).wait(ids, self._end(call)),
-            "fetch": self._fetch,
-            "stage_shard": self._stage_shard,
-            "read_staged": self._read_staged,
-            "write_staged": self._write_staged,
-            "perform": lambda call, session, *task: self.work(session).perform(
-                *task, end=self._end(call)
-            ),  # type: ignore[misc]
-            "compile": self._compile,
-            "load": self.load,
-            "describe": lambda call, _, id, method: self._later(
-                call, lambda: getattr(self.programs[id], method)()
-            ),
-            "check_function": self._check_function,
-            "default_layout": lambda call, *what: self._later(
-                call, lambda: machine.default_layout(*what)
-            ),
-            "memory_stats": lambda call, device: self._later(
-                call, lambda: machine.memory_stats(device)
-            ),
-            "start_trace": self._start_trace,
-            "stop_trace": self._stop_trace,
-            "mail": gangs.mailbox.post,
-            "lost": gangs.mailbox.lose,
-        }
+        self._compiling: set[int] = set()  # An id is dropped if the head frees it meanwhile.
 
-    def handle(self, batch: Sequence[Message]) -> None:
-        for name, *arguments in batch:
-            self.handlers[name](*arguments)
-        self.run_touched()
+    def handle(self, batch: Sequence[messages.ToWorker]) -> None:
+        for message in batch:
+            self._handle(message)
+        while self._touched:
+            self._touched.pop().run_soon()
         devices.release_host_memory()
 
-    def run_touched(self) -> None:
-        while self._touched:
-            self.run_soon(self._touched.pop())
+    def _handle(self, m: messages.ToWorker) -> None:
+        match m:  # Cases are tried in order, so the commonest come first.
+            case messages.Free():
+                self._free(m)
+            case messages.Execute():
+                self.session(m.session).execute(m, self.programs[m.program])
+            case messages.Wait():
+                self.session(m.session).wait(m.arrays, self._answerer(m))
+            case messages.Put():
+                self.session(m.session).put(m)
+            case messages.Fetch():
+                self._fetch(m)
+            case messages.Rearrange():
+                self.session(m.session).rearrange(m)
+            case messages.Copy():
+                self.session(m.session).copy(m)
+            case messages.Reshard():
+                self.session(m.session).reshard(m)
+            case messages.Move():
+                self.session(m.session).move(m)
+            case messages.AllocateStaged():
+                self.session(m.session).staging.allocate(m.staged, m.size)
+            case messages.WriteStaged():
+                self.session(m.session).staging.write(m.staged, m.offset, m.data)
+                self._answer_later(m, lambda: None)
+            case messages.StageShard():
+                keep = functools.partial(self.session(m.session).staging.keep, m.staged)
+                self.session(m.session).fetch(m.array, keep, self._answerer(m))
+            case messages.ReadStaged():
+                staging = self.session(m.session).staging
+                self._answer_later(m, lambda: staging.get(m.staged)[m.start : m.stop])
+            case messages.Reply():
+                self.network.inbox.deliver(m.number, m.outcome)
+            case messages.Compile():
+                self._compiling.add(m.program)
+                self._answer_later(m, lambda: self._compile(m))
+            case messages.LoadProgram():
+                self._load(m, self._compiler(m.program, m.source))
+            case messages.GetCostAnalysis():
+                self._answer_later(m, lambda: self._compiled(m.program).cost_analysis())
+            case messages.GetProgramText():
+                self._answer_later(m, lambda: self._compiled(m.program).text())
+            case messages.LoadFunction():
+                self.session(m.session).load_function(m)
+            case messages.CheckFunction():
+                function: Lazy[Any] = self.session(m.session).function(m.function)
+                self._answer_later(m, lambda: function.get().differences)
+            case messages.RunTask():
+                self.session(m.session).run_task(m, self._answerer(m))
+            case messages.GetDefaultLayout():
+                layout = functools.partial(self.machine.default_layout, m.device, m.dtype, m.shape)
+                self._answer_later(m, layout)
+            case messages.GetMemoryStats():
+                self._answer_later(m, lambda: self.machine.memory_stats(m.device))
+            case messages.StartTrace():
+                self._answer_later(m, lambda: self._start_trace(m))
+            case messages.StopTrace():
+                now = time.time_ns()
+                self._answer_later(m, lambda: (now, self.machine.tracer.stop(self)))
+            case messages.Fail():
+                self.session(m.session).fail(m.results, m.error)
+            case messages.CloseSession():
+                self._close(m.session)
+            case messages.Lost():
+                self.network.inbox.lose(m.ranks, m.error)
+            case messages.Spill():
+                self._on_spill()
+            case messages.JobOpened():
+                self._on_job_opened()
+            case _:
+                assert_never(m)
 
-    def run_soon(self, stream: Dispatcher) -> None:
-        self._threads.submit(stream.queue.run)
-
-    def work(self, session: int) -> Work:
-        if session not in self.sessions:
-            claim = functools.partial(
-                self._call_head, session, "claim_object", self.gangs.peers.rank
+    def session(self, id: int) -> WorkerSession:
+        """Makes it if need be. Its queue is run after this batch of messages."""
+        if id not in self.sessions:
+            self.sessions[id] = WorkerSession(
+                self.machine,
+                self.launches,
+                self._pool,
+                lambda uid: self.ask_head(messages.ClaimObject(id, uid)),
             )
-            self.sessions[session] = Work(self.machine, self.gangs, self.run_soon, claim)
-            if session in self._closed:
-                self.sessions[session].close()
-        self._touched.add((work := self.sessions[session]).dispatcher)
-        return work
+            if id in self._closed:
+                self.sessions[id].close()
+        self._touched.add(session := self.sessions[id])
+        return session
 
-    def load(
-        self, id: int, source: Source, facts: ProgramFacts, program: Lazy[Program] | None = None
-    ) -> None:
-        if id not in self.programs:
-            ranks = sorted({self._rank_of[device] for device in source.devices})
-            program = program or self._lazily(id, source)
-            self.programs[id] = Loaded(self.machine, self.gangs, source, facts, program, ranks)
+    def ask_head(self, query: messages.Query[T]) -> T:
+        """Waits for the reply, so it is not for the handlers' thread."""
+        query.number = uuid.uuid4().int  # A late reply to an earlier process must not match.
+        self.tell_head(query)  # type: ignore[arg-type]
+        if isinstance(outcome := self.network.inbox.wait(query.number), StatusError):
+            raise outcome
+        return outcome  # type: ignore[no-any-return]
 
-    def _in_session(self, name: str, session: int, *arguments: Any) -> None:
-        getattr(self.work(session), name)(*arguments)
+    def _free(self, message: messages.Free) -> None:
+        self._compiling.discard(message.id)
+        self.programs.pop(message.id, None)
+        if session := self.sessions.get(message.session):
+            session.free(message.id)
+            self._forget_if_empty(message.session)
 
-    def _execute(self, session: int, program: int, *launch: Any) -> None:
-        self.work(session).execute(self.programs[program], *launch)
+    def _close(self, id: int) -> None:
+        self._closed.add(id)
+        if id in self.sessions:
+            self.session(id).close()
+            self._forget_if_empty(id)
 
-    def _free(self, session: int, id: int) -> None:
-        self._compiling.discard(id)
-        self.programs.pop(id, None)
-        if work := self.sessions.get(session):
-            work.free(id)
-            self._forget_if_over(session, work)
+    def _forget_if_empty(self, id: int) -> None:
+        """A closed session stays until the head has freed everything: work may still name it."""
+        session = self.sessions[id]
+        if session.is_closed and not session.arrays and not session.functions:
+            del self.sessions[id]
+            release_memory_soon()
 
-    def _fail(self, session: int, ids: Sequence[int], error: StatusError) -> None:
-        if ids:
-            self.work(session).fail(ids, error)
-
-    def _close(self, session: int) -> None:
-        self._closed.add(session)
-        if work := self.sessions.get(session):
-            work.close()
-            self._touched.add(work.dispatcher)
-            self._forget_if_over(session, work)
-
-    def _forget_if_over(self, session: int, work: Work) -> None:
-        """Work that was under way in the head can still name a closed session's arrays."""
-        if work.is_closed and not work.arrays and not work.functions:
-            del self.sessions[session]
-            memory.release_soon()
-
-    def _fetch(self, call: int, session: int, id: int) -> None:
+    def _fetch(self, message: messages.Fetch) -> None:
         def send(data: HostArray) -> None:
-            self.tell_head(("answer", call, data, None))
+            self.tell_head(Answer(message.call, data))
 
         def end(error: StatusError | None) -> None:
             if error:
-                self._end(call)(error)
+                self.tell_head(Answer(message.call, error=error))
 
-        work = self.work(session)
-        work.dispatcher.fetch(work.arrays[id], send, end)
+        self.session(message.session).fetch(message.array, send, end)
 
-    def _stage_shard(self, call: int, session: int, id: int, staged: int) -> None:
-        work = self.work(session)
-        work.dispatcher.fetch(
-            work.arrays[id], functools.partial(work.staged.keep, staged), self._end(call)
-        )
+    def _compile(self, message: messages.Compile) -> tuple[ProgramFacts | None, dict[str, int]]:
+        id, source = message.program, message.source
+        program = (compiler := self._compiler(id, source)).get()
+        facts = ProgramFacts(program.signature, program.has_collectives, program.has_callbacks)
+        self._load(messages.LoadProgram(id, source, facts), compiler)
+        if id not in self._compiling:
+            self.programs.pop(id, None)
+        self._compiling.discard(id)
+        return facts if message.reporter == self.network.rank else None, self.machine.compilations()
 
-    def _read_staged(self, call: int, session: int, id: int, start: int, stop: int) -> None:
-        staged = self.work(session).staged
-        self._later(call, lambda: staged.get(id)[start:stop])
+    def _compiler(self, id: int, source: Source) -> Lazy[Program]:
+        return Lazy(lambda: self.machine.compile(source, _ThroughHead(self, id)))
 
-    def _write_staged(self, call: int, session: int, id: int, offset: int, data: Bytes) -> None:
-        self.work(session).staged.write(id, offset, data)
-        self._later(call, lambda: None)
+    def _compiled(self, id: int) -> Program:
+        return self.programs[id].compiled.get()
 
-    def _compile(self, call: int, _: int, id: int, source: Source, leader: int) -> None:
-        def compile_now() -> tuple[ProgramFacts | None, dict[str, int]]:
-            program = (lazy := self._lazily(id, source)).get()
-            facts = ProgramFacts(program.signature, program.has_collectives, program.has_callbacks)
-            self.load(id, source, facts, lazy)
-            if id not in self._compiling:
-                self.programs.pop(id, None)
-            self._compiling.discard(id)
-            return facts if leader == self.gangs.peers.rank else None, self.machine.compilations()
+    def _load(self, message: messages.LoadProgram, compiled: Lazy[Program]) -> None:
+        if message.program not in self.programs:
+            source = message.source
+            ranks = sorted({self._rank_of[device] for device in source.devices})
+            own = self.machine.shards.own(source.devices)
+            program = WorkerProgram(self.launches, source, message.facts, compiled, ranks, own)
+            self.programs[message.program] = program
 
-        self._compiling.add(id)
-        self._later(call, compile_now)
+    def _start_trace(self, message: messages.StartTrace) -> None:
+        # An earlier trace is still running here if another worker failed to start that one.
+        self.machine.tracer.stop(self)
+        self.machine.tracer.start(self, message.options)
 
-    def _lazily(self, id: int, source: Source) -> Lazy[Program]:
-        client = Client(functools.partial(self._call_head, id))
-        return Lazy(lambda: self.machine.compile(source, client))
+    def _answerer(self, message: Call[None]) -> OnEnd:
+        return lambda error: self.tell_head(Answer(message.call, error=error))
 
-    def _call_head(self, callee: int, method: str, *arguments: Any) -> Any:
-        number = uuid.uuid4().int  # A late answer to an earlier process must not match.
-        self.tell_head(("call", number, callee, method, arguments))
-        if isinstance(outcome := self.gangs.mailbox.wait(number), StatusError):
-            raise outcome
-        return outcome
-
-    def _check_function(self, call: int, session: int, id: int) -> None:
-        function: Lazy[Any] = self.work(session).function(id)
-        self._later(call, lambda: function.get().differences)
-
-    def _start_trace(self, call: int, options: TraceOptions) -> None:
-        def start() -> None:
-            self.machine.tracer.stop(self)  # One that began while another worker failed to.
-            self.machine.tracer.start(self, options)
-
-        self._later(call, start)
-
-    def _stop_trace(self, call: int) -> None:
-        asked = time.time_ns()
-        self._later(call, lambda: (asked, self.machine.tracer.stop(self)))
-
-    def _end(self, call: int) -> OnEnd:
-        return lambda error: self.tell_head(("answer", call, None, error))
-
-    def _later(self, call: int, answer: Callable[[], Any]) -> None:
+    def _answer_later(self, message: Call[T], find_out: Callable[[], T]) -> None:
         def work() -> None:
             try:
-                answered = answer()
-                if not self.is_parked:  # Or the head would count on what the next process lacks.
-                    self.tell_head(("answer", call, answered, None))
+                value = find_out()
+                if not self.has_spilled:  # Or the head would count on what the next process lacks.
+                    self.tell_head(Answer(message.call, value))
             except Exception as error:
-                self._end(call)(as_status(error))
-            self.busy.discard(call)
+                self.tell_head(Answer(message.call, error=as_status(error)))
+            self.calls_under_way.discard(message.call)
 
-        self.busy.add(call)
-        self._threads.submit(work)
+        self.calls_under_way.add(message.call)
+        self._pool.submit(work)
+
+
+class _ThroughHead:
+    """A program's `ClientFunctions` on a worker."""
+
+    def __init__(self, executor: Executor, program: int) -> None:
+        self._executor, self._program = executor, program
+
+    def call(self, index: int, arguments: Values) -> Values:
+        return self._executor.ask_head(messages.RunCallback(self._program, index, arguments))
+
+    def call_compiler_hook(self, name: str, arguments: bytes) -> bytes:
+        return self._executor.ask_head(messages.RunCompilerHook(self._program, name, arguments))

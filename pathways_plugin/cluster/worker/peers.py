@@ -1,23 +1,81 @@
-"""Connections between workers. Each begins with the job's secret, and carries mail one way."""
+"""Peer messages: what a job's workers send each other directly, which is votes and array pieces.
+
+A message is a key and a value, and a value that is a `StatusError` stands for a failure. Each TCP
+connection begins with the job's secret and the sender's rank, and then carries frames one way.
+"""
 
 import contextlib
 import hmac
 import queue
 import socket
 import threading
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, Protocol
 
-from pathways_plugin.cluster import frames as cluster
-from pathways_plugin.cluster.worker.inbox import Mailbox
-from pathways_plugin.common import config
-from pathways_plugin.common.errors import Code, StatusError
+from pathways_plugin.cluster import wire_format
+from pathways_plugin.common import config, threads
+from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.rpc import sockets
 
 _CONNECT_SECONDS = 30.0
-_NEWS_SECONDS = 2.0
+_LOSS_NOTICE_SECONDS = 2.0
 _READ_BYTES = 2**20
 _RANK_BYTES = 4
+
+
+class Inbox:
+    """Where a device process waits for messages, or else to hear that their sender is lost."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.messages: dict[Hashable, Any] = {}
+        self._lost: dict[int, StatusError] = {}
+        self._expected: dict[Hashable, tuple[int, Callable[[Any], None]]] = {}
+
+    def deliver(self, key: Hashable, value: Any) -> None:
+        with self.changed:
+            if not (expected := self._expected.pop(key, None)):
+                self.messages[key] = value
+                self.changed.notify_all()
+                return
+        expected[1](value)
+
+    def expect(self, key: Hashable, sender: int, receive: Callable[[Any], None]) -> None:
+        """Calls `receive`, now or later, with the value or the sender's loss. It must not wait."""
+        with self.changed:
+            if key not in self.messages and sender not in self._lost:
+                self._expected[key] = sender, receive
+                return
+            value = self.messages.pop(key, self._lost.get(sender))
+        receive(value)
+
+    def wait(self, key: Hashable, needs: Collection[int] = ()) -> Any:
+        """Raises if one of the workers in `needs` is lost first."""
+        with self.changed:
+            while key not in self.messages:
+                if error := self.loss(needs):
+                    raise as_status(error)
+                self.changed.wait()
+            return self.messages.pop(key)
+
+    def loss(self, ranks: Collection[int]) -> StatusError | None:
+        return next((as_status(e) for rank, e in self._lost.items() if rank in ranks), None)
+
+    def lose(self, ranks: Collection[int], error: StatusError) -> None:
+        with self.changed:
+            self._lost = dict.fromkeys(ranks, error) | self._lost
+            failed = [key for key, (sender, _) in self._expected.items() if sender in ranks]
+            self.changed.notify_all()
+        for key in failed:
+            self.deliver(key, error)
+
+
+class Network(Protocol):
+    rank: int
+    inbox: Inbox
+
+    def send(self, rank: int, key: Hashable, value: Any) -> None:
+        """To that worker's inbox, which may be this one's. It does not wait."""
 
 
 def listen(address: str) -> socket.socket:
@@ -25,41 +83,38 @@ def listen(address: str) -> socket.socket:
     return socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
 
 
-class Peers:
+class TcpNetwork:
     def __init__(
         self,
         rank: int,
         listener: socket.socket,
         addresses: Mapping[int, tuple[str, int]],
         secret: bytes,
-        mailbox: Mailbox,
-        on_failure: Callable[[int, StatusError], None],
+        on_unreachable: Callable[[int, StatusError], None],
     ) -> None:
-        self.rank, self._addresses, self._secret = rank, addresses, secret
-        self._mailbox, self._on_failure = mailbox, on_failure
+        self.rank, self.inbox = rank, Inbox()
+        self._addresses, self._secret, self._on_unreachable = addresses, secret, on_unreachable
         self._lock = threading.Lock()
         self._outboxes: dict[int, queue.SimpleQueue[tuple[Hashable, Any] | None]] = {}
-        self._writers: dict[int, threading.Thread] = {}
-        threading.Thread(target=self._accept, args=[listener], name="peers", daemon=True).start()
+        self._writers: dict[int, threads.Thread] = {}
+        _start(self._accept, listener)
 
-    def send(self, rank: int, key: Hashable, mail: Any) -> None:
-        """It does not wait."""
+    def send(self, rank: int, key: Hashable, value: Any) -> None:
         if rank == self.rank:
-            self._mailbox.post(key, mail)
+            self.inbox.deliver(key, value)
             return
         with self._lock:
             if rank not in self._outboxes:
                 self._outboxes[rank] = queue.SimpleQueue()
-                self._writers[rank] = threading.Thread(target=self._write, args=[rank], daemon=True)
-                self._writers[rank].start()
-        self._outboxes[rank].put((key, mail))
+                self._writers[rank] = _start(self._write, rank)
+        self._outboxes[rank].put((key, value))
 
     def close(self) -> None:
-        """Waits until every worker that is not lost has taken in its mail."""
+        """Waits until every worker that is not lost has read what was sent to it."""
         for outbox in self._outboxes.copy().values():
             outbox.put(None)
         for rank, writer in self._writers.copy().items():
-            while writer.is_alive() and not self._mailbox.loss([rank]):
+            while writer.is_alive() and not self.inbox.loss([rank]):
                 writer.join(0.05)
 
     def _write(self, rank: int) -> None:
@@ -68,34 +123,32 @@ class Peers:
             with socket.create_connection(self._addresses[rank], _CONNECT_SECONDS) as sock:
                 sock.settimeout(None)
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                sockets.enable(sock, config.DEFAULT_LINK_TIMEOUT)
+                sockets.enable_keepalive(sock, config.DEFAULT_LINK_TIMEOUT)
                 sock.sendall(self._secret + self.rank.to_bytes(_RANK_BYTES))
                 while _send(sock, outbox.get()):
                     pass
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError):  # The reader closes once it has everything.
                     sock.shutdown(socket.SHUT_WR)
                     sock.recv(1)
         except OSError as failure:
-            self._report(rank, failure)
+            self._on_broken_connection(rank, failure)
 
-    def _report(self, rank: int, failure: OSError) -> None:
-        """Mail may have gone missing. Mostly the worker has died, which the head will say."""
-        with self._mailbox.changed:
-            if self._mailbox.changed.wait_for(lambda: self._mailbox.loss([rank]), _NEWS_SECONDS):
+    def _on_broken_connection(self, rank: int, failure: OSError) -> None:
+        """Usually that worker has died, and the head soon says so. If not, we tell the head."""
+        with self.inbox.changed:
+            if self.inbox.changed.wait_for(lambda: self.inbox.loss([rank]), _LOSS_NOTICE_SECONDS):
                 return
         host, port = self._addresses[rank]
         message = (
             f"Worker {self.rank} cannot reach worker {rank} at {host}:{port}: {failure}. Check the "
             "network between them, and that worker's --address."
         )
-        self._on_failure(rank, StatusError(Code.UNAVAILABLE, message))
+        self._on_unreachable(rank, StatusError(Code.UNAVAILABLE, message))
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
-            with contextlib.suppress(OSError, RuntimeError):
-                threading.Thread(
-                    target=self._read, args=[listener.accept()[0]], daemon=True
-                ).start()
+            with contextlib.suppress(OSError, RuntimeError):  # Out of descriptors or threads.
+                _start(self._read, listener.accept()[0])
 
     def _read(self, sock: socket.socket) -> None:
         with sock, contextlib.suppress(OSError):
@@ -104,21 +157,25 @@ class Peers:
             while len(greeting) < size and (more := sock.recv(size - len(greeting))):
                 greeting += more
             if hmac.compare_digest(greeting[:-_RANK_BYTES], self._secret):
-                self._take_mail(sock, int.from_bytes(greeting[-_RANK_BYTES:]))
+                self._read_messages(sock, int.from_bytes(greeting[-_RANK_BYTES:]))
 
-    def _take_mail(self, sock: socket.socket, rank: int) -> None:
-        frames = cluster.FrameReader(lambda letter: self._mailbox.post(*letter))
+    def _read_messages(self, sock: socket.socket, rank: int) -> None:
+        frames = wire_format.FrameReader(lambda message: self.inbox.deliver(*message))
         buffer = memoryview(bytearray(_READ_BYTES))
         try:
             sock.settimeout(None)
-            sockets.enable(sock, config.DEFAULT_LINK_TIMEOUT)
+            sockets.enable_keepalive(sock, config.DEFAULT_LINK_TIMEOUT)
             while size := sock.recv_into(buffer):
                 frames.feed(buffer[:size])
         except OSError as failure:
-            self._report(rank, failure)
+            self._on_broken_connection(rank, failure)
 
 
-def _send(sock: socket.socket, letter: object) -> bool:
-    for chunk in cluster.chunks(cluster.frame(letter)) if letter else ():
+def _start(work: Callable[[Any], None], argument: object) -> threads.Thread:
+    return threads.start("peers", work, argument, on_failure=threads.exit_process)
+
+
+def _send(sock: socket.socket, message: object) -> bool:
+    for chunk in wire_format.chunks(wire_format.frame(message)) if message else ():
         sock.sendall(chunk)
-    return letter is not None
+    return message is not None

@@ -1,141 +1,125 @@
-"""One session's arrays on a worker, and the head's messages about them. No method waits."""
+"""One session's arrays on a worker, and the handlers of the messages about them. None waits."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pathways_plugin.cluster.worker.launch_vote import Gang, Gangs
-from pathways_plugin.cluster.worker.programs import InGang, Lazy, Loaded
+from pathways_plugin.cluster import messages
+from pathways_plugin.cluster.worker.launches import LaunchQueues, Lazy, VotedLaunch, WorkerProgram
 from pathways_plugin.colocated.functions import BeforeMaking, FunctionSource
-from pathways_plugin.common.errors import Code, StatusError, as_status
-from pathways_plugin.common.specs import ArraySpec, HostArray, Move, aligned_bytes
+from pathways_plugin.common import threads
+from pathways_plugin.common.errors import StatusError, as_status
+from pathways_plugin.common.specs import ArraySpec, HostArray, aligned_bytes
 from pathways_plugin.runtime.dispatcher import COMPLETION, Array, Dispatcher
-from pathways_plugin.runtime.interface import OnEnd
 from pathways_plugin.runtime.machine import Machine
-from pathways_plugin.runtime.operations import Operation
+from pathways_plugin.runtime.operations import SESSION_ENDED, OnEnd, Operation
 from pathways_plugin.runtime.tasks import Task, TaskContext
-from pathways_plugin.transfers.worker import StagedBytes
+from pathways_plugin.transfers.staging import StagingArea
 
-_CLOSED = StatusError(Code.CANCELLED, "The session has ended.")
+
+class _Piece(NamedTuple):
+    """The key of a peer message that holds a piece of a `Move`, with its layout."""
+
+    result: int
+    number: int
+    kind: str = "piece"  # Keeps it apart from other keys that are two numbers.
 
 
 class _Arrays(dict[int, Array]):
     def __missing__(self, id: int) -> Array:
-        """A closed session's arrays are not parked, and work that was under way may name them."""
+        """An array that has failed. A closed session's arrays are not carried over to a new job,
+        but work that was still in the head may name them."""
         operation = Operation()
-        operation.error, operation.dependents = _CLOSED, None
+        operation.error, operation.dependents = SESSION_ENDED, None
         return Array(COMPLETION, operation)
 
 
-class Work:
+class WorkerSession:
     def __init__(
         self,
         machine: Machine,
-        gangs: Gangs,
-        run_soon: Callable[[Dispatcher], None],
+        launches: LaunchQueues,
+        pool: threads.Pool,
         before_making: BeforeMaking,
     ) -> None:
-        # The head does the holding back.
-        self.dispatcher = Dispatcher(machine.new_driver(before_making), queued_steps=1)
-        self.arrays, self.staged = _Arrays(), StagedBytes()
+        driver = machine.new_driver(threads.exit_process, before_making)
+        # Nothing here waits for room in the backlog, as the head does the flow control.
+        self.dispatcher = Dispatcher(driver, queued_steps=1)
+        self.run_soon = functools.partial(pool.submit, self.dispatcher.queue.run)
+        self.arrays, self.staging = _Arrays(), StagingArea()
         self.devices: set[int] = set()  # Where it has run programs.
         self.functions: dict[int, tuple[FunctionSource, Lazy[Task]]] = {}
         self.is_closed = False
-        self._shards, self._gangs = machine.shards, gangs
-        self._run_soon = functools.partial(run_soon, self.dispatcher)
+        self._shards, self._launches, self._network = machine.shards, launches, launches.network
 
-    def close(self) -> None:
-        self.is_closed = True
-        self.dispatcher.close()
+    def execute(self, message: messages.Execute, program: WorkerProgram) -> None:
+        self.devices.update(program.signature.devices)
+        inputs = [self.arrays[id] for id in message.arguments]
+        if program.needs_vote:
+            launch = VotedLaunch(self._launches, message.launch, program)
+            results = self.dispatcher.execute(launch, inputs, True)
+            # If an input fails, the launch never runs, but the others still wait for our vote.
+            # The cost keeps the queue from looking idle until then.
+            afterwards = Operation(cost=1)
+            afterwards.on_end = launch.decline
+            self.dispatcher.queue.submit(afterwards, [results[-1].operation])
+        else:
+            completes = len(message.results) > len(program.signature.outputs)
+            results = self.dispatcher.execute(program, inputs, completes, not message.nested)
+        self.arrays.update(zip(message.results, results, strict=False))
 
-    def free(self, id: int) -> None:
-        self.arrays.pop(id, None)
-        self.functions.pop(id, None)
-        self.staged.held.pop(id, None)
-
-    def stage(self, id: int, size: int) -> None:
-        self.staged.make_room(id, size)
-
-    def fail(self, ids: Sequence[int], error: StatusError) -> None:
-        self.dispatcher.queue.finish(operation := Operation(), error)
-        self.arrays.update({id: Array(COMPLETION, operation) for id in ids})
-
-    def put(
-        self, id: int, spec: ArraySpec, parts: Sequence[HostArray | int], layout: Any = None
-    ) -> None:
-        """A number stands for staged bytes."""
+    def put(self, message: messages.Put, layout: Any = None) -> None:
+        spec, staging = message.spec, self.staging
         try:
-            data = [self.staged.as_shard(p, spec) if isinstance(p, int) else p for p in parts]
+            data = [staging.as_shard(s, spec) if isinstance(s, int) else s for s in message.shards]
         except StatusError as error:
-            self.fail([id], as_status(error))
+            self.fail([message.result], as_status(error))
             return
         array = self.dispatcher.put(spec, [], lambda: data)
-        self.arrays[id] = self._laid_out(array, lambda: layout) if layout else array
+        self.arrays[message.result] = self._with_layout(array, lambda: layout) if layout else array
 
-    def regroup(self, id: int, spec: ArraySpec, picks: Sequence[tuple[int, int]]) -> None:
-        if self._are_sound(id, [source for source, _ in picks]):
-            self.arrays[id] = self.dispatcher.regroup(spec, [(self.arrays[s], i) for s, i in picks])
+    def rearrange(self, message: messages.Rearrange) -> None:
+        if not self._inherit_failure(message.result, [source for source, _ in message.picks]):
+            picks = [(self.arrays[source], index) for source, index in message.picks]
+            self.arrays[message.result] = self.dispatcher.rearrange(message.spec, picks)
 
-    def copy(self, id: int, source: int, spec: ArraySpec, may_share: bool) -> None:
-        if self._are_sound(id, [source]):
-            self.arrays[id] = self.dispatcher.copy(self.arrays[source], spec, may_share)
+    def copy(self, message: messages.Copy) -> None:
+        if not self._inherit_failure(message.result, [message.source]):
+            source, spec = self.arrays[message.source], message.spec
+            self.arrays[message.result] = self.dispatcher.copy(source, spec, message.may_share)
 
-    def reshard(self, id: int, source: int, old: ArraySpec, spec: ArraySpec) -> None:
-        if self._are_sound(id, [source]):
-            picks = [(self.arrays[source], i) for i in range(len(old.devices))]
-            self.arrays[id] = self.dispatcher.reshard(self.dispatcher.regroup(old, picks), spec)
+    def reshard(self, message: messages.Reshard) -> None:
+        if not self._inherit_failure(message.result, [message.source]):
+            source, old = self.arrays[message.source], message.source_spec
+            tiled = self.dispatcher.rearrange(old, [(source, i) for i in range(len(old.devices))])
+            self.arrays[message.result] = self.dispatcher.reshard(tiled, message.spec)
 
-    def execute(
-        self, program: Loaded, arguments: list[int], ids: list[int], key: int, nested: bool
-    ) -> None:
-        self.devices.update(program.signature.devices)
-        inputs = [self.arrays[id] for id in arguments]
-        if program.needs_gang:
-            gang, ended = (
-                Gang(self._gangs, key, program.ranks, program.signature.devices),
-                Operation(1),
-            )
-            results = self.dispatcher.execute(InGang(program, gang), inputs, True)
-            ended.on_end = gang.decline
-            self.dispatcher.queue.submit(ended, [results[-1].operation])
-        else:
-            completes = len(ids) > len(program.signature.outputs)
-            results = self.dispatcher.execute(program, inputs, completes, not nested)
-        self.arrays.update(zip(ids, results, strict=False))
-
-    def move(self, id: int, source: int, move: Move) -> None:
-        for shard, pieces in move.sends.items():
-            self._send(id, self.arrays[source], shard, pieces, move.keeps_layout)
-        if move.target:
-            self.arrays[id] = self._receive(id, move, move.target)
+    def move(self, message: messages.Move) -> None:
+        for shard in message.plan.sends:
+            self._send_pieces(message, shard)
+        if spec := message.plan.target:
+            self.arrays[message.result] = self._receive_pieces(message, spec)
 
     def wait(self, ids: list[int], end: OnEnd) -> None:
         self.dispatcher.when_ready([self.arrays[id] for id in ids], end)
 
-    def load_function(self, id: int, source: FunctionSource) -> None:
-        if id not in self.functions:
-            self.functions[id] = (
-                source,
-                Lazy(functools.partial(self.dispatcher.load_function, source)),
-            )
+    def fetch(self, id: int, receive: Callable[[HostArray], None], end: OnEnd) -> None:
+        self.dispatcher.fetch(self.arrays[id], receive, end)
+
+    def load_function(self, message: messages.LoadFunction) -> None:
+        load = functools.partial(self.dispatcher.driver.load_function, message.source)
+        self.functions.setdefault(message.function, (message.source, Lazy(load)))
 
     def function(self, id: int) -> Lazy[Task]:
         def refuse() -> Task:
-            raise as_status(_CLOSED)
+            raise as_status(SESSION_ENDED)
 
         return self.functions[id][1] if id in self.functions else Lazy(refuse)
 
-    def perform(
-        self,
-        task: Task | int,
-        arguments: list[int | None],
-        ids: list[int | None],
-        outputs: Sequence[ArraySpec],
-        end: OnEnd,
-    ) -> None:
-        """None stands for an array that has no shard here."""
+    def run_task(self, message: messages.RunTask, end: OnEnd) -> None:
+        task, arguments, ids = message.task, message.arguments, message.results
         lazy = self.function(task) if isinstance(task, int) else Lazy(lambda: task)
 
         def own_part(context: TaskContext, values: list[Any]) -> list[Any]:
@@ -143,87 +127,86 @@ class Work:
             results = lazy.get()(context, [next(given) if id else None for id in arguments])
             return [result for id, result in zip(ids, results, strict=True) if id]
 
-        specs = [self._shards.own_part(spec) for id, spec in zip(ids, outputs, strict=True) if id]
-        *results, done = self.dispatcher.perform(
-            own_part, [self.arrays[id] for id in arguments if id], specs
-        )
+        specs = [self._shards.own_part(s) for id, s in zip(ids, message.specs, strict=True) if id]
+        inputs = [self.arrays[id] for id in arguments if id]
+        *results, done = self.dispatcher.run_task(own_part, inputs, specs)
         self.arrays.update(zip(filter(None, ids), results, strict=True))
         self.dispatcher.when_ready([done], end)
 
-    def _are_sound(self, id: int, sources: list[int]) -> bool:
-        """If not, the result fails. An array that has failed may not even have its spec."""
+    def fail(self, ids: Sequence[int], error: StatusError) -> None:
+        self.dispatcher.queue.finish(operation := Operation(), error)
+        self.arrays.update({id: Array(COMPLETION, operation) for id in ids})
+
+    def free(self, id: int) -> None:
+        self.arrays.pop(id, None)
+        self.functions.pop(id, None)
+        self.staging.blocks.pop(id, None)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.dispatcher.close()
+
+    def _inherit_failure(self, result: int, sources: list[int]) -> bool:
+        """Fails `result` now if a source has failed, as such a source may not even have a spec."""
         for source in sources:
             if error := self.arrays[source].operation.error:
-                self.fail([id], error)
-                return False
-        return True
+                self.fail([result], error)
+                return True
+        return False
 
-    def _send(
-        self,
-        id: int,
-        source: Array,
-        shard: int,
-        pieces: list[tuple[int, Any, int]],
-        keeps_layout: bool,
-    ) -> None:
-        peers = self._gangs.peers
+    def _send_pieces(self, move: messages.Move, shard: int) -> None:
+        network, source, pieces = self._network, self.arrays[move.source], move.plan.sends[shard]
 
         def send(data: HostArray) -> None:
-            layout = self._shards.custom_layout(held.value) if keeps_layout else None
+            layout = self._shards.custom_layout(held.value) if move.plan.keeps_layout else None
             for number, index, rank in pieces:
-                piece = data[index]  # It may be the device's own memory.
-                peers.send(
-                    rank, (id, number), (piece.copy() if rank == peers.rank else piece, layout)
-                )
+                # `data` may be the device's own memory, which the result must not share.
+                piece = data[index].copy() if rank == network.rank else data[index]
+                network.send(rank, _Piece(move.result, number), (piece, layout))
 
         def end(error: StatusError | None) -> None:
             for number, _, rank in pieces if error else ():
-                peers.send(rank, (id, number), error)
+                network.send(rank, _Piece(move.result, number), error)
 
         if source.operation.error:
             end(source.operation.error)
         else:
-            held = self.dispatcher.regroup(source.spec.shard(shard), [(source, shard)])
+            held = self.dispatcher.rearrange(source.spec.shard(shard), [(source, shard)])
             self.dispatcher.fetch(held, send, end)
 
-    def _receive(self, id: int, move: Move, spec: ArraySpec) -> Array:
-        operations, pieces = [Operation() for _ in move.receives], dict[int, HostArray]()
+    def _receive_pieces(self, move: messages.Move, spec: ArraySpec) -> Array:
+        receives, wanted = move.plan.receives, move.plan.shards
+        arrivals, pieces = [Operation() for _ in receives], dict[int, HostArray]()
         layouts: dict[int, Any] = {}
 
-        def receive(
-            operation: Operation, number: int, mail: tuple[HostArray, Any] | StatusError
-        ) -> None:
-            if not isinstance(mail, StatusError):
-                pieces[number], layouts[number] = mail
-            self.dispatcher.queue.finish(operation, mail if isinstance(mail, StatusError) else None)
-            self._run_soon()
+        def receive(arrival: Operation, number: int, value: Any) -> None:
+            error = value if isinstance(value, StatusError) else None
+            if not error:
+                pieces[number], layouts[number] = value
+            self.dispatcher.queue.finish(arrival, error)
+            self.run_soon()
 
-        def parts() -> list[HostArray]:
-            whole = {
-                part: pieces[number] for number, _, part, index in move.receives if index is ...
-            }
-            for part in set(move.parts) - whole.keys():
-                whole[part] = _empty(spec)
-            for number, _, part, index in move.receives:
+        def shards() -> list[HostArray]:
+            whole = {shard: pieces[number] for number, _, shard, index in receives if index is ...}
+            whole |= {shard: _empty_shard(spec) for shard in set(wanted) - whole.keys()}
+            for number, _, shard, index in receives:
                 if index is not ...:
-                    whole[part][index] = pieces[number]
-            return [whole[part] for part in move.parts]
+                    whole[shard][index] = pieces[number]
+            return [whole[shard] for shard in wanted]
 
-        for operation, (number, sender, _, _) in zip(operations, move.receives, strict=True):
-            self._gangs.mailbox.expect(
-                (id, number), sender, functools.partial(receive, operation, number)
-            )
-        return self._laid_out(
-            self.dispatcher.put(spec, operations, parts), lambda: next(iter(layouts.values()), None)
-        )
+        for arrival, (number, sender, _, _) in zip(arrivals, receives, strict=True):
+            key = _Piece(move.result, number)
+            self._network.inbox.expect(key, sender, functools.partial(receive, arrival, number))
+        array = self.dispatcher.put(spec, arrivals, shards)
+        return self._with_layout(array, lambda: next(iter(layouts.values()), None))
 
-    def _laid_out(self, array: Array, layout: Callable[[], Any]) -> Array:
+    def _with_layout(self, array: Array, layout: Callable[[], Any]) -> Array:
         return self.dispatcher.derive(
             array.spec, [array], lambda: self._shards.with_layout(array.value, array.spec, layout())
         )
 
 
-def _empty(spec: ArraySpec) -> HostArray:
+def _empty_shard(spec: ArraySpec) -> HostArray:
     if spec.dtype.hasobject:
         return np.empty(spec.shard_shape, spec.dtype)
     return np.ndarray(spec.shard_shape, spec.dtype, aligned_bytes(spec.shard_bytes))

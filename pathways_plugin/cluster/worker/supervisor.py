@@ -1,247 +1,228 @@
 """Keeps a worker's place in the cluster while its device processes come and go.
 
-It imports no JAX and does no work, so a busy worker's heartbeat is never late.
+This is the logic alone: events come in through `Supervisor`'s methods, which raise `SetupError`
+when the worker has to exit. supervisor_io.py has the call to the head and the real processes.
 """
 
-import contextlib
 import dataclasses
-import json
 import os
-import queue
 import signal
 import socket
-import subprocess
-import sys
-import tempfile
-import threading
-import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
-import psutil
 from absl import logging
 
-from pathways_plugin.cluster import frames
+from pathways_plugin.cluster import membership_pb2 as pb
+from pathways_plugin.cluster.wire_format import HEARTBEAT_SECONDS
 from pathways_plugin.common import versions
-from pathways_plugin.common.address import Endpoint
+from pathways_plugin.common.address import Address
 from pathways_plugin.common.errors import Code, SetupError, StatusError
-from pathways_plugin.rpc import client as rpc
 
-_Event = tuple[object, Any]  # Where it came from, and a message or else how that ended.
+# A device process exits with 0 only after it has spilled, and with this when its Work call fails.
+HEAD_IS_GONE = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    head_host: str
-    address: str
-    rank: int | None
-    platform: str | None
-    cpu_devices: int | None
-    preload: Sequence[str]
-    cache_dir: str | None
+    """A worker's flags, and later the head's too. It is a device process's first message."""
+
+    head: Address
+    token: str = dataclasses.field(repr=False)
+    head_host: str  # Where the job's coordinator listens.
+    address: str  # Where other workers reach this one.
+    rank: int | None = None
+    platform: str | None = None
+    cpu_devices: int | None = None
+    preload: Sequence[str] = ()
+    cache_dir: str | None = None
+    local_workers: int = 0  # How many share this machine's GPUs.
+    must_describe: bool = True  # Only the first device process has to.
 
 
-class _DeviceProcess:
-    def __init__(
-        self, settings: dict[str, Any], parked: int, events: "queue.SimpleQueue[_Event]"
-    ) -> None:
-        self._control, theirs = socket.socketpair()
-        with theirs:
-            descriptors = theirs.fileno(), parked
-            module = "pathways_plugin.cluster.worker.device_process"
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, *map(str, descriptors)],
-                stdin=subprocess.DEVNULL,
-                stdout=sys.stderr,  # Gloo prints there.
-                pass_fds=descriptors,
-                start_new_session=True,  # Ctrl-C is for the supervisor.
-                env={**os.environ, "no_grpc_proxy": settings["head_host"]},
-            )
-        self.port = 0
-        self.tell(settings)
-        threading.Thread(target=self._listen, args=[events], daemon=True).start()
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    """From the first device process: what this worker has."""
 
-    def tell(self, message: dict[str, Any]) -> None:
-        with contextlib.suppress(OSError):  # Its exit is reported.
-            self._control.sendall(json.dumps(message).encode() + b"\n")
+    platform: str
+    count: int
+    pickled: bytes  # For `Register.devices`.
+    environment: Mapping[str, str]  # Leaves the worker its share of the machine's GPUs.
 
-    def is_frozen(self) -> bool:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return bool(psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED)
-        return False
 
-    def kill(self) -> None:
-        self._process.kill()
-        self._process.wait()
+@dataclasses.dataclass(frozen=True)
+class Ready:
+    """From a device process: it waits for a job, and for other workers on this port."""
 
-    def _listen(self, events: "queue.SimpleQueue[_Event]") -> None:
-        with self._control, self._control.makefile() as lines, contextlib.suppress(OSError):
-            for line in lines:
-                events.put((self, json.loads(line)))
-        events.put((self, self._process.wait()))
+    port: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """To a device process that is ready."""
+
+    rank: int
+    devices: Devices
+    form: bytes  # The head's `Form`.
+
+
+class DeviceProcess(Protocol):
+    def start_job(self, job: Job) -> None: ...
+
+    def is_frozen(self) -> bool: ...
+
+    def kill(self) -> None: ...
+
+
+class Io(Protocol):
+    def connect(self) -> None:
+        """Starts a new Join call."""
+
+    def send(self, message: pb.FromSupervisor) -> None: ...
+
+    def start_process(self, options: Options) -> DeviceProcess: ...
+
+    def clear_spill_file(self) -> None: ...
 
 
 class Supervisor:
-    def __init__(self, head: Endpoint, options: Options, patience: float) -> None:
-        """`patience` is how long to wait for a rank to be free."""
-        self._head, self._options, self._deadline = head, options, time.monotonic() + patience
-        self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
-        self._parked = _shared_memory()
-        self._settings: dict[str, Any] = {}
-        self._devices: dict[str, Any] = {}
-        self._current: _DeviceProcess | None = None
-        self._next: _DeviceProcess | None = None
+    def __init__(self, io: Io, head: str, options: Options, patience: float) -> None:
+        """`head` names it in errors. `patience` is how long to wait for a rank to be free."""
+        self._io, self._head, self._options, self._patience = io, head, options, patience
+        self._devices: Devices | None = None
+        self._current: DeviceProcess | None = None  # The one that is in a job.
+        self._next: DeviceProcess | None = None
+        self._next_port = 0  # Known once it is ready.
         self._rank: int | None = None
-        self._commands, self._announced = 0, -1
-        self._silent_beats, self._timeout = 0, patience
-        self._refusal = ""
+        self._commands, self._standby_sent_at = 0, -1  # Both count the head's commands.
+        self._ticks = self._silent_ticks = 0
+        self._timeout = patience
+        self._is_connected, self._refusal = False, ""
 
-    def run(self) -> None:
-        """Returns when told to stop, and raises when it has lost its place."""
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self._events.put((signal, None)))
-        threading.Thread(target=self._tick, daemon=True).start()
-        self._connect()
-        why = "it was told to stop"
-        try:
-            while (event := self._events.get())[0] is not signal:
-                self._handle(*event)
-                self._announce()
-        except SetupError as error:
-            why = str(error).rstrip(".")
-            raise
-        finally:
-            self._say(say="bye", why=why)
-            for process in filter(None, (self._current, self._next)):
-                process.kill()
-            self._stream.close()
-
-    def _connect(self) -> None:
-        try:
-            self._stream = stream = rpc.SharedStream(self._head, frames.JOIN_METHOD, {})
-        except StatusError as error:
-            raise SetupError(f"The head is gone: {error.message}") from None
-
-        def listen() -> None:
-            try:
-                while True:
-                    self._events.put((stream, json.loads(stream.receive())))
-            except StatusError as error:
-                self._events.put((stream, error))
-
-        threading.Thread(target=listen, daemon=True).start()
-        self._say(say="hello", versions=versions.with_python())
-
-    def _tick(self) -> None:
-        while True:
-            time.sleep(frames.BEAT_SECONDS)
-            self._events.put((time, None))
-
-    def _handle(self, source: object, message: Any) -> None:
-        if source is time:
-            self._beat()
-        elif source is self._stream and isinstance(message, StatusError):
-            self._on_refusal(message)
-        elif source is self._stream:
-            self._silent_beats = 0
-            self._obey(message)
-        elif source in (self._current, self._next):
-            self._on_device_process(source, message)
-
-    def _beat(self) -> None:
-        self._silent_beats += 1
-        if self._silent_beats * frames.BEAT_SECONDS > 2 * self._timeout:
+    def on_tick(self) -> None:
+        """At the start, and then every HEARTBEAT_SECONDS. Time is counted in ticks, so that a pause
+        of this process is not held against the head."""
+        self._ticks, self._silent_ticks = self._ticks + 1, self._silent_ticks + 1
+        if self._silent_ticks * HEARTBEAT_SECONDS > 2 * self._timeout:
             raise SetupError(
                 f"The head at {self._head} has been silent for {2 * self._timeout:g} s."
             )
-        if not any(process and process.is_frozen() for process in (self._current, self._next)):
-            self._say(say="beat")
+        if not self._is_connected:
+            self._io.connect()
+            self._is_connected = True
+            self._io.send(pb.FromSupervisor(hello=pb.Hello(versions=versions.with_python())))
+        elif not any(process and process.is_frozen() for process in (self._current, self._next)):
+            self._io.send(pb.FromSupervisor(heartbeat=pb.Heartbeat()))
 
-    def _on_refusal(self, error: StatusError) -> None:
-        if error.code != Code.ABORTED or time.monotonic() > self._deadline:
-            what = (
-                "refused this worker"
-                if self._rank is None
-                else "is gone, or has dropped this worker"
-            )
-            raise SetupError(f"The head at {self._head} {what}: {error.message}")
-        if self._refusal != error.message:
-            logging.warning("Waiting, as %s.", error.message)
-        self._refusal = error.message
-        self._stream.close()
-        time.sleep(frames.BEAT_SECONDS)
-        self._connect()
-
-    def _obey(self, message: dict[str, Any]) -> None:
-        self._commands += message["do"] in ("park", "reset", "form")
-        match message["do"]:
-            case "settings" if self._devices:
-                self._describe()
+    def on_head_message(self, message: pb.ToSupervisor) -> None:
+        self._silent_ticks, kind = 0, message.WhichOneof("kind")
+        self._commands += kind in ("prepare_next", "reset", "form")
+        match kind:
             case "settings":
-                own = dataclasses.asdict(self._options)
-                self._settings = own | {
-                    k: own[k] or message[k] for k in ("platform", "cpu_devices")
-                }
-                self._settings["preload"] = [*message["preload"], *own["preload"]]
-                self._settings |= {"head": str(self._head.address), "token": self._head.token}
-                self._settings["local_workers"] = message["local_workers"]
-                self._timeout = message["timeout"]
-                self._start_next()
+                self._take_settings(message.settings)
             case "welcome":
-                self._rank = message["rank"]
+                self._rank = message.welcome.rank
                 logging.info("Joined the head at %s as worker %d.", self._head, self._rank)
-            case "park":
+            case "prepare_next":
                 self._start_next()
             case "reset":
-                if self._current:
-                    self._current.kill()
-                self._current = None
-                if not message["keeps_arrays"]:
-                    os.ftruncate(self._parked, 0)
-                self._start_next()
-            case "form" if self._next:
-                self._current, self._next = self._next, None
-                kind = {key: self._devices[key] for key in ("platform", "count", "environment")}
-                self._current.tell({**message, **kind, "rank": self._rank})
+                self._reset(message.reset.keeps_arrays)
+            case "form":
+                self._form(message.form)
+        self._stand_by_if_ready()
 
-    def _on_device_process(self, process: Any, message: Any) -> None:
+    def on_head_error(self, error: StatusError) -> None:
+        """The Join call has ended."""
+        if error.code == Code.ABORTED and self._ticks * HEARTBEAT_SECONDS <= self._patience:
+            if self._refusal != error.message:
+                logging.warning("Waiting, as %s.", error.message)
+            self._is_connected, self._refusal = False, error.message
+            return
+        reason = error.message
+        if error.code == Code.UNIMPLEMENTED:
+            reason = "It has an older pathways-plugin than this worker. Install the same."
+        what = (
+            "refused this worker" if self._rank is None else "is gone, or has dropped this worker"
+        )
+        raise SetupError(f"The head at {self._head} {what}: {reason}")
+
+    def on_process_message(
+        self, process: DeviceProcess, message: Devices | Ready | SetupError
+    ) -> None:
+        if process not in (self._current, self._next):  # We have killed it since.
+            return
         match message:
-            case {"say": "describe"}:
+            case Devices():
                 self._devices = message
-                self._describe()
-            case {"say": "standby", "port": port}:
-                process.port = port
-            case {"say": "failed", "why": why}:
-                raise SetupError(why)
-            case 0 if process is self._current:
-                self._current = None
-            case frames.HEAD_IS_GONE:
-                raise SetupError(f"The head at {self._head} is gone, or has dropped this worker.")
-            case int(code):
-                how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-                raise SetupError(f"Its device process ended with {how}.")
+                self._register(message)
+            case Ready(port):
+                self._next_port = port
+                self._stand_by_if_ready()
+            case SetupError():
+                raise message
+
+    def on_process_exit(self, process: DeviceProcess, status: int) -> None:
+        if process not in (self._current, self._next):
+            return
+        if status == HEAD_IS_GONE:
+            raise SetupError(f"The head at {self._head} is gone, or has dropped this worker.")
+        if status or process is not self._current:
+            how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+            raise SetupError(f"Its device process ended with {how}.")
+        self._current = None
+        self._stand_by_if_ready()
+
+    def stop(self, reason: str) -> None:
+        if self._is_connected:
+            self._io.send(pb.FromSupervisor(goodbye=pb.Goodbye(reason=reason)))
+        for process in filter(None, (self._current, self._next)):
+            process.kill()
+
+    def _take_settings(self, head: pb.Settings) -> None:
+        if self._devices:  # This is another try, after a refusal.
+            self._register(self._devices)
+            return
+        own, self._timeout = self._options, head.timeout_seconds
+        self._options = dataclasses.replace(
+            own,
+            platform=own.platform or head.platform or None,
+            cpu_devices=own.cpu_devices or head.cpu_devices or None,
+            preload=[*head.preload, *own.preload],
+            local_workers=head.local_workers,
+        )
+        self._start_next()
+
+    def _register(self, devices: Devices) -> None:
+        register = pb.Register(
+            rank=self._options.rank,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            address=self._options.address,
+            devices=devices.pickled,
+        )
+        self._io.send(pb.FromSupervisor(register=register))
 
     def _start_next(self) -> None:
-        settings = {**self._settings, "describe": not self._devices}
-        self._next = self._next or _DeviceProcess(settings, self._parked, self._events)
+        if not self._next:
+            options = dataclasses.replace(self._options, must_describe=not self._devices)
+            self._next, self._next_port = self._io.start_process(options), 0
 
-    def _describe(self) -> None:
-        who = {"host": socket.gethostname(), "pid": os.getpid(), "address": self._options.address}
-        self._say(say="describe", devices=self._devices["devices"], rank=self._options.rank, **who)
+    def _reset(self, keeps_arrays: bool) -> None:
+        if self._current:
+            self._current.kill()
+        self._current = None
+        if not keeps_arrays:
+            self._io.clear_spill_file()
+        self._start_next()
 
-    def _announce(self) -> None:
-        is_news = self._rank is not None and self._announced != self._commands
-        if is_news and not self._current and self._next and self._next.port:
-            self._announced = self._commands
-            self._say(say="standby", commands=self._commands, port=self._next.port)
+    def _form(self, form: pb.Form) -> None:
+        assert self._next and self._devices and self._rank is not None  # We were on standby.
+        self._current, self._next = self._next, None
+        self._current.start_job(Job(self._rank, self._devices, form.SerializeToString()))
 
-    def _say(self, **message: Any) -> None:
-        self._stream.send(json.dumps(message).encode())
-
-
-def _shared_memory() -> int:
-    """It has no name, so it goes with the worker however that ends."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("pathways-parked")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+    def _stand_by_if_ready(self) -> None:
+        is_ready = self._rank is not None and not self._current and self._next and self._next_port
+        if is_ready and self._standby_sent_at != self._commands:
+            self._standby_sent_at = self._commands
+            standby = pb.Standby(commands=self._commands, port=self._next_port)
+            self._io.send(pb.FromSupervisor(standby=standby))

@@ -1,11 +1,11 @@
-"""What a head and its workers say to each other.
+"""The two calls that a worker makes to its head, and the frames that carry pickled messages.
 
-A worker's supervisor keeps a `Join` call open, with JSON both ways: `membership` in cluster/ says
-what it means. Each of its device processes opens a `Work` call, whose chunks, end to end, are
-frames. Workers send each other frames too.
+A supervisor keeps a Join call open, with the messages of membership.proto. Each of its device
+processes opens a Work call, whose chunks, end to end, are frames of those in messages.py. Workers
+also send each other frames, and the spill file is made of them.
 
-A frame is a pickle with its large buffers beside it, so only a peer that has shown a credential may
-be given a `FrameReader`. Both sides have the same versions of everything.
+A frame is a pickle with its large buffers beside it, uncopied. Unpickling can run code, so only a
+peer that has shown a credential may be given a `FrameReader`.
 """
 
 import pickle
@@ -15,18 +15,16 @@ from typing import Any
 
 from pathways_plugin.common.specs import aligned_bytes
 
-JOIN_METHOD = "/pathways_plugin.Cluster/Join"
+JOIN_METHOD = "/pathways_plugin.Membership/Join"
+OLD_JOIN_METHOD = "/pathways_plugin.Cluster/Join"  # A worker of version 0.1 is told to upgrade.
 WORK_METHOD = "/pathways_plugin.Cluster/Work"
-TICKET_HEADER = "pathways-ticket"  # Names one device process, in one job.
+TICKET_HEADER = "pathways-ticket"  # `Form.ticket`
 
-BEAT_SECONDS = 0.5
-PARKING_SECONDS = 120.0  # How long work that is under way may hold up a new job.
-HEAD_IS_GONE = 3  # A device process's exit status.
-CHUNK_BYTES = 2**18
+HEARTBEAT_SECONDS = 0.5
 
 Bytes = bytes | memoryview
-Message = tuple[Any, ...]  # A name, and then its arguments.
 
+_CHUNK_BYTES = 2**18
 _NUMBER = struct.Struct("<Q")
 _IN_BAND_BYTES = 2**12
 
@@ -48,14 +46,14 @@ def chunks(parts: Iterable[Bytes]) -> Iterator[Bytes]:
     """The same bytes, with small parts joined and large ones cut."""
     small = bytearray()
     for part in parts:
-        if len(small) + len(part) > CHUNK_BYTES and small:
+        if len(small) + len(part) > _CHUNK_BYTES and small:
             yield bytes(small)
             small.clear()
-        if len(part) <= CHUNK_BYTES:
+        if len(part) <= _CHUNK_BYTES:
             small += part
         else:
             yield from (
-                memoryview(part)[at : at + CHUNK_BYTES] for at in range(0, len(part), CHUNK_BYTES)
+                memoryview(part)[at : at + _CHUNK_BYTES] for at in range(0, len(part), _CHUNK_BYTES)
             )
     if small:
         yield bytes(small)
@@ -77,7 +75,7 @@ class FrameReader:
                 self._space = next(self._spaces)
 
     def _frames(self) -> Iterator[memoryview]:
-        """Gives each piece of memory to fill next."""
+        """A coroutine that yields each block of memory for `feed` to fill next."""
         while True:
             self._deliver((yield from self._frame()))
 

@@ -1,0 +1,130 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class FromSupervisor(_message.Message):
+    __slots__ = ("hello", "register", "heartbeat", "standby", "goodbye")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    REGISTER_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    STANDBY_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    register: Register
+    heartbeat: Heartbeat
+    standby: Standby
+    goodbye: Goodbye
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., standby: _Optional[_Union[Standby, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ...) -> None: ...
+
+class ToSupervisor(_message.Message):
+    __slots__ = ("settings", "welcome", "heartbeat", "prepare_next", "reset", "form")
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    PREPARE_NEXT_FIELD_NUMBER: _ClassVar[int]
+    RESET_FIELD_NUMBER: _ClassVar[int]
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    settings: Settings
+    welcome: Welcome
+    heartbeat: Heartbeat
+    prepare_next: PrepareNext
+    reset: Reset
+    form: Form
+    def __init__(self, settings: _Optional[_Union[Settings, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., prepare_next: _Optional[_Union[PrepareNext, _Mapping]] = ..., reset: _Optional[_Union[Reset, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ...) -> None: ...
+
+class Heartbeat(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("versions",)
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    versions: str
+    def __init__(self, versions: _Optional[str] = ...) -> None: ...
+
+class Settings(_message.Message):
+    __slots__ = ("platform", "cpu_devices", "preload", "timeout_seconds", "local_workers")
+    PLATFORM_FIELD_NUMBER: _ClassVar[int]
+    CPU_DEVICES_FIELD_NUMBER: _ClassVar[int]
+    PRELOAD_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    platform: str
+    cpu_devices: int
+    preload: _containers.RepeatedScalarFieldContainer[str]
+    timeout_seconds: float
+    local_workers: int
+    def __init__(self, platform: _Optional[str] = ..., cpu_devices: _Optional[int] = ..., preload: _Optional[_Iterable[str]] = ..., timeout_seconds: _Optional[float] = ..., local_workers: _Optional[int] = ...) -> None: ...
+
+class Register(_message.Message):
+    __slots__ = ("rank", "host", "pid", "address", "devices")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    host: str
+    pid: int
+    address: str
+    devices: bytes
+    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., devices: _Optional[bytes] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("rank",)
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    def __init__(self, rank: _Optional[int] = ...) -> None: ...
+
+class Standby(_message.Message):
+    __slots__ = ("commands", "port")
+    COMMANDS_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    commands: int
+    port: int
+    def __init__(self, commands: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
+
+class Goodbye(_message.Message):
+    __slots__ = ("reason",)
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+
+class PrepareNext(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Reset(_message.Message):
+    __slots__ = ("keeps_arrays",)
+    KEEPS_ARRAYS_FIELD_NUMBER: _ClassVar[int]
+    keeps_arrays: bool
+    def __init__(self, keeps_arrays: _Optional[bool] = ...) -> None: ...
+
+class Form(_message.Message):
+    __slots__ = ("ticket", "secret", "coordinator_port", "peers", "workers", "storage_roots")
+    class Peer(_message.Message):
+        __slots__ = ("rank", "address", "port")
+        RANK_FIELD_NUMBER: _ClassVar[int]
+        ADDRESS_FIELD_NUMBER: _ClassVar[int]
+        PORT_FIELD_NUMBER: _ClassVar[int]
+        rank: int
+        address: str
+        port: int
+        def __init__(self, rank: _Optional[int] = ..., address: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    COORDINATOR_PORT_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_ROOTS_FIELD_NUMBER: _ClassVar[int]
+    ticket: str
+    secret: str
+    coordinator_port: int
+    peers: _containers.RepeatedCompositeFieldContainer[Form.Peer]
+    workers: int
+    storage_roots: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ticket: _Optional[str] = ..., secret: _Optional[str] = ..., coordinator_port: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[Form.Peer, _Mapping]]] = ..., workers: _Optional[int] = ..., storage_roots: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -1,0 +1,353 @@
+"""Every message between the head and a worker's device process.
+
+`Executor._handle` has a case for each of `ToWorker`, and `Cluster.receive` for each of `ToHead`.
+The type checker fails if one is missing. They travel as pickles, so both sides need the same code.
+
+Sessions, arrays, programs and functions are named by ids that the head gives out. An `ArraySpec`
+describes only the receiving worker's part of an array, unless a comment says otherwise.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from pathways_plugin.callbacks.stubs import Values
+from pathways_plugin.colocated.functions import Differences, FunctionSource
+from pathways_plugin.common.errors import StatusError
+from pathways_plugin.common.specs import ArraySpec, Attributes, DType, HostArray, Shape, Signature
+from pathways_plugin.profiling.tracer import TraceOptions
+from pathways_plugin.profiling.traces import Trace
+from pathways_plugin.runtime.interface import Source
+from pathways_plugin.runtime.tasks import Task
+
+T = TypeVar("T")
+
+SPILL_SECONDS = 120.0  # How long work that is under way may hold up a `Spill`.
+
+
+@dataclass(frozen=True)
+class ProgramFacts:
+    """What the head learns of a program from the first worker that compiles it."""
+
+    signature: Signature
+    has_collectives: bool
+    has_callbacks: bool
+
+    def on(self, devices: tuple[int, ...]) -> "ProgramFacts":
+        return ProgramFacts(self.signature.on(devices), self.has_collectives, self.has_callbacks)
+
+
+# ---- From the head, with no answer. A failure stays with the results, for whoever reads them.
+
+
+@dataclass
+class Execute:
+    session: int
+    program: int
+    arguments: list[int]
+    results: list[int]  # The outputs, and maybe a completion after them.
+    launch: int  # Names this launch in the workers' vote.
+    nested: bool  # A host callback may be waiting for it, so it skips the session's order.
+
+
+@dataclass
+class Put:
+    session: int
+    result: int
+    spec: ArraySpec
+    shards: Sequence[HostArray | int]  # Each is the data itself, or the id of staged bytes.
+
+
+@dataclass
+class Rearrange:
+    """Makes an array that shares shards of others."""
+
+    session: int
+    result: int
+    spec: ArraySpec
+    picks: Sequence[tuple[int, int]]  # An array, and the index of one of its shards here.
+
+
+@dataclass
+class Copy:
+    """Between this worker's own devices."""
+
+    session: int
+    result: int
+    source: int
+    spec: ArraySpec
+    may_share: bool
+
+
+@dataclass
+class Reshard:
+    """An array that is wholly on this worker, and stays there."""
+
+    session: int
+    result: int
+    source: int
+    source_spec: ArraySpec
+    spec: ArraySpec
+
+
+@dataclass
+class MovePlan:
+    """One worker's part in moving an array. It travels as numbered pieces, cut by numpy indices."""
+
+    # By the index of a shard here: each piece's number, its index in the shard, and who gets it.
+    sends: dict[int, list[tuple[int, Any, int]]] = field(default_factory=dict)
+    # Each piece's number, who sends it, the new shard that it belongs to, and its index in that.
+    receives: list[tuple[int, int, int, Any]] = field(default_factory=list)
+    keeps_layout: bool = False
+    target: ArraySpec | None = None  # What this worker ends up with.
+    shards: list[int] = field(default_factory=list)  # Which new shard each of its devices gets.
+
+
+@dataclass
+class Move:
+    """Copies or reshards an array between workers, which send each other the pieces."""
+
+    session: int
+    result: int
+    source: int
+    plan: MovePlan
+
+
+@dataclass
+class AllocateStaged:
+    session: int
+    staged: int
+    size: int
+
+
+@dataclass
+class LoadProgram:
+    """For a worker that may not have it yet. It is compiled when it is first needed."""
+
+    program: int
+    source: Source
+    facts: ProgramFacts
+
+
+@dataclass
+class LoadFunction:
+    session: int
+    function: int
+    source: FunctionSource
+
+
+@dataclass
+class Fail:
+    """Stands in for work that was never sent, because it needed a worker that is lost."""
+
+    session: int
+    results: Sequence[int]
+    error: StatusError
+
+
+@dataclass
+class Free:
+    session: int  # 0 for a program.
+    id: int
+
+
+@dataclass
+class CloseSession:
+    session: int
+
+
+@dataclass
+class Lost:
+    """Stop waiting for these workers."""
+
+    ranks: tuple[int, ...]
+    error: StatusError
+
+
+@dataclass
+class Spill:
+    """The job is over: finish what is under way, write everything to the spill file, and exit."""
+
+
+@dataclass
+class JobOpened:
+    """Every worker has restored its arrays, so the spill file can go."""
+
+
+@dataclass
+class Reply:
+    """To a `Query`."""
+
+    number: int
+    outcome: Any  # Or a `StatusError`.
+
+
+# ---- From the head, with an answer
+
+
+@dataclass
+class Call(Generic[T]):
+    """A message that each receiving worker answers with a `T`."""
+
+    call: int = field(default=0, kw_only=True)  # The sequencer fills it in.
+
+
+@dataclass
+class Wait(Call[None]):
+    """Is answered when the arrays are ready."""
+
+    session: int
+    arrays: list[int]
+
+
+@dataclass
+class Fetch(Call[HostArray]):
+    """Gives the array's first shard here."""
+
+    session: int
+    array: int
+
+
+@dataclass
+class StageShard(Call[None]):
+    """Like `Fetch`, but the shard stays in the worker's host memory, for `ReadStaged`."""
+
+    session: int
+    array: int
+    staged: int
+
+
+@dataclass
+class ReadStaged(Call[HostArray]):
+    session: int
+    staged: int
+    start: int
+    stop: int
+
+
+@dataclass
+class WriteStaged(Call[None]):
+    session: int
+    staged: int
+    offset: int
+    data: Any  # Any buffer.
+
+
+@dataclass
+class RunTask(Call[None]):
+    session: int
+    task: Task | int  # A number names a colocated function.
+    arguments: list[int | None]  # None stands for an array that has no shard here.
+    results: list[int | None]
+    specs: Sequence[ArraySpec]  # Of the whole results.
+
+
+@dataclass
+class Compile(Call[tuple[ProgramFacts | None, dict[str, int]]]):
+    """Gives the facts, if this worker is the `reporter`, and its compile cache's counts."""
+
+    program: int
+    source: Source
+    reporter: int
+
+
+@dataclass
+class GetCostAnalysis(Call[Attributes]):
+    program: int
+
+
+@dataclass
+class GetProgramText(Call[str]):
+    program: int
+
+
+@dataclass
+class CheckFunction(Call[Differences]):
+    """Unpickles a colocated function now, so that an error comes as it is compiled."""
+
+    session: int
+    function: int
+
+
+@dataclass
+class GetDefaultLayout(Call[str]):
+    device: int
+    dtype: DType
+    shape: Shape
+
+
+@dataclass
+class GetMemoryStats(Call[dict[str, int] | None]):
+    device: int
+
+
+@dataclass
+class StartTrace(Call[None]):
+    options: TraceOptions
+
+
+@dataclass
+class StopTrace(Call[tuple[int, list[Trace]]]):
+    """Also gives the worker's clock as this arrived, by which the head aligns the traces."""
+
+
+ToWorker = (
+    Execute | Put | Rearrange | Copy | Reshard | Move | AllocateStaged | LoadProgram | LoadFunction
+    | Fail | Free | CloseSession | Lost | Spill | JobOpened | Reply
+    | Wait | Fetch | StageShard | ReadStaged | WriteStaged | RunTask | Compile | GetCostAnalysis
+    | GetProgramText | CheckFunction | GetDefaultLayout | GetMemoryStats | StartTrace | StopTrace
+)  # fmt: skip
+
+
+# ---- From a device process
+
+
+@dataclass
+class Answer:
+    """To a `Call`."""
+
+    call: int
+    value: Any = None
+    error: StatusError | None = None
+
+
+@dataclass
+class Query(Generic[T]):
+    """A message that the head replies to with a `T`."""
+
+    number: int = field(default=0, kw_only=True)  # The executor fills it in.
+
+
+@dataclass
+class RunCallback(Query[Values]):
+    """The head passes it on to the program's client."""
+
+    program: int
+    index: int
+    arguments: Values
+
+
+@dataclass
+class RunCompilerHook(Query[bytes]):
+    program: int
+    name: str
+    arguments: bytes
+
+
+@dataclass
+class ClaimObject(Query[None]):
+    """Asks before constructing a colocated object. It fails if an earlier device process of this
+    worker had that object, as JAX would construct it again and silently lose its state."""
+
+    session: int
+    uid: int
+
+
+@dataclass
+class NeedsNewJob:
+    """This process's devices are stuck, its connections are broken, or it has abandoned work."""
+
+    lost: Lost | None = None  # For the head to pass on, if some workers must not be waited for.
+
+
+ToHead = Answer | RunCallback | RunCompilerHook | ClaimObject | NeedsNewJob

@@ -1,0 +1,258 @@
+"""Launches a worker's part of a program, after a vote if its collectives span workers.
+
+Invariants, for programs that span workers:
+  * On each device they run one at a time, in the order in which the head sent them.
+  * One starts on all its workers or on none, so a worker that cannot do its part leaves nobody
+    waiting in a collective.
+  * XLA cannot cancel a program. One that will never end is abandoned on its thread, its devices
+    count as stuck, and the head forms a new job.
+"""
+
+import collections
+import concurrent.futures
+import contextlib
+import re
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from pathways_plugin.cluster.messages import ProgramFacts
+from pathways_plugin.cluster.worker.peers import Network
+from pathways_plugin.common import threads
+from pathways_plugin.common.errors import StatusError, as_status
+from pathways_plugin.compat import profiler
+from pathways_plugin.runtime.interface import Source
+from pathways_plugin.runtime.program import Program
+from pathways_plugin.runtime.tasks import Done
+
+T = TypeVar("T")
+
+# How long a program may still take to end by itself, after a loss and after another's failure.
+_LOSS_GRACE_SECONDS, _FAILURE_GRACE_SECONDS = 0.2, 2.0
+# A collective can notice a dead worker before the head has said so. We wait this long for that.
+_LOSS_NOTICE_SECONDS = 2.0
+_BROKEN_CONNECTION = re.compile("gloo|nccl", re.IGNORECASE)
+_THREADS = 256
+
+
+class _Vote(NamedTuple):
+    """The key of a peer message that holds the sender's error, or None."""
+
+    launch: int
+    subject: str  # "start" or "end"
+    distance: int
+
+
+class _Failed(NamedTuple):
+    """The key of a peer message that holds the error with which the sender's part has ended."""
+
+    launch: int
+    sender: int
+
+
+class LaunchQueues:
+    """For each of this worker's devices, the launches that span workers and have not ended."""
+
+    def __init__(self, network: Network, on_stuck: Callable[[], None]) -> None:
+        self.network, self.on_stuck = network, on_stuck
+        self.queues = collections.defaultdict[int, collections.deque["Launch"]](collections.deque)
+        self.stuck: dict[int, StatusError] = {}  # By device.
+        self.pool = threads.Pool("launch", _THREADS, threads.exit_process)
+
+    def is_idle(self) -> bool:
+        with self.network.inbox.changed:
+            return not any(self.queues.values())
+
+    def stuck_error(self, devices: Sequence[int]) -> StatusError | None:
+        return next(filter(None, map(self.stuck.get, devices)), None) if self.stuck else None
+
+
+class Launch:
+    """One launch that spans workers. Making it takes its place in the devices' queues."""
+
+    def __init__(
+        self, launches: LaunchQueues, number: int, ranks: Sequence[int], devices: Sequence[int]
+    ) -> None:
+        self._launches, self._number, self._ranks, self._devices = launches, number, ranks, devices
+        self._network, self._inbox = launches.network, launches.network.inbox
+        self._failures = [_Failed(number, r) for r in ranks if r != launches.network.rank]
+        self._has_voted = False
+        with self._inbox.changed:
+            for device in devices:
+                launches.queues[device].append(self)
+
+    def run(self, prepare: Callable[[], Callable[[], T]], has_callbacks: bool) -> T:
+        """`prepare` gives the function that runs the program to its end. If it raises instead,
+        this worker votes against starting."""
+        try:
+            try:
+                program, error = prepare(), None
+            except Exception as failure:
+                error = as_status(failure)
+            if error := self._vote_to_start(error):
+                raise as_status(error)
+            try:
+                outputs = self._run_watched(program, has_callbacks)
+            except StatusError as failure:
+                error = failure
+            # After a callback has failed on one worker, all have computed with its dummy results.
+            if error := self._vote("end", error) if has_callbacks else error:
+                raise as_status(error)
+            return outputs
+        finally:
+            self._leave_queues()
+
+    def decline(self, error: StatusError | None) -> None:
+        """Votes against, if `run` was never called, as when an argument has failed."""
+        if not self._has_voted:
+            with contextlib.suppress(StatusError):
+                self._vote_to_start(error)
+            self._leave_queues()
+
+    def _vote_to_start(self, error: StatusError | None) -> StatusError | None:
+        self._has_voted, queues = True, self._launches.queues
+        with profiler.Span("pathways.gang"):
+            with self._inbox.changed:
+                self._inbox.changed.wait_for(
+                    lambda: all(queues[device][0] is self for device in self._devices)
+                )
+            error = self._loss() or error or self._launches.stuck_error(self._devices)
+            return self._vote("start", error)
+
+    def _vote(self, subject: str, error: StatusError | None) -> StatusError | None:
+        """A dissemination barrier: gives any worker's error, after log2(n) rounds."""
+        ranks, distance = self._ranks, 1
+        position = ranks.index(self._network.rank)
+        while distance < len(ranks):
+            key = _Vote(self._number, subject, distance)
+            self._network.send(ranks[(position + distance) % len(ranks)], key, error)
+            theirs = self._inbox.wait(key, ranks)
+            error, distance = error or theirs, distance * 2
+        return error and as_status(error)
+
+    def _run_watched(self, program: Callable[[], T], has_callbacks: bool) -> T:
+        """Runs it on another thread, which can be abandoned if another worker fails or is lost."""
+        running, inbox = concurrent.futures.Future[T](), self._inbox
+
+        def run() -> None:
+            try:
+                running.set_result(program())
+            except Exception as error:
+                running.set_exception(as_status(error))
+            with inbox.changed:
+                inbox.changed.notify_all()
+
+        def trouble() -> StatusError | None:
+            return self._loss() or next(filter(None, map(inbox.messages.get, self._failures)), None)
+
+        self._launches.pool.submit(run)
+        with inbox.changed:
+            inbox.changed.wait_for(lambda: running.done() or trouble())
+        if not running.done():
+            grace = _LOSS_GRACE_SECONDS if self._loss() else _FAILURE_GRACE_SECONDS
+            concurrent.futures.wait([running], grace)
+        if not running.done() and (error := trouble()):
+            self._mark_stuck(error)
+            raise as_status(error)
+        if failure := running.exception():
+            raise self._after_own_failure(as_status(failure), has_callbacks)
+        return running.result()
+
+    def _after_own_failure(self, error: StatusError, has_callbacks: bool) -> StatusError:
+        """Tells the others, which may be left in a collective, and gives the error to report.
+
+        The job survives only if all fail alike. That is settled before this returns, so that the
+        head holds work back before the client hears of the error and sends more.
+        """
+        inbox, own = self._inbox, _Failed(self._number, self._network.rank)
+        for other in self._failures:
+            self._network.send(other.sender, own, error)
+        is_broken = _BROKEN_CONNECTION.search(error.message) is not None
+
+        def all_failed_alike() -> bool:
+            return not is_broken and all(key in inbox.messages for key in self._failures)
+
+        if is_broken or not has_callbacks:  # A failed callback lets the program run to its end.
+            with inbox.changed:
+                inbox.changed.wait_for(
+                    lambda: self._loss() or all_failed_alike(), _LOSS_NOTICE_SECONDS
+                )
+            if not all_failed_alike():
+                self._mark_stuck(self._loss() or error)
+        return self._loss() or error
+
+    def _loss(self) -> StatusError | None:
+        return self._inbox.loss(self._ranks)
+
+    def _mark_stuck(self, error: StatusError) -> None:
+        self._launches.stuck.update(dict.fromkeys(self._devices, error))
+        self._launches.on_stuck()
+
+    def _leave_queues(self) -> None:
+        with self._inbox.changed:
+            for device in self._devices:
+                self._launches.queues[device].remove(self)
+            for key in self._failures:
+                self._inbox.messages.pop(key, None)
+            self._inbox.changed.notify_all()
+
+
+class Lazy(Generic[T]):
+    """A value that is made once, by the first thread to ask."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make, self._lock = make, threading.Lock()
+        self._made: T | None = None
+
+    def get(self) -> T:
+        if self._made is None:
+            with self._lock:
+                self._made = self._made or self._make()
+        return self._made
+
+
+class WorkerProgram:
+    """A program as a worker holds it. Its signature describes only this worker's part."""
+
+    def __init__(
+        self,
+        launches: LaunchQueues,
+        source: Source,
+        facts: ProgramFacts,
+        compiled: Lazy[Program],
+        ranks: list[int],
+        own_devices: tuple[int, ...],
+    ) -> None:
+        self.source, self.facts, self.compiled, self.ranks = source, facts, compiled, ranks
+        self.signature = facts.signature.on(own_devices)
+        self.needs_vote = facts.has_collectives and len(ranks) > 1
+        self._launches = launches
+
+    def launch(self, arguments: list[Any], with_completion: bool, nested: bool) -> list[Any]:
+        """Without a vote."""
+        if error := self._launches.stuck_error(self.signature.devices):
+            raise as_status(error)
+        return self.compiled.get().launch(arguments, with_completion, nested)
+
+
+class VotedLaunch(Launch):
+    """Takes the place of a `WorkerProgram` for one launch that needs a vote."""
+
+    def __init__(self, launches: LaunchQueues, number: int, program: WorkerProgram) -> None:
+        super().__init__(launches, number, program.ranks, program.signature.devices)
+        self._program, self.signature = program, program.signature
+
+    def launch(self, arguments: list[Any], with_completion: bool, nested: bool) -> list[Any]:
+        def prepare() -> Callable[[], list[Any]]:
+            compiled = self._program.compiled.get()
+            for argument in arguments:  # One that has failed must show before the vote, not after.
+                argument.block_until_ready()
+
+            def run() -> list[Any]:
+                outputs = compiled.launch(arguments, True, False)
+                outputs.pop().block_until_ready()
+                return [*outputs, Done()]
+
+            return run
+
+        return self.run(prepare, self._program.facts.has_callbacks)
