@@ -2,7 +2,7 @@
 
 Nothing can cancel a step once it is sent, so after Ctrl-C a program has to wait for them all. Like
 plain JAX, we always allow 32 steps ahead. We allow more if they are very short, or if a slow link
-needs them to stay full (its bandwidth-delay product).
+needs more to stay full (its bandwidth-delay product).
 
 Every few steps we send a progress marker. Its answer says that the steps before it have ended, and
 how long they took.
@@ -120,6 +120,7 @@ class Throttle:
             for marker in self._markers
             for function, count in marker.counts.items()
         )
+        # As many steps as the devices finish in that many round trips.
         on_the_link = _ROUND_TRIPS * self._round_trip * ahead / seconds
         return ahead <= max(on_the_link, self._max_short_ahead * (seconds <= _SHORT_SECONDS))
 

@@ -36,7 +36,7 @@ def install() -> None:
             wanted.host_callbacks = []
 
     @wrap(xla_client, "encode_inspect_sharding_callback")
-    def encode(original: Any, inspector: Function) -> Any:
+    def remember_inspector(original: Any, inspector: Function) -> Any:
         address = original(inspector)
         compiler_hooks.inspectors[address] = inspector
         return address
@@ -72,10 +72,8 @@ def _with_current_context(function: Function) -> Function:
     """
     holders = config.config._value_holders
     names = {*config.config_ext.trace_context_names()} & holders.keys() - {"jax_default_device"}
-    changed = [holders[name] for name in names]
-    contexts = [
-        partial(h, h.value) for h in changed if h.get_local() is not config.config_ext.unset
-    ]
+    entered = [holders[n] for n in names if holders[n].get_local() is not config.config_ext.unset]
+    contexts = [partial(holder, holder.value) for holder in entered]
     # A mesh with no axes only names a kind of device, for Pallas's interpreter to imitate. In
     # jax 0.10, its callbacks read that.
     if (mesh := jax.sharding.get_abstract_mesh()).abstract_device and not mesh.axis_names:

@@ -69,8 +69,8 @@ def install(patches: Iterable[Patch], required: bool = False) -> None:
 CLOSE_WHEN_DROPPED = Patch(
     feature="clear_backends",
     replaces=[],
-    limit="A proxy client logs a stack trace when it is destroyed, and has no hook for that time.",
-    source="xla/python/ifrt_proxy/client/grpc_client_session.cc: GrpcClientSession::Finish",
+    limit="A proxy client logs a stack trace whenever it disconnects, even on being destroyed.",
+    source="xla/python/ifrt_proxy/client/grpc_client.cc: AttemptConnection",
     probe="a_client_disconnects_in_silence",
     installer="lifetime.py:close_when_dropped",
 )
@@ -327,7 +327,7 @@ FOR_EVERY_PROGRAM = [
         feature="a silent exit",
         replaces=[],  # It adds an exit handler.
         limit="At exit, a proxy client logs a stack trace, and errors if its server has gone.",
-        source="xla/python/ifrt_proxy/client/grpc_client_session.cc: GrpcClientSession::Finish",
+        source="xla/python/ifrt_proxy/client/grpc_client.cc: AttemptConnection",
         probe="a_client_disconnects_in_silence",
         installer="quiet.py:install_silent_exit",
     ),
@@ -366,7 +366,7 @@ FOR_PROFILES = [
         feature="profiles of the workers",
         replaces=["profiler._profiler"],
         limit="jax.profiler traces only this process.",
-        source="jax/_src/profiler.py: start_trace",
+        source="jax/_src/profiler.py: ProfileSession",
         probe="a_profile_has_the_workers",
         installer="profiler.py:install",
     ),
