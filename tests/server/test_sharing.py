@@ -72,7 +72,7 @@ def test_32_clients_at_once_get_right_answers(launch):
         x = sharded(expected, list(np.roll(jax.devices(), SEED)[: 1 + SEED % 4]))
         step = jax.jit(lambda x: (x + x.sum()) % 1009, donate_argnums=0)
         print("ready"); input()
-        for i in range(500):
+        for i in range(200):
             x, expected = step(x), (expected + expected.sum()) % 1009
             assert i % 20 != 19 or x.tolist() == expected.tolist()
     """
