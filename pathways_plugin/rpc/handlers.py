@@ -42,11 +42,9 @@ class Streaming(Handler):
     """Feeds one of framing.py's readers, and finishes the call when the peer has finished."""
 
     def __init__(self, call: Call, reader: _Reader) -> None:
-        self._call, self._reader = call, reader
+        self._call = call
+        self.on_data = reader.feed  # type: ignore[method-assign]
         self.cleanup = contextlib.ExitStack()  # Runs when the call is over, however it ended.
-
-    def on_data(self, data: bytes) -> None:
-        self._reader.feed(data)
 
     def on_end(self) -> None:
         self._call.finish()
