@@ -147,27 +147,28 @@ print(state["x"].tolist())
 COMPILE = "print(jax.jit(lambda x: x + 1)(np.int32(41))); input()"
 
 
-def test_what_the_release_stored_is_used(launch, tmp_path, released, current):
-    """A compile cache, a checkpoint, and a state folder with a certificate and a token."""
-    flags = "--cpu-devices", 2, "--cache-dir", tmp_path / "cache", "--tls-self-signed"
-    certificates, compilations = [], []
-    for version, other in ((released, current), (current, released)):
-        server = version.server(launch, *flags)
-        certificates.append(pathlib.Path(server.found.certificate_file).read_text())
+def test_the_releases_compile_cache_and_checkpoint_are_used(launch, tmp_path, released, current):
+    compilations = []
+    for version in (released, current):
+        server = version.server(launch, "--cpu-devices", 2, "--cache-dir", tmp_path / "cache")
         program = version.program(
-            launch,
-            COMPILE + SAVE_OR_RESTORE,
-            target=server.target,
-            ENABLE_PATHWAYS_PERSISTENCE=1,
+            launch, COMPILE + SAVE_OR_RESTORE, target=server.target, ENABLE_PATHWAYS_PERSISTENCE=1
         )
         assert program.read_line() == "42"
-        # The other version finds this server's token and certificate in the state folder.
-        status = json.loads(other.pathways(launch, "status", server.target, "--json"))
-        compilations.append(status["compilations"])
+        compilations.append(server.status()["compilations"])
         program.resume()
         assert json.loads(program.succeeds().stdout) == list(range(8))
         assert (tmp_path / "checkpoint/ocdbt.process_worker0").is_dir()
-        server.popen.terminate()
-        server.succeeds()
     assert compilations == [{"hits": 0, "misses": 1}, {"hits": 1, "misses": 0}]
+
+
+def test_the_releases_state_folder_is_used(launch, released, current):
+    """The client is always current: the release's cannot use TLS on conda's Python."""
+    certificates = []
+    for version in (released, current):
+        server = version.server(launch, "--tls-self-signed", "localhost")
+        certificates.append(pathlib.Path(server.found.certificate_file).read_text())
+        # Nothing but the state folder gives it the token and the certificate.
+        program = current.program(launch, "print(jnp.add(20, 22))", target=server.target)
+        assert program.succeeds().stdout == "42\n"
     assert certificates[0] == certificates[1]
