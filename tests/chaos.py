@@ -29,7 +29,7 @@ from network import Lan
 from processes import Launcher, environment, wait_until
 
 SLICES, DEVICES_EACH, SIZE, PRIME = 3, 2, 12 * 2**12, 1009
-RELAYED_COPIES = 96  # Of the state, to make an array that passes through the head in pieces.
+STREAMED_COPIES = 96  # Of the state, to make an array that passes through the head in chunks.
 WORKER_TIMEOUT = 3
 HANG_SECONDS = 180
 KINDS = ("kill", "freeze", "partition")
@@ -132,7 +132,7 @@ class Activities:
             for slices in ([0], [1], [2], [2, 0], [1], [0, 1, 2]):
                 x = jax.device_put(x, rows(slices))
             check(x, expected)
-            check(jax.device_put(large := np.tile(expected, RELAYED_COPIES), x.sharding), large)
+            check(jax.device_put(large := np.tile(expected, STREAMED_COPIES), x.sharding), large)
 
     def save(self, x, expected):
         for number in self._numbers:

@@ -1,4 +1,4 @@
-"""The `pathways` command's arguments. Each command imports what it needs only when it runs."""
+"""The `pathways` command's arguments. Each command is a module, imported only when it runs."""
 
 import argparse
 import importlib
@@ -15,7 +15,8 @@ def main() -> NoReturn:
         versions.check_operating_system()
         arguments = _parser().parse_args()
         name += f" {arguments.command}"
-        importlib.import_module(f"pathways_plugin.cli.{arguments.command}").run(arguments)
+        folder = "deploy" if arguments.command == "kubernetes" else "cli"
+        importlib.import_module(f"pathways_plugin.{folder}.{arguments.command}").run(arguments)
     except SetupError as error:
         sys.exit(f"{name}: {error}")
     except KeyboardInterrupt:
@@ -24,7 +25,7 @@ def main() -> NoReturn:
 
 
 def _parser() -> argparse.ArgumentParser:
-    from pathways_plugin.cli import serve_flags, values  # They cannot be imported on Windows.
+    from pathways_plugin.cli import serve_flags, values  # Not until Windows has been refused.
 
     parser = argparse.ArgumentParser(
         prog="pathways", description="Serve this machine's devices to JAX programs."

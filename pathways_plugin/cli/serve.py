@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from absl import logging
 
-from pathways_plugin.cli import values
+from pathways_plugin.cluster.head.membership import check_slices
 from pathways_plugin.common import address, config, logs
 from pathways_plugin.common.address import TcpAddress
 from pathways_plugin.common.errors import SetupError
@@ -34,7 +34,7 @@ def run(flags: argparse.Namespace) -> NoReturn:
 
 
 def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn:
-    values.check_slices(flags.workers or flags.local_workers or 1, flags.slices)
+    check_slices(flags.workers or flags.local_workers or 1, flags.slices)
     if flags.workers and flags.cache_dir:
         raise SetupError("A head compiles nothing. Give --cache-dir to each `pathways worker`.")
     shutdown = Shutdown(on_exit)

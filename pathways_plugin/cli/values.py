@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 
 from pathways_plugin.common import sizes
-from pathways_plugin.common.errors import SetupError
 
 
 def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
@@ -55,8 +54,3 @@ def resource(text: str) -> tuple[str, str]:
     )
     name, _, amount = check(text).partition("=")
     return name, amount
-
-
-def check_slices(workers: int, slices: int) -> None:
-    if workers % slices:
-        raise SetupError(f"{workers} workers do not make {slices} equal slices. Change --slices.")

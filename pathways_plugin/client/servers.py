@@ -9,7 +9,7 @@ import jax
 from pathways_plugin.client.sockets import Connections
 from pathways_plugin.client.throttle import Throttle
 from pathways_plugin.common.address import Endpoint
-from pathways_plugin.protocol import extensions, marks
+from pathways_plugin.protocol import extensions
 from pathways_plugin.transfers.client import TransferStreams
 
 if TYPE_CHECKING:
@@ -27,9 +27,9 @@ class Server:
         self.session_id: int = getattr(client, extensions.SESSION_ATTRIBUTE)
         self.has_our_jaxlib = getattr(client, extensions.JAXLIB_ATTRIBUTE) == jax.lib.__version__
         self.streams = TransferStreams(
-            endpoint, self.session_id, bool(getattr(client, extensions.RELAY_ATTRIBUTE, 0))
+            endpoint, self.session_id, bool(getattr(client, extensions.STREAMED_ATTRIBUTE, 0))
         )
-        limit = getattr(client, marks.LIMIT_ATTRIBUTE, 0)
+        limit = getattr(client, extensions.QUEUED_STEPS_ATTRIBUTE, 0)
         self.throttle = Throttle(endpoint, self.session_id, limit) if limit else None
         self._callbacks: CallbackChannel | None = None
         self._lock = threading.Lock()

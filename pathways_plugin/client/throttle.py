@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable
 
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import StatusError
-from pathways_plugin.protocol import marks
+from pathways_plugin.protocol import extensions
 from pathways_plugin.transfers.client import TransferStream
 
 # Sends a marker, to be answered on the transfer stream of that number. Gives a function that waits
@@ -108,7 +108,7 @@ class Throttle:
             _Marker(self._markers_sent, steps, collections.Counter(steps), wait_for_reply)
         )
         while not self._has_room():
-            self._take_answer(*marks.ANSWER.unpack(self._stream.next_answer()))
+            self._take_answer(*extensions.MARKER_ANSWER.unpack(self._stream.next_answer()))
 
     def _has_room(self) -> bool:
         """Whether the program may send its steps up to the next marker."""

@@ -142,7 +142,7 @@ class Endpoint:
     token: str = dataclasses.field(default="", repr=False)
     tunnel_to: str = ""  # The real target, if `address` is only the near end of a tunnel.
     close: Callable[[], object] = lambda: None
-    is_private: bool = False  # Then the socket is a helper's, which restores it if it is removed.
+    is_private: bool = False  # A child process serves it, and restores a removed socket.
 
     @property
     def is_on_this_machine(self) -> bool:

@@ -1,4 +1,4 @@
-"""The embedded server's process: a helper whose arguments are CACHE_FOLDER and JAX_SETTINGS."""
+"""The embedded server's process. Its own arguments are CACHE_FOLDER and JAX_SETTINGS."""
 
 import functools
 import gc
@@ -10,13 +10,13 @@ from pathways_plugin.common.address import UnixAddress
 from pathways_plugin.common.parent_watch import SETTINGS, ParentWatch
 
 
-def _start(lifeline: ParentWatch) -> None:
+def _start(parent: ParentWatch) -> None:
     gc.disable()  # Collecting would only slow the imports down. `new_server` turns it back on.
     from pathways_plugin.compat import settings
     from pathways_plugin.front import service, startup
     from pathways_plugin.rpc.listener import Listener
 
-    cache_folder, jax_settings = lifeline.arguments[0], json.loads(lifeline.arguments[1])
+    cache_folder, jax_settings = parent.arguments[0], json.loads(parent.arguments[1])
     settings.apply(jax_settings)
     described = json.dumps({**config.device_variables(), **jax_settings})
     options = startup.Options(
@@ -28,14 +28,14 @@ def _start(lifeline: ParentWatch) -> None:
     server = startup.new_server(startup.open_machine(options), options)
 
     def listen() -> None:
-        pathlib.Path(lifeline.folder, SETTINGS).write_text(described)
-        listener = Listener(UnixAddress(lifeline.socket_path), options.limits.link_timeout)
+        pathlib.Path(parent.folder, SETTINGS).write_text(described)
+        listener = Listener(UnixAddress(parent.socket_path), options.limits.link_timeout)
         listener.listen()
         listener.start(functools.partial(service.route, server))
 
     listen()
-    lifeline.listen_again, lifeline.count_users = listen, lambda: len(server.sessions)
-    lifeline.finish_work = lifeline.before_stopping = exit_handlers.run
+    parent.listen_again, parent.count_users = listen, lambda: len(server.sessions)
+    parent.finish_work = parent.before_stopping = exit_handlers.run
 
 
 if __name__ == "__main__":

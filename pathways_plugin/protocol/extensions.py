@@ -1,7 +1,9 @@
-"""What our client layer and our server add to the protocol, and how they recognise each other.
+"""What our client extensions and our server add to the protocol, and how they recognise each other.
 
-It needs no messages, so that a client that uses none does not load protobuf.
+It does not import messages.py, so that a program which needs no protobuf does not load it.
 """
+
+import struct
 
 STATUS_METHOD = "/pathways_plugin.Server/Status"
 CALLBACKS_METHOD = "/pathways_plugin.Server/Callbacks"
@@ -21,12 +23,13 @@ TOKEN_KEY, USER_KEY, PROGRAM_KEY, SHARE_KEY, JAX_KEY = "token", "user", "program
 # `pathways serve --attached` prints this line once it serves.
 ATTACHED_LINE = "pathways: attached"
 
-# Client attributes. The client's extras switch on only when the first is there.
+# The server sets these as attributes of jaxlib's client. The extensions need the first.
 VERSION_ATTRIBUTE = "pathways_plugin_extensions"
 VERSION = 1
 SESSION_ATTRIBUTE = "pathways_plugin_session"
 JAXLIB_ATTRIBUTE = "pathways_plugin_jaxlib"
-RELAY_ATTRIBUTE = "pathways_plugin_relays"  # A head wants large uploads in pieces.
+STREAMED_ATTRIBUTE = "pathways_plugin_relays"  # It is a head, and wants large uploads streamed.
+QUEUED_STEPS_ATTRIBUTE = "pathways_plugin_queued_steps"  # Its --max-queued-steps.
 
 # A compile option with MLIR bytecode in base64, to compile in place of the request's program.
 PROGRAM_OPTION = "pathways_plugin_program"
@@ -34,7 +37,8 @@ PROGRAM_OPTION = "pathways_plugin_program"
 # A compile option that names the program's host callbacks in the client.
 CALLBACKS_OPTION = "pathways_plugin_callbacks"
 
-# The execution stream of programs that a callback starts. They cannot queue behind their caller.
+# jaxlib tags each program with an id for the thread that sent it. Callback threads all use this
+# one, so that the server does not queue their programs behind the one that called back.
 CALLBACK_STREAM_ID = 2**62
 
 # The keys of our plugin programs. The first asks for a device's memory figures, which come as its
@@ -42,6 +46,11 @@ CALLBACK_STREAM_ID = 2**62
 # the server whether its argument is still alive.
 MEMORY_STATS_REQUEST = "memoryStatsRequest"
 LIVENESS_REQUEST = "livenessRequest"
+
+# A progress marker. It is answered on a transfer stream once the session's earlier programs have
+# ended, with: its number on that stream, from 1; how many steps were timed; the seconds for each.
+MARKER_REQUEST = "markRequest"
+MARKER_ANSWER = struct.Struct("<QQd")
 
 # Gives its argument, described as `source`, in the tiles and on the devices of `target`.
 MOVE_REQUEST = "moveRequest"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathways_plugin.checkpoints import server as checkpoints
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.profiling import plugin as profiling
-from pathways_plugin.protocol import extensions, marks, plugin_text
+from pathways_plugin.protocol import extensions, plugin_text
 from pathways_plugin.server import queries, reshard
 from pathways_plugin.server.plugins import PluginProgram
 from pathways_plugin.server.session import Session
@@ -30,7 +30,7 @@ PROGRAMS: dict[str, Callable[[Session, plugin_text.Fields], PluginProgram]] = {
     extensions.LIVENESS_REQUEST: queries.liveness,
     wire_format.READ_REQUEST: transfers.read_program,
     wire_format.UPLOAD_REQUEST: transfers.upload_program,
-    marks.REQUEST: queries.progress_marker,
+    extensions.MARKER_REQUEST: queries.progress_marker,
 }
 
 _BY_PLAIN_KEY = {plugin_text.plain(key): load for key, load in PROGRAMS.items()}

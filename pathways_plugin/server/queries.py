@@ -3,7 +3,7 @@
 import time
 
 from pathways_plugin.common.errors import StatusError
-from pathways_plugin.protocol import marks
+from pathways_plugin.protocol import extensions
 from pathways_plugin.protocol.plugin_text import Fields
 from pathways_plugin.server.execute_requests import may_overtake
 from pathways_plugin.server.plugins import Outcome, PluginProgram
@@ -39,7 +39,7 @@ def progress_marker(session: Session, fields: Fields) -> PluginProgram:
             nonlocal last_end
             start, last_end = max(arrival, last_end), time.monotonic()
             unanswered.discard(number)
-            stream.answer(marks.ANSWER.pack(number, steps, (last_end - start) / steps))
+            stream.answer(extensions.MARKER_ANSWER.pack(number, steps, (last_end - start) / steps))
 
         if may_overtake(session, thread):  # The ordered programs may be waiting for this thread.
             own = session.overtaking.get(thread)

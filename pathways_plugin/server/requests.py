@@ -10,7 +10,7 @@ from pathways_plugin.common import credentials, sizes
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.common.specs import Attributes
 from pathways_plugin.compat import devices
-from pathways_plugin.protocol import extensions, handshake, marks, messages
+from pathways_plugin.protocol import extensions, handshake, messages
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.connection import Call, Handler
 from pathways_plugin.runtime.machine import release_memory_soon
@@ -30,8 +30,8 @@ def _init(session: Session, op_id: int, request: Any) -> None:
         extensions.VERSION_ATTRIBUTE: extensions.VERSION,
         extensions.SESSION_ATTRIBUTE: session.id,
         extensions.JAXLIB_ATTRIBUTE: devices.JAXLIB_VERSION,
-        extensions.RELAY_ATTRIBUTE: int(session.dispatcher.driver.staging is not None),
-        marks.LIMIT_ATTRIBUTE: session.server.limits.max_queued_steps,
+        extensions.STREAMED_ATTRIBUTE: int(session.dispatcher.driver.staging is not None),
+        extensions.QUEUED_STEPS_ATTRIBUTE: session.server.limits.max_queued_steps,
     }
     response = handshake.init_response(session.server.runtime.platform, session.id, attributes)
     session.replies.succeed(op_id, body(init_response=response))

@@ -106,7 +106,7 @@ class StagingArea:
         if isinstance(block, StatusError):
             raise as_status(block)
         if block is None or block.unwritten:
-            raise StatusError(Code.DATA_LOSS, "A transfer was cut short as the cluster regrouped.")
+            raise StatusError(Code.DATA_LOSS, "A transfer was cut short as the cluster re-formed.")
         return block.data
 
     def as_shard(self, id: int, spec: ArraySpec) -> HostArray:

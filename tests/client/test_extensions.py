@@ -1,4 +1,4 @@
-"""What the client layer adds, other than callbacks."""
+"""What the client extensions add, other than callbacks."""
 
 import sys
 

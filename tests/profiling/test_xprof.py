@@ -2,16 +2,12 @@
 
 import concurrent.futures
 import gzip
-import pathlib
-import subprocess
-import sys
 import time
 
 import grpc
 import jax
 import jax.numpy as jnp
 import pytest
-from google.protobuf import descriptor_pb2
 from processes import free_port, refused, wait_until
 
 from pathways_plugin.common import config
@@ -274,14 +270,3 @@ def test_a_port_opened_before_jax_started_gets_a_warning(launch, server):
     assert (
         "Call jax.devices() first" in launch.program(code, target=server.target).succeeds().stderr
     )
-
-
-def test_the_compiled_messages_are_up_to_date(tmp_path):
-    folder = pathlib.Path(xprof.__file__).parent
-    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{folder}", f"-o{tmp_path}/fresh"]
-    subprocess.run([*protoc, "xprof.proto"], check=True, timeout=60)
-    fresh, committed = (
-        descriptor_pb2.FileDescriptorSet.FromString(path.read_bytes())
-        for path in (tmp_path / "fresh", folder / "xprof.binpb")
-    )
-    assert fresh == committed, "Run the command at the top of xprof.proto."

@@ -142,14 +142,17 @@ def test_every_dtype_is_known_by_jaxlibs_number():
             assert kind.name == f"KIND_{abbreviated(arrays.DTYPE_NAMES[kind.number])}"
 
 
-def test_the_compiled_descriptor_is_up_to_date(tmp_path):
-    folder = pathlib.Path(messages.__file__).parent
-    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{folder}"]
-    subprocess.run([*protoc, f"-o{tmp_path}/fresh", "messages.proto"], check=True)
+@pytest.mark.parametrize("name", ["protocol/messages", "profiling/xprof", "cluster/membership"])
+def test_what_is_compiled_from_a_proto_is_up_to_date(name, tmp_path):
+    source = pathlib.Path(messages.__file__).parent.parent / f"{name}.proto"
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{source.parent}"]
+    subprocess.run([*protoc, "-ofresh", "--pyi_out=.", source.name], check=True, cwd=tmp_path)
     fresh, committed = (
         descriptor_pb2.FileDescriptorSet.FromString(path.read_bytes())
-        for path in (tmp_path / "fresh", folder / "messages.binpb")
+        for path in (tmp_path / "fresh", source.with_suffix(".binpb"))
     )
-    assert fresh == committed, (
-        "In protocol/, run: python -m grpc_tools.protoc -I. -omessages.binpb messages.proto"
-    )
+    assert fresh == committed, f"Run the command at the top of {name}.proto."
+    if (stub := source.with_name(f"{source.stem}_pb2.pyi")).exists():
+        # Only its classes and fields, as the rest varies with protoc's version.
+        names = re.compile(r"class \w+|\w+_FIELD_NUMBER").findall
+        assert names(stub.read_text()) == names((tmp_path / stub.name).read_text())

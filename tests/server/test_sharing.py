@@ -153,8 +153,8 @@ def test_a_long_compile_blocks_neither_its_client_nor_others(launch, server):
 
 
 def test_a_client_that_does_not_limit_its_lead_is_held_back(launch, tmp_path):
-    no_marks = "from pathways_plugin.protocol import marks; marks.LIMIT_ATTRIBUTE = 'unknown'"
-    server = launch.server(setup=no_marks)
+    no_markers = "import pathways_plugin.protocol.extensions as e; e.QUEUED_STEPS_ATTRIBUTE = 'x'"
+    server = launch.server(setup=no_markers)
     client = launch.program(
         SPIN + f"x = spin(spin(1.0, 0), {FOREVER}); print('started')\n"
         "n = jnp.int32(0)\n"

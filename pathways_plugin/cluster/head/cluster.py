@@ -103,7 +103,7 @@ class Cluster:
         if (rank, uid) in objects:
             raise StatusError(
                 Code.DATA_LOSS,
-                f"This colocated object's state on worker {rank} went when the cluster regrouped, "
+                f"This colocated object's state on worker {rank} went when the cluster re-formed, "
                 "after a slice was lost or came back. Construct a new one.",
             )
         objects.add((rank, uid))

@@ -13,6 +13,8 @@ Invariants:
 import dataclasses
 import enum
 
+from pathways_plugin.common.errors import SetupError
+
 
 class State(enum.Enum):
     ABSENT = enum.auto()
@@ -59,6 +61,11 @@ class Open:
 
 
 Instruction = Lose | Spill | Reset | Form | Open
+
+
+def check_slices(workers: int, slices: int) -> None:
+    if workers % slices:
+        raise SetupError(f"{workers} workers do not make {slices} equal slices. Change --slices.")
 
 
 class Membership:

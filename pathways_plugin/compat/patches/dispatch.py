@@ -15,7 +15,7 @@ from pathways_plugin.client.throttle import Throttle
 from pathways_plugin.compat import proxy
 from pathways_plugin.compat.patches import wait_ignoring_errors, wrap
 from pathways_plugin.compat.plugin_executable import PluginExecutable, cache_programs
-from pathways_plugin.protocol import marks
+from pathways_plugin.protocol import extensions
 
 _MAX_DEFERRED_OUTPUTS = 8  # Of one step.
 _MAX_DEFERRED_ELEMENTS = 2**14  # Of one output.
@@ -79,7 +79,7 @@ def _send_marker(client: Any, stream_number: int) -> Callable[[], None]:
 
 @cache_programs
 def _marker_program(client: Any, stream_number: int) -> PluginExecutable:
-    return PluginExecutable(client, {marks.REQUEST: {"lane": stream_number}})
+    return PluginExecutable(client, {extensions.MARKER_REQUEST: {"lane": stream_number}})
 
 
 def _set_post_hook(hook: Callable[..., None]) -> None:

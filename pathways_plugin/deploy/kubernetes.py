@@ -5,7 +5,7 @@ import json
 import sys
 from typing import Any
 
-from pathways_plugin.cli import values
+from pathways_plugin.cluster.head.membership import check_slices
 from pathways_plugin.common import config
 from pathways_plugin.common.errors import SetupError
 
@@ -14,7 +14,7 @@ _RESTARTS = 10**6  # A Job counts its containers' restarts against its limit.
 
 
 def run(flags: argparse.Namespace) -> None:
-    values.check_slices(flags.workers, flags.slices)
+    check_slices(flags.workers, flags.slices)
     name, secret = flags.name, f"{flags.name}-token"
     # A pod's name is NAME-worker-0-RANK-xxxxx, and has to be a DNS label.
     if len(f"{name}-worker-0-{flags.workers - 1}-xxxxx") > 63:
