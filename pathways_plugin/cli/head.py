@@ -73,7 +73,7 @@ def _start_local_workers(
     methods: dict[str, Router],
     on_exit: contextlib.ExitStack,
 ) -> list[Restarter]:
-    """They reach the head on a private socket, which spares them TLS and keeps them on loopback."""
+    """Local workers reach the head on a private Unix socket, so they need no TLS."""
     folder = socket_folder.make("pathways-head-")
     on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
     private = Listener(UnixAddress(os.path.join(folder, "socket")), flags.link_timeout)

@@ -25,7 +25,7 @@ def main() -> NoReturn:
 
 
 def _parser() -> argparse.ArgumentParser:
-    from pathways_plugin.cli import serve_flags, values  # Not until Windows has been refused.
+    from pathways_plugin.cli import serve_flags, values  # Late: they fail to import on Windows.
 
     parser = argparse.ArgumentParser(
         prog="pathways", description="Serve this machine's devices to JAX programs."

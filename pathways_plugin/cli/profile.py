@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> None:
         try:
             if storage.is_url(location):
                 location = storage.resolve(location)
-            else:  # Now, so that a bad folder does not cost the trace.
+            else:  # Make the folder first, so that a bad one fails before the trace is taken.
                 location = os.path.abspath(os.path.expanduser(location))
                 os.makedirs(location, exist_ok=True)
             workers = WorkerTraces(grpcio_client.Stream(server, extensions.PROFILE_METHOD), {})

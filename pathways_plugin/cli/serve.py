@@ -54,7 +54,7 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
         tcp = tcp or metrics.address
     if tcp:
         security.publish(tcp, on_exit)
-    listener.listen()  # Only now, so that a client which gets through finds the token.
+    listener.listen()  # After `publish`, so that a client that can connect can find the token.
 
     from pathways_plugin.front import startup
 

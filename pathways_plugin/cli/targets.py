@@ -16,7 +16,7 @@ TIMEOUT_SECONDS = 10
 
 @contextlib.contextmanager
 def named_in(arguments: argparse.Namespace) -> Iterator[Endpoint]:
-    """Also explains the failure of any call to it."""
+    """The server that the command names. A call to it that fails becomes a clear `SetupError`."""
     text = arguments.target or os.environ.get(config.TARGET)
     if not text:
         raise SetupError(
@@ -31,7 +31,7 @@ def named_in(arguments: argparse.Namespace) -> Iterator[Endpoint]:
         )
     server = routes.to_running_server(target, TIMEOUT_SECONDS)
     try:
-        if not server.address.is_local:  # Before the token goes out unencrypted for nothing.
+        if not server.address.is_local:  # Never send the token in plaintext to a TLS port.
             probe.refuse_if_tls(server)
         routes.warn_if_exposed(server)
         yield server

@@ -56,9 +56,8 @@ def in_plaintext(server: Endpoint) -> Any:
     """Hardly retries, so the server has to be up already."""
     environment = {config.INSECURE: "true"}
     if isinstance(at := server.address, address.TcpAddress):
-        environment["no_grpc_proxy"] = (
-            at.host
-        )  # Our own calls ignore $http_proxy, so gRPC must too.
+        # Our own calls ignore $http_proxy, so gRPC must too.
+        environment["no_grpc_proxy"] = at.host
     return _open(server, environment, retry_seconds=1)
 
 

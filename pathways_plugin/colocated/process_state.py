@@ -21,9 +21,8 @@ class ProcessState:
     folder: str = ""
     environment: Mapping[str, str] | None = None
     arguments: Sequence[str] = ()
-    files: Mapping[str, str] = dataclasses.field(
-        default_factory=dict
-    )  # Of the program's own modules.
+    # Of the program's own modules.
+    files: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 _lock = threading.Lock()

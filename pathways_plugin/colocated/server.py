@@ -98,7 +98,7 @@ def _read_process_state(fields: Fields) -> ProcessState:
 
 
 def _checked_settings(text: str) -> Any:
-    """A client without our plugin tells us nothing."""
+    """The state that the client sent with a function. Without the plugin, it sends none."""
     try:
         settings = Fields("settings", json.loads(text or "{}"))
     except ValueError as error:

@@ -16,7 +16,7 @@ _HOST_AND_PORT = re.compile(
     r"(?:\[([0-9a-f:.]+(?:%\w+)?)\]|([\w.-]+)):([0-9]{1,5})", re.ASCII | re.I
 )
 _TARGET_FORMS = _FORMS.replace(" or", ", grpcs://host:port, ssh://[user@]host[:port] or")
-# Nothing that ssh, or a ProxyCommand in its configuration, could take for an option or for shell.
+# It allows nothing that ssh could read as an option, or a ProxyCommand's shell as syntax.
 _SSH_DESTINATION = re.compile(
     r"(?:(\w[\w.@+-]*)@)?(?:\[([0-9a-f:.]+)\]|(\w[\w.+-]*))(?::([0-9]{1,5}))?", re.ASCII | re.I
 )
@@ -96,7 +96,7 @@ def parse_listening(text: str, setting: str) -> Address:
 
 
 def _refusal(text: str, setting: str, forms: str) -> _Refuse:
-    shown = re.sub("(?<=//).*@", "...@", text)  # It might be a password or a token.
+    shown = re.sub("(?<=//).*@", "...@", text)  # Hides any password or token.
     return lambda problem: SetupError(f"{setting} is {shown!r}, {problem}. Write it as {forms}.")
 
 

@@ -27,7 +27,7 @@ PROFILING_HOST = "PATHWAYS_PROFILING_SERVER_HOST"
 PROFILING_BUCKETS = "PATHWAYS_PROFILING_ALLOWED_GCS_BUCKETS"
 
 _DEFAULT_CONNECTION_TIMEOUT = 120.0  # jaxlib's own.
-# TCP doubles its pause between attempts, so it notices the end of a 30 s outage by about 60 s.
+# Enough to survive a 30 s outage: TCP's exponential back-off may take 60 s to notice that it ended.
 DEFAULT_LINK_TIMEOUT = 90
 LINK_TIMEOUTS = 3, 86400
 SHARES = 0.01, 100
@@ -63,7 +63,7 @@ def _number(name: str, default: float, lowest: float, highest: float, unit: str)
 
 
 def rank() -> int | None:
-    """As Slurm, a Kubernetes Job or Open MPI numbers its tasks."""
+    """This worker's rank, if Slurm, a Kubernetes Job or Open MPI has given it one."""
     for name in ("SLURM_PROCID", "JOB_COMPLETION_INDEX", "OMPI_COMM_WORLD_RANK"):
         if text := os.environ.get(name, "").strip():
             if not re.fullmatch("[0-9]{1,9}", text):
@@ -92,13 +92,13 @@ def state_folder() -> pathlib.Path:
 
 
 def target(configured: str) -> str:
-    """JAX lower-cases the variable as it copies it into its config, which spoils paths."""
+    """The target as it was typed. JAX's config has it in lower case, which spoils paths."""
     typed = os.environ.get(TARGET, "")
     return (typed if typed.lower() == configured else configured).strip()
 
 
 def plaintext_allowed() -> bool:
-    """jaxlib accepts only "true", but nobody who writes "1" means anything else."""
+    """We also take "1" and the like for this variable, though jaxlib takes only "true"."""
     return os.environ.get(INSECURE, "").strip().lower() in ("true", "1", "yes", "on")
 
 
@@ -117,7 +117,7 @@ def device_variables() -> dict[str, str]:
 
 
 def accelerator_variables() -> list[str]:
-    """The names of those that are set, and that only the process with the devices reads."""
+    """The variables that are set here, but that only a process with accelerators would read."""
     return [name for name, text in os.environ.items() if text and _FOR_ACCELERATORS.match(name)]
 
 
@@ -126,7 +126,7 @@ def platforms() -> list[str]:
     import psutil
 
     environments = [os.environ.copy()]
-    with contextlib.suppress(psutil.Error):  # A sandbox may hide it.
+    with contextlib.suppress(psutil.Error):  # A sandbox may hide /proc.
         environments.append(psutil.Process().environ())
     return [environment.get("JAX_PLATFORMS", "") for environment in environments]
 
@@ -147,7 +147,7 @@ def features() -> Features:
 
 
 def _switch(name: str, default: str = "0") -> bool:
-    """As strict as Orbax and pathwaysutils, which read one of these too."""
+    """Takes only "0" and "1", as Orbax and pathwaysutils do for ENABLE_PATHWAYS_PERSISTENCE."""
     text = os.environ.get(name, default)
     if text not in ("0", "1"):
         raise SetupError(f"{name} is {text!r}. Set it to 1 or 0, or unset it.")

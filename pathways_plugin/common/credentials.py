@@ -73,12 +73,12 @@ class Record:
 
 
 def _folder(server: TcpAddress) -> pathlib.Path:
-    """With this machine's name, as several may share a home folder."""
+    """A record's folder. Its name includes this machine's, as machines may share a home folder."""
     return config.state_folder() / f"{socket.gethostname()}-{server.host}-{server.port}"
 
 
 def _hosts_that_serve(server: TcpAddress) -> list[str]:
-    """What a server here may be listening on, if this address reaches it."""
+    """The `--listen` hosts with which a server on this machine would answer at that address."""
     host = "127.0.0.1" if server.host == "localhost" else server.host
     if server.is_local or host == socket.gethostname().lower():
         return [host, "::"] if ":" in host else [host, "0.0.0.0", "::"]

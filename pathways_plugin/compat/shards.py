@@ -124,9 +124,8 @@ class Shards:
         return {t: s._single_device_array_to_np_array_did_copy()[0] for t, s in distinct.items()}
 
     def result_handler(self, spec: ArraySpec) -> Any:
-        if (
-            self.own(spec.devices) != spec.devices
-        ):  # jaxlib's own would keep other workers' devices.
+        # jaxlib's own would keep other workers' devices.
+        if self.own(spec.devices) != spec.devices:
             return functools.partial(self.join, spec)
         label = self._label(spec)
         return _jax.array_result_handler(label.aval, label.sharding, True, *_skip_checks())

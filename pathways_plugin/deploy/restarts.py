@@ -16,7 +16,7 @@ _HEALTHY_SECONDS = 10.0  # After a run this long, the back-off starts from the b
 
 
 def command(*arguments: str) -> list[str]:
-    """For a `pathways` that ends when the thread that starts it does, however that ends."""
+    """The command line of a `pathways` that is killed when the thread that started it ends."""
     code = (
         "from pathways_plugin.common.parent_watch import end_with_parent; end_with_parent(); "
         "import pathways_plugin.__main__"

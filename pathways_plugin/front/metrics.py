@@ -114,4 +114,4 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A line for each scrape would bury the rest."""
+        """Logs nothing: a line for each scrape would bury the server's other logs."""

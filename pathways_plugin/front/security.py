@@ -45,7 +45,7 @@ class Security:
         return self._certificate.context(protocol) if self._certificate else None
 
     def publish(self, server: TcpAddress, on_exit: contextlib.ExitStack) -> None:
-        """Leaves what this user's clients need where they look, and says what others need."""
+        """Stores the token and certificate for this user's clients, and logs what others need."""
         own = self._certificate if self._names is not None else None
         if own:
             logging.info(

@@ -38,9 +38,8 @@ class Shutdown:
         if not isinstance(listen, UnixAddress):
             raise SetupError("--attached needs a Unix socket.")
         try:
-            os.mkdir(
-                folder := os.path.dirname(listen.path), 0o700
-            )  # Fails if someone else made it.
+            # This fails if the folder exists, as another user could have made it.
+            os.mkdir(folder := os.path.dirname(listen.path), 0o700)
         except OSError as error:
             raise SetupError(f"Cannot make a folder for the socket: {error}") from None
         self._on_exit.callback(shutil.rmtree, folder, ignore_errors=True)

@@ -160,7 +160,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """The program's standard error is not ours to fill."""
+        """Logs nothing, as that would go to the user's standard error."""
 
     def _read_request(self) -> tuple[float, str]:
         try:

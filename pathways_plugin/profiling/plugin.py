@@ -55,7 +55,7 @@ class _Trace:
         run_on(self._in_order, lambda: self._stop() if self._folder else self._start(), end)
         if not self._names_its_folder:
             return [], [completion]
-        # The client expects the same outputs of every run.
+        # Both runs give the folder's name, as jaxlib wants the same outputs from each.
         cpu = next(d for d in session.server.runtime.platform.all_devices if d.kind == "cpu")
         spec = ArraySpec(STRING, (1,), (1,), (cpu.id,), cpu.memory_kinds[0], b"")
         name = session.dispatcher.put(

@@ -15,7 +15,7 @@ from pathways_plugin.rpc.connection import Call, Handler
 from pathways_plugin.server.session import Server
 
 _MAX_OPTIONS_BYTES = 2**16
-_PIECE_BYTES = 2**22  # A trace in chunks can be larger than any one message.
+_PIECE_BYTES = 2**22  # A trace can pass protobuf's 2 GB limit, so it is sent in pieces.
 
 
 class ProfileCall(Handler):

@@ -30,7 +30,7 @@ class Service:
         self._server, self._checked_location = server, checked_location
         self._lock = threading.RLock()  # Held while a trace starts, and for a continuous one.
         self._continuous: tuple[Any, Recording] | None = None
-        self._terminated: str | None = None  # It may come before the call that it ends.
+        self._terminated: str | None = None  # A Terminate can arrive before its Profile call.
         self._is_closed = False
         self._methods: dict[str, Callable[[Call, bytes], bytes]] = {
             "Profile": self._profile,
@@ -103,7 +103,7 @@ class Service:
         return b""
 
     def _snapshot(self, call: Call, message: bytes) -> bytes:
-        """Everything since the last one."""
+        """Gives the trace since the last snapshot, and starts another."""
         with self._lock:
             request, captured = self._end_continuous()
             self._continuous = request, self._start(request)

@@ -27,7 +27,7 @@ _XLA_ABBREVIATIONS = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "
                       ("complex", "c"), ("bool", "pred"), ("_", ""))  # fmt: skip
 _LAST_SHARED_KIND = 22
 
-_MAX_RANK = 64  # Numpy's.
+_MAX_RANK = 64  # numpy's limit on dimensions.
 _MAX_ELEMENTS = 2**58  # Keeps a size in bytes within XLA's int64.
 _REMEMBERED_SPECS = 4096
 _NAMESPACE = "xla::ifrt::"
@@ -67,7 +67,7 @@ def dtype_with_name(name: str) -> DType:
 
 
 def dtype_with_xla_name(name: str) -> DType:
-    """Such as PRED, S32 or BF16."""
+    """From XLA's name for it, such as PRED, S32 or BF16."""
     for kind, known in DTYPE_NAMES.items():
         for long, short in _XLA_ABBREVIATIONS:
             known = known.replace(long, short)
@@ -77,7 +77,7 @@ def dtype_with_xla_name(name: str) -> DType:
 
 
 def dtype_of_primitive(number: int) -> DType:
-    """XLA's numbers are IFRT's up to the 4-bit types, and no newer one comes this way."""
+    """From XLA's PrimitiveType, whose numbers match IFRT's only as far as the 4-bit types."""
     if number > _LAST_SHARED_KIND:
         raise invalid(f"Name XLA's type {number} in `shape.xla_primitive_type_str` instead.")
     return dtype_of_kind(number)
@@ -162,7 +162,7 @@ class SpecReader:
 def evenly_tiled(
     dtype: DType, shape: Shape, devices: tuple[int, ...], memory_kind: str, tiling: bytes
 ) -> ArraySpec:
-    """For an array whose shards are plain parts of it, all of one size."""
+    """The spec of an array that `tiling` cuts into equal shards. It refuses any other tiling."""
     op = messages.OpSharding.FromString(tiling)
     shard_shape = _tile(shape, tiling, len(devices))
     if op.type in (_MANUAL, _UNREDUCED) or set(op.last_tile_dims) - {_REPLICATED}:

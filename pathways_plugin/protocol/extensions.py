@@ -14,7 +14,7 @@ HELLO_METHOD = "/pathways_plugin.Server/Hello"
 # Answers each message with JSON: for each kind of slow work under way, its seconds, the bytes done
 # and the bytes in all. It ends with ABORTED when the session does.
 WATCH_METHOD = "/pathways_plugin.Server/Watch"
-ENDED_BY_CLIENT = "The session has ended."  # Any other message is a reason to show.
+ENDED_BY_CLIENT = "The session has ended."  # The client logs any other ending.
 SESSION_HEADER = "pathways-session"
 
 # The keys of `initialization_data`, which is all that jaxlib's client can add to a session's start.
@@ -34,7 +34,7 @@ QUEUED_STEPS_ATTRIBUTE = "pathways_plugin_queued_steps"  # Its --max-queued-step
 # A compile option with MLIR bytecode in base64, to compile in place of the request's program.
 PROGRAM_OPTION = "pathways_plugin_program"
 
-# A compile option that names the program's host callbacks in the client.
+# A compile option with the key under which the client keeps the program's host callbacks.
 CALLBACKS_OPTION = "pathways_plugin_callbacks"
 
 # jaxlib tags each program with an id for the thread that sent it. Callback threads all use this
@@ -67,8 +67,8 @@ RESTORE_REQUEST = "restoreRequest"
 # the same `key`.
 PYTHON_SETTINGS_MARK = " pathways_plugin:"
 # In such a function's cost analysis, JSON: whether the server is `embedded`, its `jax` version, and
-# the client's `packages` and `settings` that it lacks. A server without it reads only `python`,
-# `x64` and `path`.
+# the client's `packages` and `settings` that it lacks. An older server gives no answer, and reads
+# only `python`, `x64` and `path`.
 PYTHON_ANSWER = "pathways_plugin_python"
 
 # The client sends options as JSON, and gets the server's clock in nanoseconds once tracing has

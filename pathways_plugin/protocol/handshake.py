@@ -7,13 +7,13 @@ from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.common.specs import Attributes, Platform
 from pathways_plugin.protocol import messages
 
-# From the oldest supported jaxlib's newest to the newest that we have tested.
+# The first of each is the highest that our oldest jaxlib speaks. The last is the highest tested.
 PROTOCOL_VERSIONS = range(25, 29)
 SERDES_VERSIONS = range(3, 8)
 
 
 def agree_on_version(oldest: Any, newest: Any) -> Any:
-    """The newest version that both sides speak. An answer outside its offer aborts the client."""
+    """The newest version that both sides speak. jaxlib aborts if it did not offer it."""
     protocol = min(newest.protocol_version, PROTOCOL_VERSIONS[-1])
     serdes = min(newest.ifrt_serdes_version_number, SERDES_VERSIONS[-1])
     if protocol >= max(oldest.protocol_version, PROTOCOL_VERSIONS[0]) and serdes >= max(

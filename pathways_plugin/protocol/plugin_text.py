@@ -23,7 +23,7 @@ _KINDS = {str: "text", int: "an integer", float: "a number", bool: "true or fals
 
 
 def plain(key: str) -> str:
-    """The same for a key's camelCase and snake_case spellings."""
+    """Normalises a key, so that its camelCase and snake_case spellings match."""
     return key.replace("_", "").lower()
 
 
@@ -120,7 +120,7 @@ class Fields:
         return self.placed(specs, shape, dtype)
 
     def check(self, name: str, read: Callable[[], T]) -> T:
-        """Blames that field for whatever `read` raises."""
+        """Calls `read`, and puts the field's name in any error that it raises."""
         try:
             return read()
         except StatusError as error:

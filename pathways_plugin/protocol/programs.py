@@ -63,7 +63,7 @@ def for_this_server(options: Any, server_defaults: bytes) -> bytes:
     if "rematerialization" in theirs.xla_disable_hlo_passes:  # jax_compiler_enable_remat_pass
         kept.xla_disable_hlo_passes.append("rematerialization")
     ours = messages.CompileOptions.FromString(server_defaults).executable_build_options
-    build.debug_options = ours.debug_options + kept.SerializeToString()  # Later fields win.
+    build.debug_options = ours.debug_options + kept.SerializeToString()  # Concatenating merges.
     build.ClearField("device_assignment")  # The runtime assigns its own ids.
     build.device_ordinal = -1
     return bytes(options.SerializeToString(deterministic=True))
@@ -92,7 +92,7 @@ def metadata(signature: Signature) -> Any:
         parameter_layouts_list=listed("layouts", signature.parameter_layouts),
         output_layouts_list=listed("layouts", signature.output_layouts),
         output_memory_kinds={"memory_kind_lists": [{"memory_kinds": memory_kinds}]},
-        # Set even when empty: without it the client asks after every argument of every call.
+        # Set even when empty, or the client would ask the server whether each argument was donated.
         donated_input_indices={"donated_input_indices": signature.donated},
         compiled_memory_stats=signature.memory_stats,
         size_of_generated_code_in_bytes=signature.code_bytes,

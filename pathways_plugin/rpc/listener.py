@@ -107,7 +107,7 @@ def _bind(address: Address) -> tuple[socket.socket, Address]:
             _remove_if_stale(address.path)
             sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             sock.bind(address.path)
-            os.chmod(address.path, 0o600)  # Nobody can connect before `listen`.
+            os.chmod(address.path, 0o600)  # No race: nobody can connect before `listen`.
         on_failure.pop_all()
     return sock, address
 

@@ -10,7 +10,7 @@ _LEFT_OVER_BYTES = 2**14 + 2**11
 
 
 class TlsSocket:
-    """Writers take turns, and the first write comes before the first read."""
+    """Only one thread may write at a time. The first write does the handshake, before any read."""
 
     def __init__(self, sock: socket.socket, context: ssl.SSLContext) -> None:
         self._socket = sock
@@ -29,7 +29,7 @@ class TlsSocket:
         self._socket.sendall(encrypted)
 
     def recv_into(self, buffer: memoryview) -> int:
-        """Leaves no whole record behind, so that polling the socket tells the truth."""
+        """Decrypts every whole record that it reads, so polling the socket misses no data."""
         size = 0
         while not size and (count := self._socket.recv_into(buffer[:-_LEFT_OVER_BYTES])):
             with self._lock, contextlib.suppress(ssl.SSLWantReadError):
@@ -37,7 +37,7 @@ class TlsSocket:
                 while piece := self._tls.read(len(buffer) - size):
                     buffer[size : size + len(piece)] = piece
                     size += len(piece)
-                break  # The peer has said goodbye.
+                break  # An empty read is TLS's close_notify.
         return size
 
     def _shake_hands(self) -> None:

@@ -142,7 +142,7 @@ class Folder:
         return data if digest == _digest(key, data) else None
 
     def write(self, key: str, data: bytes) -> None:
-        # A write that is cut short needs no care: its digest makes it a miss.
+        # The write need not be atomic: a partial file fails its digest, and counts as a miss.
         try:
             (self._path / (key + _SUFFIX)).write_bytes(_digest(key, data) + data)
             self._trim()

@@ -23,9 +23,7 @@ class Buffer:
 
     def __init__(self) -> None:
         self.handles: set[int] = set()  # The session's names for the arrays that share it.
-        self.readers: set[Operation] = (
-            set()
-        )  # Unordered operations that a donation has to wait for.
+        self.readers: set[Operation] = set()  # Unfinished reads, which a donation waits for.
 
 
 class Array:
@@ -37,7 +35,7 @@ class Array:
         self.spec = spec
         self.operation = operation
         self.value: Any = None
-        # Most arrays go straight from one program into the next and never need these.
+        # One for each shard. Made on demand, as most arrays only pass from program to program.
         self.buffers: tuple[Buffer, ...] = ()
 
     def identify_buffers(self) -> tuple[Buffer, ...]:
@@ -67,7 +65,7 @@ class Dispatcher:
         self.queue = OperationQueue(queued_steps * _PROGRAM_COST, driver.before_launch)
         self.submitted = self.steps = 0  # Programs that have been queued, and started.
         self._last_end: Array | None = None  # The completion of the last program in order.
-        self._sequences: dict[int, Operation] = {}  # The last task of each.
+        self._sequences: dict[int, Operation] = {}  # The last task of each sequence.
         self._bytes_for_next_program = 0
         self._is_remote = driver.staging is not None
 
@@ -130,7 +128,7 @@ class Dispatcher:
         signature = program.signature
         if self._admit:
             self._reserve(signature.outputs, [arguments[i].spec for i in signature.donated])
-        if not in_order:  # It may overtake a program that still needs what it donates.
+        if not in_order:  # Donate copies, as a program that this overtakes may need the originals.
             arguments = [
                 self.copy(array, array.spec, may_share=False) if i in signature.donated else array
                 for i, array in enumerate(arguments)
@@ -157,7 +155,7 @@ class Dispatcher:
             else:
                 values = program.launch(inputs, completes, not in_order)
             self.steps += 1
-            for result, value in zip(results, values):  # noqa: B905 (a keyword slows this down)
+            for result, value in zip(results, values):  # noqa: B905 (`strict=` is slow here)
                 result.value = value
 
         operation.action = action
@@ -228,7 +226,7 @@ class Dispatcher:
         self.queue.submit(operation, (), list(self._sequences.values()))
 
     def promise(self) -> tuple[Array, OnEnd]:
-        """An array that is ready, or fails, when the function is called."""
+        """A completion, and the function that makes it ready or fails it."""
         completion = Array(COMPLETION, Operation())
         completion.value = Done()
         return completion, functools.partial(self._end, completion.operation)

@@ -44,7 +44,7 @@ class Machine:
         rank: int = 0,
         cluster_devices: Sequence[Any] | None = None,
     ) -> None:
-        """A worker gives all of its cluster's devices, by the ids that clients know them by."""
+        """On a worker, `cluster_devices` has every device of the cluster, in order of id."""
         cpus = [] if cluster_devices else devices.colocated_cpus(backend)
         self.name = f"worker{rank}"
         self.platform = devices.describe(backend, cpus)
@@ -116,7 +116,7 @@ class Machine:
             executable = executables.deserialize(data, source.options, targets, callbacks)
             return Program(executable, source.devices, self.shards, self.locks, stubs)
 
-        if calls and calls.hooks:  # Compiler hooks run in the client, so nobody else can reuse it.
+        if calls and calls.hooks:  # Not cached, as it depends on the client's Python hooks.
             return self.cache.bypass(compile_program)
         return self.cache.get(Recipe(self._key(source), compile_program, load, not callbacks))
 

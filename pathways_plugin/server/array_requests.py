@@ -66,7 +66,7 @@ def make_array(session: Session, request: Any) -> list[Array]:
 
 @_makes_arrays("array_handles", "make_arrays_from_host_buffer_shards_response")
 def make_arrays(session: Session, request: Any) -> list[Array]:
-    # All are claimed first, so that a bad request leaves no upload behind.
+    # Claim every upload first, so that none stays in the table if the request is then refused.
     claim = session.host_buffers.claim
     claimed = [[claim(b.host_buffer_handle) for b in item.host_buffers] for item in request.specs]
     results = []
@@ -244,7 +244,7 @@ def copy_to_host(session: Session, op_id: int, request: Any) -> None:
         reply(error)
 
     staging = session.dispatcher.driver.staging
-    if strides or not (staging and staging.suits(array.spec)):  # Then this process will hold it.
+    if strides or not (staging and staging.suits(array.spec)):  # It will wait in our memory.
         session.host_buffers.reserve(handle, array.spec.shard_bytes)
     session.dispatcher.fetch(array, store, on_end)
 

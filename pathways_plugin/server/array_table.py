@@ -63,7 +63,7 @@ class ArrayTable:
     def add_fresh(self, handles: Sequence[int], arrays: Sequence[Array]) -> None:
         """A quicker `add`, for arrays that share no memory with others."""
         self._promised = 0
-        self._arrays.update(zip(handles, arrays))  # noqa: B905 (a keyword slows this down)
+        self._arrays.update(zip(handles, arrays))  # noqa: B905 (`strict=` is slow here)
 
     def add(self, handles: Sequence[int], arrays: Sequence[Array]) -> None:
         self.add_fresh(handles, arrays)

@@ -100,11 +100,11 @@ def _start(
 
 
 def _check_arguments(signature: Signature, arguments: list[Array]) -> None:
-    """XLA checks these too, but on several devices it may abort, or strand some in a collective."""
+    """XLA checks these too, but on several devices a bad argument can abort or hang it."""
     devices, parameters = signature.devices, signature.parameters
     if len(arguments) != len(parameters):
         raise invalid(f"{signature.name} takes {len(parameters)} arguments, not {len(arguments)}.")
-    for argument, wanted in zip(arguments, parameters):  # noqa: B905 (a keyword slows this down)
+    for argument, wanted in zip(arguments, parameters):  # noqa: B905 (`strict=` is slow here)
         spec = argument.spec
         if spec.devices != devices:
             raise invalid(f"{signature.name} runs on {list(devices)}, but got {spec}.")

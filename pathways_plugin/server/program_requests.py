@@ -20,7 +20,7 @@ from pathways_plugin.server.session import READY_FUTURE, Session
 _DESTRUCTED = body(loaded_executable_destruct_response={})
 _FUTURE_READY = body(check_future_response={})
 
-_NAMES_A_FILE = re.compile("_(to|from|dir|directory|file|path)$")  # Of XLA's options.
+_NAMES_A_FILE = re.compile("_(to|from|dir|directory|file|path)$")  # Matches XLA options' names.
 _CPU_COLLECTIVE_TIMEOUT = "xla_cpu_collective_call_terminate_timeout_seconds"
 
 

@@ -104,7 +104,8 @@ class Server:
 
 class Session:
     def __init__(self, server: Server, send: Send, identity: Identity) -> None:
-        # Host-buffer calls carry nothing but the id, so it is a secret. People see the number.
+        # The id is a secret, as it is the only credential in jaxlib's transfer calls. Logs and
+        # `pathways status` show the number instead.
         self.id = secrets.randbits(62) + 1
         self.number = next(server.session_numbers)
         self.started = time.monotonic()
@@ -151,7 +152,7 @@ class Session:
         return found
 
     def reply_later(self, op_id: int, make_reply: Callable[[], bytes]) -> None:
-        """For slow work, such as compiling."""
+        """Makes the reply on another thread, for slow work such as compiling."""
 
         def work() -> None:
             try:
@@ -177,7 +178,7 @@ class Session:
         self.end("The server ended this session after an error of its own. See its log.")
 
     def end(self, reason: str) -> None:
-        """From any thread."""
+        """Ends the session from the server's side. Any thread may call it."""
         self.ending = reason
         for callback in self.on_close.copy():  # First, so that the Watch call shows the reason.
             callback()

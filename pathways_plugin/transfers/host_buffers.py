@@ -86,7 +86,7 @@ class HostBuffers:
             self.uploading.begin(size)
             if handle in self._abandoned:
                 self._abandoned.remove(handle)
-                upload.claimed = True  # So it is dropped as soon as it ends.
+                upload.claimed = True  # No request will, and this drops it once it ends.
         # A refused upload would end the client's whole session, so only its array fails.
         try:
             if size > (self._limits.session_memory or size):

@@ -39,7 +39,7 @@ class Store(Handler):
         if self._upload.received != self._size:
             raise self._wrong_size()
         self._end(None)
-        # The client keeps only so many uploads going, so a late answer slows it down.
+        # Backpressure: jaxlib keeps at most 64 uploads going, so a late answer slows it down.
         self._session.dispatcher.queue.when_there_is_room(functools.partial(self._call.reply, b""))
 
     def on_close(self) -> None:
