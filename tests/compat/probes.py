@@ -121,7 +121,7 @@ def a_host_callback_runs():
     assert jax.jit(lambda x: jax.pure_callback(np.negative, x, x))(1) == -1
 
 
-@probe("callback", needs_our_server=True)
+@probe("Error calling inspect_sharding", needs_our_server=True)
 def a_compiler_hook_runs():
     seen = []
     look = jax.jit(lambda x: jax.debug.inspect_array_sharding(x, callback=seen.append) or x + 1)
