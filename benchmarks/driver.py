@@ -70,7 +70,7 @@ def main(contender, *settings):
     if contender == "socket":  # As if the server were on another machine.
         from pathways_plugin.transfers import shared_memory
 
-        shared_memory.probe = str
+        shared_memory.challenge = str
     loaded = remote = None
     results = open(os.dup(1), "w")  # noqa: SIM115
     os.dup2(2, 1)  # Gloo prints there.

@@ -126,7 +126,10 @@ def fuzz_transport(randomness, server):
     client.initiate_connection()
     with contextlib.closing((peer := Peer(server)).session):
         headers = {":method": "POST", ":scheme": "http", ":authority": "x"}
-        headers |= {credentials.TOKEN_HEADER: f"Bearer {TOKEN}", wire_format.PROBE_HEADER: "0:0:0"}
+        headers |= {
+            credentials.TOKEN_HEADER: f"Bearer {TOKEN}",
+            wire_format.CHALLENGE_HEADER: "0:0:0",
+        }
         headers[extensions.SESSION_HEADER] = str(peer.session.id)
         store = messages.StoreMetadata(session_id=peer.session.id, handle=1, buffer_size=3)
         binary = {

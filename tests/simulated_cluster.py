@@ -95,7 +95,7 @@ class Worker:
             self.told_head.append(message)
 
     def _spill(self):
-        spill = spilling.Spill(self.executor)
+        spill = spilling.SpillWriter(self.executor)
         threading.Thread(target=lambda: (spill.write(self._file), self.has_spilled.set())).start()
 
 
@@ -112,7 +112,7 @@ class Cluster:
         self.open()
         self._network = threading.Thread(target=self._deliver)
         self._network.start()
-        self.driver = ClusterDriver(workers)
+        self.driver = ClusterDriver(workers, lambda: None)
 
     def post(self, channel, frame, deliver):
         self._channels[channel].append((b"".join(frame), deliver))

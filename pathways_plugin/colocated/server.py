@@ -22,7 +22,8 @@ _KIND = "jax_colocated_python_v0.0.1"
 
 
 def prepare(session: Session, data: bytes) -> Callable[[], PluginProgram]:
-    """Checks the program. Gives the function that loads it, which runs the client's code."""
+    """Validates the program, and gives its loader. That unpickles the client's code, so it has to
+    be called off the connection's thread."""
     server = session.server
     if not server.allows_python:
         raise StatusError(

@@ -5,6 +5,7 @@ error, so that nobody waits for it for ever. The error is logged first.
 """
 
 import concurrent.futures
+import copy
 import os
 import threading
 from collections.abc import Callable
@@ -46,6 +47,11 @@ class Pool:
     def __init__(self, name: str, size: int, on_failure: OnFailure) -> None:
         self._name, self._on_failure = name, on_failure
         self._executor = concurrent.futures.ThreadPoolExecutor(size, name)
+
+    def owned_by(self, on_failure: OnFailure) -> "Pool":
+        """The same threads, for an owner of which there are many, such as a session."""
+        (pool := copy.copy(self))._on_failure = on_failure
+        return pool
 
     def submit(self, work: Callable[..., object], *arguments: Any) -> None:
         self._executor.submit(_run, self._name, work, arguments, self._on_failure)

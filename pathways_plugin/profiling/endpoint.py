@@ -10,6 +10,7 @@ import threading
 import time
 import urllib.parse
 import weakref
+from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
 
@@ -29,7 +30,7 @@ _PEER_PATIENCE_SECONDS = 10
 _POLL_SECONDS = 0.1
 
 
-class Endpoint:
+class ProfilerPort:
     """It stops when it is dropped, as JAX's own server does."""
 
     def __init__(self, port: int, current: xprof_service.CurrentServer) -> None:
@@ -100,28 +101,36 @@ class _Server(socketserver.ThreadingTCPServer):
             reader.join(_POLL_SECONDS)
 
     def _route(self, call: Call) -> Handler:
+        authorization = call.header(credentials.TOKEN_HEADER, required=False).decode("latin-1")
+        with _as_grpc_error():
+            self.check_caller(authorization, bool(call.header("origin", required=False)))
+
+        def answer(message: bytes) -> None:
+            try:
+                with _as_grpc_error():
+                    call.reply(self.xprof.answer(call, message))
+            except Exception as error:
+                call.finish(as_status(error))
+
         def start(message: bytes) -> None:
-            drop = call.connection.shut_down
-            threads.start("pathways-profiling", self._answer, call, message, on_failure=drop)
+            threads.start("pathways-xprof", answer, message, on_failure=call.connection.shut_down)
 
         return Unary(start, _MAX_GRPC_BYTES)
 
-    def _answer(self, call: Call, message: bytes) -> None:
-        try:
-            authorization = call.header(credentials.TOKEN_HEADER, required=False).decode("latin-1")
-            self.check_caller(authorization, bool(call.header("origin", required=False)))
-            call.reply(self.xprof.answer(call, message))
-        except _Refusal as refusal:
-            code, detail = Code.PERMISSION_DENIED, refusal.detail
-            if refusal.status == HTTPStatus.UNAUTHORIZED:
-                code = Code.UNAUTHENTICATED
-                detail += (
-                    f" XProf cannot send one: start the program without {config.PROFILING_TOKEN} "
-                    "and capture on its machine or through a tunnel, or use POST /profiling."
-                )
-            call.finish(StatusError(code, detail))
-        except Exception as error:
-            call.finish(as_status(error))
+
+@contextlib.contextmanager
+def _as_grpc_error() -> Iterator[None]:
+    try:
+        yield
+    except _Refusal as refusal:
+        if refusal.status != HTTPStatus.UNAUTHORIZED:
+            raise StatusError(Code.PERMISSION_DENIED, refusal.detail) from None
+        raise StatusError(
+            Code.UNAUTHENTICATED,
+            f"{refusal.detail} XProf cannot send one: start the program without "
+            f"{config.PROFILING_TOKEN} and capture on its machine or through a tunnel, or use "
+            "POST /profiling.",
+        ) from None
 
 
 class _Refusal(Exception):

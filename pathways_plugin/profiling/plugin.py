@@ -1,11 +1,12 @@
 """pathwaysutils' way to trace the workers: a program that is run to start, and again to stop."""
 
+import contextlib
 import threading
 
 import numpy as np
 
 from pathways_plugin.common import storage, threads
-from pathways_plugin.common.errors import invalid
+from pathways_plugin.common.errors import StatusError, invalid
 from pathways_plugin.common.specs import STRING, ArraySpec
 from pathways_plugin.profiling import traces
 from pathways_plugin.profiling.tracer import TraceOptions
@@ -64,7 +65,7 @@ class _Trace:
         return [name], [completion]
 
     def abandon(self) -> None:
-        self._in_order.submit(self._end_capture)
+        self._in_order.submit(self._try_to_end_capture)
         self._in_order.close()
 
     def _start(self) -> None:
@@ -74,7 +75,9 @@ class _Trace:
         self._folder = self._last = folder
         self._session.state(_Running).add(self)
         if self._seconds:
-            self._timer = threads.call_later(self._seconds, self._end_capture, threads.carry_on)
+            self._timer = threads.call_later(
+                self._seconds, self._try_to_end_capture, threads.carry_on
+            )
 
     def _end_capture(self) -> None:
         with self._lock:
@@ -83,6 +86,10 @@ class _Trace:
             if captured := self._session.server.runtime.tracer.stop(self):
                 self._captured = captured
                 self._session.state(_Running).discard(self)
+
+    def _try_to_end_capture(self) -> None:
+        with contextlib.suppress(StatusError):  # Workers were lost, and their traces with them.
+            self._end_capture()
 
     def _stop(self) -> None:
         self._end_capture()

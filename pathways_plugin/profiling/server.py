@@ -11,22 +11,20 @@ from pathways_plugin.profiling.plugin import is_tracing
 from pathways_plugin.profiling.tracer import TraceOptions
 from pathways_plugin.protocol.plugin_text import Fields
 from pathways_plugin.rpc import framing
-from pathways_plugin.rpc.connection import Call, Handler
+from pathways_plugin.rpc.connection import Call
+from pathways_plugin.rpc.handlers import Streaming
 from pathways_plugin.server.session import Server
 
 _MAX_OPTIONS_BYTES = 2**16
 _PIECE_BYTES = 2**22  # A trace can pass protobuf's 2 GB limit, so it is sent in pieces.
 
 
-class ProfileCall(Handler):
+class ProfileCall(Streaming):
     def __init__(self, server: Server, call: Call) -> None:
-        self._server, self._call = server, call
-        self._reader = framing.MessageReader(self._take, _MAX_OPTIONS_BYTES)
+        super().__init__(call, framing.MessageReader(self._take, _MAX_OPTIONS_BYTES))
+        self._server = server
         self._in_order = threads.Pool("profile", 1, call.connection.shut_down)
         self._messages, self._in_pieces = 0, False
-
-    def on_data(self, data: bytes) -> None:
-        self._reader.feed(data)
 
     def on_end(self) -> None:
         self._later(self._call.finish)

@@ -25,7 +25,7 @@ ATTACHED_LINE = "pathways: attached"
 
 # The server sets these as attributes of jaxlib's client. The extensions need the first.
 VERSION_ATTRIBUTE = "pathways_plugin_extensions"
-VERSION = 1
+VERSION = 1  # Raising it turns every extension off against older servers. Add an attribute.
 SESSION_ATTRIBUTE = "pathways_plugin_session"
 JAXLIB_ATTRIBUTE = "pathways_plugin_jaxlib"
 STREAMED_ATTRIBUTE = "pathways_plugin_relays"  # It is a head, and wants large uploads streamed.

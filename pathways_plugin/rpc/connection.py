@@ -148,7 +148,7 @@ class Connection:
         return threads.start("connection", self.serve, on_failure=self._close)
 
     def replace_reader(self, baton: list[None]) -> None:
-        """The new thread takes the baton itself, so nothing is lost if it cannot start."""
+        """Starts another reading thread. If that fails, the baton stays for the next try."""
 
         def take_over() -> None:
             if _take(baton):
@@ -330,6 +330,7 @@ class Connection:
             self._release(call)
         self._calls.clear()
         self._lazy = None
+        self._buffer = memoryview(b"")  # It is large, and a closed call may be kept for long.
         while self._work:
             self._work.pop()()
 

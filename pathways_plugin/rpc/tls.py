@@ -47,7 +47,7 @@ class TlsSocket:
                 self._has_shaken_hands = True
             except ssl.SSLWantReadError:
                 self._socket.sendall(self._outgoing.read())
-                # A record at a time, so that none of what follows the handshake is left unread.
+                # One TLS record at a time: data read past the handshake would hide from `poll`.
                 header = self._read_exactly(5)
                 self._incoming.write(header)
                 if header[0] in range(20, 24):

@@ -42,7 +42,7 @@ class Scheduler:
         self.patience = patience
         self.changed = threading.Condition()  # Guards this object and all of its shares.
         self.shares: set[Share] = set()
-        self.tickets = itertools.count()  # Order of arrival, which breaks ties in virtual time.
+        self.arrivals = itertools.count()  # Their order breaks ties in virtual time.
         self._charged_until = time.monotonic()
 
     def charge_holders(self) -> float:
@@ -68,7 +68,7 @@ class Share:
     def __init__(self, scheduler: Scheduler, weight: float) -> None:
         self.is_contended = False  # Whether other sessions exist. If not, skip `launch`.
         self._scheduler, self._weight = scheduler, weight
-        self._virtual_time, self._ticket = 0.0, 0
+        self._virtual_time, self._arrival = 0.0, 0
         self._holds: Devices = frozenset()
         self._wants: Devices = frozenset()
         self._in_flight: dict[Devices, collections.deque[Any]] = {}
@@ -141,7 +141,7 @@ class Share:
             _wait_for(completion)
         with changed:
             self._release()
-            self._wants, self._ticket = devices, next(self._scheduler.tickets)
+            self._wants, self._arrival = devices, next(self._scheduler.arrivals)
             try:
                 while (seconds := self._seconds_to_wait()) is not None:
                     changed.wait(seconds)
@@ -161,9 +161,9 @@ class Share:
         if self not in self._scheduler.shares:
             raise StatusError(Code.CANCELLED, "The session has ended.")
         now, competitors = self._scheduler.charge_holders(), self._competitors(self._wants)
-        place = (self._virtual_time, self._ticket)
+        place = (self._virtual_time, self._arrival)
         waiters = [share for share in competitors if share._wants]
-        if any((waiter._virtual_time, waiter._ticket) < place for waiter in waiters):
+        if any((waiter._virtual_time, waiter._arrival) < place for waiter in waiters):
             return 10 * TIME_SLICE_SECONDS  # Only a fallback: each new turn wakes the waiters.
         waits = [share._try_to_preempt(now) for share in competitors if share._holds]
         return min((wait for wait in waits if wait is not None), default=None)

@@ -73,12 +73,8 @@ class OperationQueue:
 
     def finish(self, operation: Operation, error: StatusError | None = None) -> None:
         on_end = operation.on_end
-        operation.error, operation.action, operation.on_end, operation.inputs = (
-            error,
-            None,
-            None,
-            (),
-        )
+        operation.error, operation.inputs = error, ()
+        operation.action = operation.on_end = None
         with self._lock:
             self._backlog -= operation.cost
             for dependent in operation.dependents or ():

@@ -19,7 +19,7 @@ def execute(session: Session, op_id: int, request: Any) -> None:
     table, options = session.arrays, request.execute_options
     handles, status_handle = request.result_array_handle[:], request.result_status_handle
     with_status = options.fill_status
-    # Until one call has succeeded, the client waits to be told the outputs' handles and specs.
+    # Until a program has run once, jaxlib sends no result handles, and waits for us to choose them.
     first_call = awaited = not handles and not status_handle
     table.check_unused(handles)
     thread, caller = options.execution_stream_id, None

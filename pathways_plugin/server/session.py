@@ -148,8 +148,7 @@ class Session:
 
     def state(self, kind: type[T]) -> T:
         """The session's one instance of a feature's own class, which is made on first use."""
-        found: T = self._features.setdefault(kind, kind())
-        return found
+        return self._features.setdefault(kind, kind())  # type: ignore[no-any-return]
 
     def reply_later(self, op_id: int, make_reply: Callable[[], bytes]) -> None:
         """Makes the reply on another thread, for slow work such as compiling."""
@@ -163,7 +162,8 @@ class Session:
                 self.programs.clear()
                 self.plugin_programs.clear()
 
-        self._compilers.submit(work)
+        if not self.closed:
+            self._compilers.submit(work)
 
     def steps_per_second(self) -> float:
         return self._rate.sample(self.dispatcher.steps)

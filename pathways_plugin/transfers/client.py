@@ -74,7 +74,9 @@ class TransferStream:
     def __init__(self, server: Endpoint, session_id: int) -> None:
         metadata = {
             extensions.SESSION_HEADER: str(session_id),
-            wire_format.PROBE_HEADER: shared_memory.probe() if server.is_on_this_machine else "",
+            wire_format.CHALLENGE_HEADER: shared_memory.challenge()
+            if server.is_on_this_machine
+            else "",
         }
         self._call = rpc.Stream(server, wire_format.METHOD, metadata, chunked=True)
         self.close = self._call.close

@@ -30,10 +30,11 @@ class TransferStream(Streaming):
         largest = wire_format.CHUNK_BYTES if can_stream else wire_format.MAX_INLINE_BYTES
         super().__init__(call, framing.MessageReader(self._receive, 1 + largest))
         self._session, self._buffers = session, session.host_buffers
-        probe = call.header(wire_format.PROBE_HEADER).decode(errors="replace")
-        self._client = shared_memory.readable_peer(call.connection.socket, probe)
+        challenge = call.header(wire_format.CHALLENGE_HEADER).decode(errors="replace")
+        self._client = shared_memory.readable_peer(call.connection.socket, challenge)
         (number,) = session.new_handles(1)
-        # The nth upload belongs to the nth upload program, whichever of the two comes first.
+        # Uploads and their programs arrive on different connections, and are paired by count. The
+        # shift keeps these handles apart from jaxlib's, and from other streams'.
         self._arrived, self._claimed = (itertools.count(number << 64) for _ in range(2))
         self.marker_numbers = itertools.count(1)
         self._shared: Bytes | None = None  # Kept alive while the client copies it.
@@ -44,7 +45,7 @@ class TransferStream(Streaming):
         # It stays there after it has closed, as a program on its way may yet claim an upload.
         session.state(_Streams)[number] = self
         greeting = wire_format.GREETING.pack(number, self._client is not None)
-        self.answer(greeting + (shared_memory.probe().encode() if probe else b""))
+        self.answer(greeting + (shared_memory.challenge().encode() if challenge else b""))
 
     def answer(self, data: Bytes | Staged = b"", code: int = Code.OK) -> None:
         header = wire_format.HEADER.pack(code, len(data))

@@ -25,18 +25,18 @@ def address_of(data: bytes | memoryview) -> int:
     return int(np.frombuffer(data, np.uint8).ctypes.data)
 
 
-def probe() -> str:
+def challenge() -> str:
     """Says where this process keeps some random bytes, so that a peer can try to read them."""
     return f"{os.getpid()}:{address_of(_SAMPLE)}:{_SAMPLE.decode()}"
 
 
-def readable_peer(sock: object, their_probe: str) -> int | None:
+def readable_peer(sock: object, their_challenge: str) -> int | None:
     """The id of the process at the other end of a socket, if we can read its memory.
 
     The id is the kernel's. If the peer could choose it, it could have us read another process.
     """
     try:
-        claimed, address, sample = their_probe.split(":")
+        claimed, address, sample = their_challenge.split(":")
         pid = isinstance(sock, socket.socket) and sockets.peer_process(sock, int(claimed))
         if not pid:
             return None

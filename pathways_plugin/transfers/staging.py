@@ -15,6 +15,7 @@ from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head.layout import Ranks
 from pathways_plugin.cluster.head.sequencer import Answers, Work
 from pathways_plugin.cluster.head.workers import Remote, Workers
+from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.common.specs import ArraySpec, HostArray, aligned_bytes
 from pathways_plugin.transfers.wire_format import CHUNK_BYTES
@@ -22,10 +23,29 @@ from pathways_plugin.transfers.wire_format import CHUNK_BYTES
 _CHUNKS_AHEAD = 2  # Of each download. It is small, as jaxlib's client keeps 64 of those going.
 
 
+@dataclasses.dataclass
+class Staging:
+    """One session's, in the head."""
+
+    workers: Workers
+    session: int
+    pool: threads.Pool
+
+    def suits(self, spec: ArraySpec) -> bool:
+        return spec.shard_bytes > CHUNK_BYTES and not spec.dtype.hasobject
+
+    def allocate(self, devices: tuple[int, ...], size: int) -> "StagedBytes":
+        staged = StagedBytes(self, ranks := self.workers.layout.ranks(devices), size)
+        message = messages.AllocateStaged(self.session, staged.id, size)
+        staged.sequencer.submit(Work([(ranks, message)], ranks, staged.epoch))
+        return staged
+
+
 class StagedBytes(Remote):
-    def __init__(self, workers: Workers, session: int, ranks: Ranks, size: int) -> None:
-        super().__init__(workers.sequencer, session, ranks, workers.sequencer.epoch)
-        self._size, self._pool = size, workers.pool
+    def __init__(self, staging: Staging, ranks: Ranks, size: int) -> None:
+        sequencer = staging.workers.sequencer
+        super().__init__(sequencer, staging.session, ranks, sequencer.epoch)
+        self._size, self._pool = size, staging.pool
         # Kept for `Driver.put`, as a worker that missed one chunk may be up again for the last.
         self.failure: StatusError | None = None
 
@@ -55,23 +75,6 @@ class StagedBytes(Remote):
                 yield asked.popleft().result()[rank].data
         while asked:
             yield asked.popleft().result()[rank].data
-
-
-class Staging:
-    """One session's, in the head."""
-
-    def __init__(self, workers: Workers, session: int) -> None:
-        self._workers, self._session = workers, session
-
-    def suits(self, spec: ArraySpec) -> bool:
-        return spec.shard_bytes > CHUNK_BYTES and not spec.dtype.hasobject
-
-    def allocate(self, devices: tuple[int, ...], size: int) -> StagedBytes:
-        ranks = self._workers.layout.ranks(devices)
-        staged = StagedBytes(self._workers, self._session, ranks, size)
-        message = messages.AllocateStaged(self._session, staged.id, size)
-        staged.sequencer.submit(Work([(ranks, message)], ranks, staged.epoch))
-        return staged
 
 
 @dataclasses.dataclass

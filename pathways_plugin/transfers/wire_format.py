@@ -18,7 +18,7 @@ wire, a transfer stream is called a "lane".
 import struct
 
 METHOD = "/pathways_plugin.Server/Lane"
-PROBE_HEADER = "pathways-beacon"  # The client's `shared_memory.probe()`, or empty.
+CHALLENGE_HEADER = "pathways-beacon"  # The client's `shared_memory.challenge()`, or empty.
 
 READ_REQUEST = "laneReadRequest"  # Answers with its argument's first shard.
 UPLOAD_REQUEST = "laneUploadRequest"  # Gives the stream's next upload as an array.
@@ -38,7 +38,7 @@ SPAN = struct.Struct("<QQ")  # An address and a size.
 # In place of a status code: a SPAN of the server's memory follows, instead of the data.
 SHARED_DOWNLOAD = 255
 # The first answer: the stream's number, and whether the server can read the client's memory. The
-# server's own probe follows.
+# server's own challenge follows.
 GREETING = struct.Struct("<Q?")
 
 MAX_INLINE_BYTES = 2**15  # Nothing holds these back but the limit on queued requests.

@@ -4,12 +4,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pathways_plugin.cluster.head.membership import (
+    EndJob,
     Form,
     Lose,
     Membership,
     Open,
     Reset,
-    Spill,
     State,
 )
 
@@ -42,7 +42,7 @@ class World:
 
     def obey(self, instruction):
         match instruction:
-            case Spill(ranks):
+            case EndJob(ranks):
                 assert self.job is not None
                 assert all(self.doing[rank] == "serving" for rank in ranks)
                 self.job = None

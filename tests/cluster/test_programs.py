@@ -31,7 +31,7 @@ def test_any_device_put_goes_from_worker_to_worker(launch, cluster):
         """
         import itertools
         from pathways_plugin.transfers import shared_memory
-        shared_memory.probe = str  # As if on another machine.
+        shared_memory.challenge = str  # As if on another machine.
         d, values = jax.devices(), np.arange(2**20, dtype=np.int32).reshape(1024, 1024)
         def on(ids, *spec):
             mesh = jax.sharding.Mesh(np.array(d)[np.array(ids)], ("a", "b"))

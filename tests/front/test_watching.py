@@ -77,7 +77,7 @@ def test_slow_work_shows_on_a_terminal_and_nowhere_else(launch):
     code = """
         from pathways_plugin.transfers import shared_memory
         from pathways_plugin.client import monitor
-        shared_memory.probe, monitor._FIRST_REPORT_SECONDS = str, 0.5
+        shared_memory.challenge, monitor._FIRST_REPORT_SECONDS = str, 0.5
         if TERMINAL:
             screen, terminal = os.openpty()
             os.dup2(terminal, 2)

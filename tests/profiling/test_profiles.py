@@ -150,6 +150,27 @@ os._exit(0)
     launch.pathways("profile", alone.target, "--seconds", 0.1, "--out", "after").succeeds()
 
 
+def test_dropping_a_trace_whose_workers_are_lost_spares_the_session(launch):
+    head = launch.head("--workers", 1)
+    worker = launch.worker(head)
+    code = """
+        from pathwaysutils.plugin_executable import PluginExecutable
+        trace = PluginExecutable("{profileRequest: {traceLocation: '%s'}}" % os.getcwd())
+        trace.call()[1].result(); print(); input()
+        del trace
+        for _ in range(20):
+            try: jax.device_put(1).block_until_ready()
+            except jax.errors.JaxRuntimeError as error: print(str(error)[:9])
+    """
+    client = launch.program(code, target=head.target)
+    client.read_line()
+    worker.popen.kill()
+    wait_until(lambda: head.states() == ["absent"])
+    client.resume()
+    assert set(client.succeeds().stdout.split()) == {"DATA_LOSS"}
+    assert "died" not in head.stderr
+
+
 def post(port, body, path="profiling", **headers):
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", data, headers)

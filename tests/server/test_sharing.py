@@ -40,7 +40,7 @@ def test_eight_clients_get_right_answers_while_two_more_are_killed(launch, tmp_p
     )
     # It stops itself once its upload has begun, and so is killed with that half done.
     uploading = launch.program(
-        "from pathways_plugin.transfers import shared_memory as m; m.probe = str\n"  # Remote.
+        "from pathways_plugin.transfers import shared_memory as m; m.challenge = str\n"  # Remote.
         "jax._src.array.ArrayImpl.block_until_ready = lambda x: x\n"  # Or the upload waits.
         "x = jax.device_put(np.zeros(2**28, np.float32)); time.sleep(0.1)\n"
         f"os.kill(os.getpid(), {int(signal.SIGSTOP)})",

@@ -5,7 +5,7 @@ from processes import REPOSITORY
 
 AS_IF_REMOTE = """
 from pathways_plugin.transfers import shared_memory
-shared_memory.probe = lambda: ""
+shared_memory.challenge = lambda: ""
 """
 
 

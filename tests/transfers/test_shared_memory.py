@@ -16,7 +16,7 @@ from pathways_plugin.transfers import shared_memory
 family, address = eval(sys.argv[1])
 (sock := socket.socket(family)).connect(address)
 shared_memory.allow_child(int(sys.argv[2]))
-print(shared_memory.probe())
+print(shared_memory.challenge())
 input()
 """
 
@@ -31,7 +31,7 @@ def test_the_process_is_the_sockets_peer_whatever_it_claims(launch, family, monk
         honest = peer.read_line()
         with listener.accept()[0] as sock:
             assert shared_memory.readable_peer(sock, honest) == peer.pid
-            # This is a true probe of a process that we can read, but it is not the peer.
-            assert shared_memory.readable_peer(sock, shared_memory.probe()) is None
+            # This is a true challenge of a process that we can read, but it is not the peer.
+            assert shared_memory.readable_peer(sock, shared_memory.challenge()) is None
             for malformed in ("", "1:2", "-1:0:x", f"{2**70}:0:x", honest + "x"):
                 assert shared_memory.readable_peer(sock, malformed) is None

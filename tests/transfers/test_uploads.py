@@ -88,7 +88,7 @@ def test_sockets_serve_where_the_processes_may_not_read_each_other(launch, serve
     launch.program(
         """
         from pathways_plugin.transfers import shared_memory
-        shared_memory.probe = lambda: f"{os.getpid()}:8:nothing"
+        shared_memory.challenge = lambda: f"{os.getpid()}:8:nothing"
         shared_memory._libc = None
         values = np.arange(2**22, dtype=np.int32)
         assert (np.asarray(jax.device_put(values) + 1) == values + 1).all()

@@ -59,7 +59,7 @@ class Cluster:
                 assert_never(message)
 
     def new_driver(self, on_failure: threads.OnFailure) -> ClusterDriver:
-        return ClusterDriver(self._workers)  # It has no threads of its own.
+        return ClusterDriver(self._workers, on_failure)
 
     def default_layout(self, device: int, dtype: DType, shape: Shape) -> str:
         return self._layouts(device >= len(self.platform.devices), dtype, shape)

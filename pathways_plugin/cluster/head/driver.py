@@ -15,6 +15,7 @@ from pathways_plugin.cluster.head.programs import LaunchWindow, RemoteProgram
 from pathways_plugin.cluster.head.sequencer import Answers, Sends, Work
 from pathways_plugin.cluster.head.workers import Remote, T, Workers, when_ready
 from pathways_plugin.colocated.functions import Differences, FunctionSource
+from pathways_plugin.common import threads
 from pathways_plugin.common.errors import as_status, invalid
 from pathways_plugin.common.specs import ArraySpec, HostArray
 from pathways_plugin.runtime.interface import Executable, Shard, Source
@@ -26,10 +27,11 @@ _LARGE_UPLOAD_BYTES = 2**20
 
 
 class ClusterDriver:
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: Workers, on_failure: threads.OnFailure) -> None:
         self._workers, self._sequencer, self._layout = workers, workers.sequencer, workers.layout
         self._session, self._window = next(workers.sequencer.ids), LaunchWindow()
-        self.staging = Staging(workers, self._session)
+        self._pool = workers.pool.owned_by(on_failure)
+        self.staging = Staging(workers, self._session, self._pool)
         workers.objects[self._session] = set()
 
     def compile(self, source: Source, client: ClientFunctions) -> Executable:
@@ -91,7 +93,7 @@ class ClusterDriver:
     ) -> bool:
         session, rank = self._session, self._layout.rank_of[spec.devices[0]]
         if self.staging.suits(spec):
-            staged = StagedBytes(self._workers, session, (rank,), spec.shard_bytes)
+            staged = StagedBytes(self.staging, (rank,), spec.shard_bytes)
             taken = value.ask((rank,), messages.StageShard(session, value.id, staged.id))
             return self._then(taken, lambda answers: receive(staged), end)
         fetched = value.ask((rank,), messages.Fetch(session, value.id))
@@ -161,8 +163,7 @@ class ClusterDriver:
         return result
 
     def _then(self, answers: Answers[T], use: Callable[[dict[int, T]], None], end: OnEnd) -> bool:
-        pool = self._workers.pool
-        answers.add_done_callback(lambda done: run_on(pool, lambda: use(done.result()), end))
+        answers.add_done_callback(lambda done: run_on(self._pool, lambda: use(done.result()), end))
         return True
 
 

@@ -32,7 +32,7 @@ class Lose:
 
 
 @dataclasses.dataclass(frozen=True)
-class Spill:
+class EndJob:
     """Hold new work back. These workers finish what they have, spill, and then stand by."""
 
     ranks: tuple[int, ...]
@@ -60,7 +60,7 @@ class Open:
     ranks: tuple[int, ...]
 
 
-Instruction = Lose | Spill | Reset | Form | Open
+Instruction = Lose | EndJob | Reset | Form | Open
 
 
 def check_slices(workers: int, slices: int) -> None:
@@ -129,7 +129,7 @@ class Membership:
         self.is_open, ranks = False, self.ranks_of(*self.up)
         for rank in ranks:
             self.states[rank] = State.STARTING
-        return [Spill(ranks)]
+        return [EndJob(ranks)]
 
     def _advance(self) -> list[Instruction]:
         """Takes the next step towards a job with every slice that is ready."""

@@ -241,7 +241,7 @@ class MembershipService:
                         Code.DATA_LOSS, f"Slice {lost} went down, with its arrays. {cause}."
                     )
                     self._sequencer.lose(self._state.ranks_of(lost), error)
-                case membership.Spill(ranks):
+                case membership.EndJob(ranks):
                     self._sequencer.spill(ranks)
                     for rank in ranks:
                         self._command(rank, pb.ToSupervisor(prepare_next=pb.PrepareNext()))

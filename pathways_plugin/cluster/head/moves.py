@@ -16,8 +16,8 @@ _REMEMBERED_PLANS = 1024
 def plan(
     layout: Layout, source: ArraySpec, target: ArraySpec, by_tile: bool
 ) -> dict[int, MovePlan]:
-    """By rank. With `by_tile` it reshards: each new shard is cut from the old ones that overlap it.
-    Without, it copies: shard i goes whole to device i."""
+    """Gives each worker's plan, by rank. With `by_tile` it reshards: each new shard is cut from
+    the old ones that overlap it. Without, it copies: shard i goes whole to device i."""
     moves = collections.defaultdict[int, MovePlan](lambda: MovePlan(keeps_layout=not by_tile))
     wanted: Any = shards.tiles(target) if by_tile else range(len(target.devices))
     holders: dict[Any, list[int]] = {}

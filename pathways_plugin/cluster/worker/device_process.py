@@ -131,14 +131,16 @@ def _serve(options: Options, job: Job, listener: socket.socket, spill_file: int)
     def on_unreachable(rank: int, error: StatusError) -> None:
         tell_head(messages.NeedsNewJob(messages.Lost((job.rank, rank), error)))
 
-    def finish(spill: spilling.Spill) -> None:
+    def finish(spill: spilling.SpillWriter) -> None:
         spill.write(spill_file)
         network.close()
         has_spilled.set()
         head.send(b"", last=True)  # The head ends the call once it has read everything.
 
     def on_spill() -> None:
-        threads.start("spill", finish, spilling.Spill(executor), on_failure=threads.exit_process)
+        threads.start(
+            "spill", finish, spilling.SpillWriter(executor), on_failure=threads.exit_process
+        )
 
     addresses = {peer.rank: (peer.address, peer.port) for peer in form.peers}
     network = peers.TcpNetwork(job.rank, listener, addresses, form.secret.encode(), on_unreachable)

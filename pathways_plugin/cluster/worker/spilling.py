@@ -51,7 +51,7 @@ class _Staged:
 _Record = _DeviceArray | _HostValue | _Staged | messages.ToWorker
 
 
-class Spill:
+class SpillWriter:
     """Make it on the executor's thread, and call `write` on another."""
 
     def __init__(self, executor: Executor) -> None:

@@ -19,7 +19,7 @@ from pathways_plugin.common import versions
 from pathways_plugin.common.address import Address
 from pathways_plugin.common.errors import Code, SetupError, StatusError
 
-# A device process exits with 0 only after it has spilled, and with this when its Work call fails.
+# A device process's exit status when its Work call fails. Status 0 means that it has spilled.
 HEAD_IS_GONE = 3
 
 

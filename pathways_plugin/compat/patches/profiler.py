@@ -47,7 +47,7 @@ class _ProfilerModule:
     def start_server(self, port: int) -> Any:
         from pathways_plugin.profiling import endpoint
 
-        return endpoint.Endpoint(port, _current_server)
+        return endpoint.ProfilerPort(port, _current_server)
 
     def export_to_xprof(self, data: Any, location: str, session_id: str = "") -> None:
         if isinstance(data, _ProfileData):

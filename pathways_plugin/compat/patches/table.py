@@ -3,8 +3,9 @@
 To add a patch:
   1. Write its installer in this folder, with `wrap`. Leave other backends alone. If a row already
      replaces the function that you need, extend that wrapper: no function is wrapped twice.
+     To change how programs are compiled, use `compiling.add_step`.
   2. Write a probe in tests/compat/probes.py, which fails for as long as the upstream limit exists.
-  3. Add a row below.
+  3. Add a row below. A test checks that `replaces` lists exactly what the installer replaces.
 When a probe starts to pass on a new JAX, tests/compat/test_patches.py says which patch to delete.
 """
 
