@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import queue
+import sys
 import threading
 
 import grpc
@@ -71,4 +72,5 @@ def start(listener, route):
 
 
 Listener.start = start
+sys.argv += ["--drain-seconds", "0"]  # `Call` never ends a session.
 main()
