@@ -5,7 +5,9 @@ Its interface is that of client.py, which serves the processes where grpcio will
 
 import contextlib
 import queue
+import socket
 import threading
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +20,7 @@ from pathways_plugin.rpc import sockets
 
 _CONNECT_SECONDS = 10.0
 _CLOSE_SECONDS = 1.0  # For the last messages to reach a server that is still there.
+_NUMERIC = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
 _OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
 
 
@@ -56,13 +59,16 @@ def _channel(server: Endpoint) -> Any:
     """Connects once by itself first. grpcio's own resolver knows fewer names than the system's,
     and its errors bury the reason."""
     try:
-        with sockets.connect(address := server.address, _CONNECT_SECONDS) as probe:
-            if isinstance(address, TcpAddress):
-                address = TcpAddress(*probe.getpeername()[:2])
+        with sockets.connect(server.address, _CONNECT_SECONDS) as sock:
+            target = str(server.address)
+            if isinstance(server.address, TcpAddress):
+                host, _ = socket.getnameinfo(sock.getpeername(), _NUMERIC)
+                found = str(TcpAddress(host, server.address.port))
+                target = f"ipv{6 if ':' in host else 4}:{urllib.parse.quote(found)}"
     except (OSError, UnicodeError) as error:
         message = f"cannot reach the server at {server}: {error}"
         raise StatusError(Code.UNAVAILABLE, message) from None
-    return grpc.insecure_channel(str(address), _OPTIONS)
+    return grpc.insecure_channel(target, _OPTIONS)
 
 
 def _metadata(server: Endpoint) -> tuple[tuple[str, str], ...]:

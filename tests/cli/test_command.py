@@ -5,8 +5,9 @@ import signal
 import socket
 import stat
 
+import network
 import pytest
-from processes import wait_until
+from processes import PATHWAYS, wait_until
 
 
 def test_status_as_json_and_as_a_table(launch):
@@ -24,6 +25,16 @@ def test_status_as_json_and_as_a_table(launch):
     assert report["compilations"]["misses"] > 0
     table = launch.pathways("status", JAX_BACKEND_TARGET=server.address).succeeds().stdout
     assert table.count("1.0 MiB") == 2
+
+
+@pytest.mark.skipif(not network.is_available(), reason="needs root, for a network namespace")
+def test_status_takes_every_form_of_address(launch):
+    lan = network.Lan(launch, 0)
+    launch.command(*lan.hub, "ip", "address", "add", "fe80::1/64", "dev", "lo").succeeds()
+    launch.server("--no-auth", "--insecure", listen="[::]:29000", under=lan.hub)
+    hosts = ("localhost", "127.0.0.1", "[::1]", "[fe80::1%lo]")
+    for status in [launch.command(*lan.hub, *PATHWAYS, "status", f"{h}:29000") for h in hosts]:
+        assert "No sessions." in status.succeeds().stdout
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
