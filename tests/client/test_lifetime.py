@@ -130,3 +130,15 @@ def test_clear_backends_ends_the_session_on_a_running_server(launch, vacant_serv
     wait_until(lambda: not psutil.Process(program.pid).net_connections("tcp"))
     program.resume()
     assert len(program.succeeds().stderr.splitlines()) == 1, program.stderr
+
+
+def test_clear_backends_is_silent_with_replies_still_on_their_way(launch):
+    server = launch.server(
+        setup="""
+        from pathways_plugin.server import requests
+        requests.HANDLERS["loaded_executable_destruct_request"] = lambda *arguments: None
+        """
+    )
+    code = "import jax.extend; print(jnp.ones(2).sum()); jax.extend.backend.clear_backends()"
+    program = launch.program(code, target=server.target).succeeds()
+    assert len(program.stderr.splitlines()) == 1, program.stderr

@@ -35,7 +35,8 @@ def close_when_dropped(client: Any, close: Callable[[], object]) -> None:
     """An array that the program still holds keeps its client, and stays usable, as on plain JAX."""
 
     def dropped() -> None:  # In the collection that is about to destroy the client.
-        _after_collection.enter_context(quiet.without_warnings())
+        # jaxlib logs an error for each program whose freeing the server has yet to acknowledge.
+        _after_collection.enter_context(quiet.without_warnings(or_errors=True))
         _after_collection.callback(close)
 
     weakref.finalize(client, dropped).atexit = False

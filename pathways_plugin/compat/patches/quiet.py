@@ -20,10 +20,10 @@ _INFO, _ERROR, _FATAL = 0, 2, 3
 
 
 @contextlib.contextmanager
-def without_warnings() -> Iterator[None]:
+def without_warnings(or_errors: bool = False) -> Iterator[None]:
     """Hides XLA's warnings for the moment in which a client connects or disconnects."""
-    level = _log_level()
-    utils.absl_set_min_log_level(level if level == _INFO else max(level, _ERROR))
+    level, shown = _log_level(), _FATAL if or_errors else _ERROR
+    utils.absl_set_min_log_level(level if level == _INFO else max(level, shown))
     try:
         yield
     finally:
