@@ -62,15 +62,22 @@ def test_the_upstream_noise_is_still_there(unpatched, noise):
     assert noise in unpatched[1]
 
 
-def test_every_patch_lifts_its_limit(launch, server):
+def test_every_patch_lifts_its_limit(launch, server, pytestconfig):
     program = launch.script(
         HERE / "probes.py", "patched", "all", target=server.target, **PERSISTENCE
     )
-    assert failures(program) == {}
+    failed = failures(program)
+    if pytestconfig.getoption("cluster"):
+        # Workers may hold a second of work, which is all of this probe's. test_interrupts.py has
+        # the limit on a cluster.
+        failed.pop("dispatch_waits_for_the_devices", None)
+    assert failed == {}
     lines = [line for line in program.stderr.splitlines() if "absl" not in line]  # Not Orbax's.
     assert [line[:15] for line in lines] == ["pathways: using"] * 3  # The probes connect thrice.
 
 
+@pytest.mark.any_server
+@pytest.mark.timeout(240)  # It compares all of JAX and Orbax before and after each patch.
 def test_each_function_is_replaced_once_and_as_its_row_says(launch, server):
     found = printed_by(launch.script(HERE / "audit.py", target=server.target, **PERSISTENCE))
     expected = collections.defaultdict(list)
