@@ -8,11 +8,14 @@ from processes import peak_memory, wait_until
 
 # `interrupt` runs in the middle of the next transfer on one of our streams.
 HALF_WAY = """
+        import threading
         from pathways_plugin.rpc import client as rpc
         def half_way(method, interrupt):
             original, moved = getattr(rpc.Stream, method), [0]
             def counted(self, *data):
                 result = original(self, *data)
+                if threading.current_thread() is not threading.main_thread():
+                    return result  # The monitor's heartbeat uses a stream too.
                 moved[0] += len(data[0] if method == "send" else result or "")
                 if moved[0] > 2**23:
                     setattr(rpc.Stream, method, original)
