@@ -15,9 +15,10 @@ import numpy as np
 
 from pathways_plugin.checkpoints.wire_format import StorageFault, StoredArray
 from pathways_plugin.common import storage
-from pathways_plugin.common.errors import Code, StatusError, invalid
+from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.common.specs import ArraySpec, HostArray, aligned_bytes
 from pathways_plugin.compat import profiler, shards
+from pathways_plugin.runtime.operations import SESSION_ENDED
 from pathways_plugin.runtime.tasks import Done, TaskContext
 
 _CONTEXT = {"file_io_concurrency": {"limit": 128}, "cache_pool#ocdbt": {"total_bytes_limit": 10**8}}
@@ -307,7 +308,7 @@ class _Operation(contextlib.AbstractContextManager["_Operation"]):
                 )
             with contextlib.suppress(TimeoutError):
                 return future.result(min(seconds, _POLL_SECONDS))
-        raise StatusError(Code.CANCELLED, "The session has ended.")
+        raise as_status(SESSION_ENDED)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error:

@@ -56,5 +56,4 @@ def _duplicate(descriptor: int) -> socket.socket:
 
 def _peer(sock: socket.socket) -> Any:
     name = sock.getpeername()
-    # gRPC reaches IPv4 addresses from IPv6 sockets.
-    return (name[0].removeprefix("::ffff:"), name[1]) if isinstance(name, tuple) else name
+    return sockets.host_and_port(name) if isinstance(name, tuple) else name

@@ -41,14 +41,9 @@ class Stream:
         chunked: bool = False,
     ) -> None:
         """With `chunked`, `receive` gives the data of HostBufferChunks piece by piece."""
-        try:
-            if server.is_private and isinstance(server.address, UnixAddress):
-                socket_folder.wait_for(server.address.path)
-            self.socket = sockets.connect(server.address, timeout)
-        except (OSError, UnicodeError) as error:
-            raise StatusError(
-                Code.UNAVAILABLE, f"cannot reach the server at {server}: {error}"
-            ) from None
+        if server.is_private and isinstance(server.address, UnixAddress):
+            socket_folder.wait_for(server.address.path)
+        self.socket = sockets.reach(server, timeout)
         self.socket.settimeout(None)
         self._h2 = http2.client(_WINDOW_BYTES)
         metadata = {**metadata, **credentials.as_headers(server.token)}

@@ -58,16 +58,12 @@ class Stream:
 def _channel(server: Endpoint) -> Any:
     """Connects once by itself first. grpcio's own resolver knows fewer names than the system's,
     and its errors bury the reason."""
-    try:
-        with sockets.connect(server.address, _CONNECT_SECONDS) as sock:
-            target = str(server.address)
-            if isinstance(server.address, TcpAddress):
-                host, _ = socket.getnameinfo(sock.getpeername(), _NUMERIC)
-                found = str(TcpAddress(host, server.address.port))
-                target = f"ipv{6 if ':' in host else 4}:{urllib.parse.quote(found)}"
-    except (OSError, UnicodeError) as error:
-        message = f"cannot reach the server at {server}: {error}"
-        raise StatusError(Code.UNAVAILABLE, message) from None
+    with sockets.reach(server, _CONNECT_SECONDS) as sock:
+        target = str(server.address)
+        if isinstance(server.address, TcpAddress):
+            host, _ = socket.getnameinfo(sock.getpeername(), _NUMERIC)
+            found = str(TcpAddress(host, server.address.port))
+            target = f"ipv{6 if ':' in host else 4}:{urllib.parse.quote(found)}"
     return grpc.insecure_channel(target, _OPTIONS)
 
 

@@ -3,8 +3,10 @@
 import socket
 import struct
 import sys
+from typing import Any
 
-from pathways_plugin.common.address import Address, UnixAddress
+from pathways_plugin.common.address import Address, Endpoint, UnixAddress
+from pathways_plugin.common.errors import Code, StatusError
 
 _KEEPALIVE_PROBES = 18
 _CREDENTIALS = struct.Struct("iII")  # Linux's `struct ucred`: the process, user and group.
@@ -25,6 +27,15 @@ def connect(server: Address, timeout: float) -> socket.socket:
     return sock
 
 
+def reach(server: Endpoint, timeout: float) -> socket.socket:
+    """Connects for a call, so a failure is that call's status."""
+    try:
+        return connect(server.address, timeout)
+    except (OSError, UnicodeError) as error:
+        message = f"cannot reach the server at {server}: {error}"
+        raise StatusError(Code.UNAVAILABLE, message) from None
+
+
 def enable_keepalive(sock: socket.socket, seconds: float) -> None:
     """Fails the socket after that long without a sign of the peer's machine. Its kernel answers
     the probes, so a process that is merely paused is kept."""
@@ -41,6 +52,11 @@ def enable_keepalive(sock: socket.socket, seconds: float) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
+def host_and_port(name: tuple[Any, ...]) -> tuple[str, int]:
+    """Of one end of a TCP socket. An IPv6 socket may carry IPv4, as gRPC's do."""
+    return name[0].removeprefix("::ffff:"), name[1]
+
+
 def peer_process(sock: socket.socket, hint: int) -> int | None:
     """The id of the process at the other end, on the kernel's word and never the peer's.
 
@@ -54,13 +70,12 @@ def peer_process(sock: socket.socket, hint: int) -> int | None:
         return _CREDENTIALS.unpack(credentials)[0] or None  # 0 is one in another namespace.
     import psutil
 
-    def plain(end: tuple[str, int]) -> tuple[str, int]:  # An IPv6 socket may carry IPv4.
-        return end[0].removeprefix("::ffff:"), end[1]
-
     try:
         held = psutil.Process(hint).net_connections("tcp")
     except (psutil.Error, ValueError):
         return None
-    wanted = plain(sock.getpeername()), plain(sock.getsockname())
-    is_peer = any(c.raddr and (plain(c.laddr), plain(c.raddr)) == wanted for c in held)
+    wanted = host_and_port(sock.getpeername()), host_and_port(sock.getsockname())
+    is_peer = any(
+        c.raddr and (host_and_port(c.laddr), host_and_port(c.raddr)) == wanted for c in held
+    )
     return hint if is_peer else None

@@ -19,7 +19,8 @@ from collections.abc import Callable
 from typing import Any
 
 from pathways_plugin.common import threads
-from pathways_plugin.common.errors import Code, StatusError
+from pathways_plugin.common.errors import StatusError, as_status
+from pathways_plugin.runtime.operations import SESSION_ENDED
 
 # A change of holder leaves the devices idle for a moment, so a turn lasts at least this long.
 TIME_SLICE_SECONDS = 0.1
@@ -159,7 +160,7 @@ class Share:
     def _seconds_to_wait(self) -> float | None:
         """None if it is this session's turn. The first in line also preempts idle holders."""
         if self not in self._scheduler.shares:
-            raise StatusError(Code.CANCELLED, "The session has ended.")
+            raise as_status(SESSION_ENDED)
         now, competitors = self._scheduler.charge_holders(), self._competitors(self._wants)
         place = (self._virtual_time, self._arrival)
         waiters = [share for share in competitors if share._wants]

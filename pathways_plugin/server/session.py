@@ -148,7 +148,9 @@ class Session:
 
     def state(self, kind: type[T]) -> T:
         """The session's one instance of a feature's own class, which is made on first use."""
-        return self._features.setdefault(kind, kind())  # type: ignore[no-any-return]
+        if kind not in self._features:
+            self._features.setdefault(kind, kind())  # Another thread may have come first.
+        return self._features[kind]  # type: ignore[no-any-return]
 
     def reply_later(self, op_id: int, make_reply: Callable[[], bytes]) -> None:
         """Makes the reply on another thread, for slow work such as compiling."""

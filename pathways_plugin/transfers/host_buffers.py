@@ -17,7 +17,7 @@ from pathways_plugin.protocol.host_data import Bytes
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.connection import Call
 from pathways_plugin.runtime.interface import Shard, Staged
-from pathways_plugin.runtime.operations import Operation, OperationQueue
+from pathways_plugin.runtime.operations import SESSION_ENDED, Operation, OperationQueue
 from pathways_plugin.server.activity import Meter
 from pathways_plugin.server.limits import Limits
 
@@ -170,7 +170,7 @@ class HostBuffers:
         self._closed.set()
         for handle, upload in self._uploads.copy().items():
             self.discard(handle)
-            self.end(handle, upload, StatusError(Code.CANCELLED, "The session has ended."))
+            self.end(handle, upload, SESSION_ENDED)
         self.downloads.clear()
 
     def _watch(self) -> None:

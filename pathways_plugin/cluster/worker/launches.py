@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pathways_plugin.cluster.messages import ProgramFacts
-from pathways_plugin.cluster.worker.peers import Network
+from pathways_plugin.cluster.worker.peers import LOSS_NOTICE_SECONDS, Network
 from pathways_plugin.common import threads
 from pathways_plugin.common.errors import StatusError, as_status
 from pathways_plugin.compat import profiler
@@ -29,8 +29,6 @@ T = TypeVar("T")
 
 # How long a program may still take to end by itself, after a loss and after another's failure.
 _LOSS_GRACE_SECONDS, _FAILURE_GRACE_SECONDS = 0.2, 2.0
-# A collective can notice a dead worker before the head has said so. We wait this long for that.
-_LOSS_NOTICE_SECONDS = 2.0
 _BROKEN_CONNECTION = re.compile("gloo|nccl", re.IGNORECASE)
 _THREADS = 256
 
@@ -175,7 +173,7 @@ class Launch:
         if is_broken or not has_callbacks:  # A failed callback lets the program run to its end.
             with inbox.changed:
                 inbox.changed.wait_for(
-                    lambda: self._loss() or all_failed_alike(), _LOSS_NOTICE_SECONDS
+                    lambda: self._loss() or all_failed_alike(), LOSS_NOTICE_SECONDS
                 )
             if not all_failed_alike():
                 self._mark_stuck(self._loss() or error)

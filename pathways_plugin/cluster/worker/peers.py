@@ -18,7 +18,8 @@ from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.rpc import sockets
 
 _CONNECT_SECONDS = 30.0
-_LOSS_NOTICE_SECONDS = 2.0
+# A worker can notice a dead peer before the head has said so. We wait this long for that.
+LOSS_NOTICE_SECONDS = 2.0
 _READ_BYTES = 2**20
 _RANK_BYTES = 4
 
@@ -136,7 +137,7 @@ class TcpNetwork:
     def _on_broken_connection(self, rank: int, failure: OSError) -> None:
         """Usually that worker has died, and the head soon says so. If not, we tell the head."""
         with self.inbox.changed:
-            if self.inbox.changed.wait_for(lambda: self.inbox.loss([rank]), _LOSS_NOTICE_SECONDS):
+            if self.inbox.changed.wait_for(lambda: self.inbox.loss([rank]), LOSS_NOTICE_SECONDS):
                 return
         host, port = self._addresses[rank]
         message = (
