@@ -14,6 +14,7 @@ LINK_TIMEOUT = "PATHWAYS_LINK_TIMEOUT_SECS"
 TOKEN = "PATHWAYS_TOKEN"
 CA_FILE = "PATHWAYS_CA_FILE"
 SSH_COMMAND = "PATHWAYS_SSH_COMMAND"
+SSH_INSTALL = "PATHWAYS_SSH_INSTALL"
 SHARE = "PATHWAYS_SHARE"
 PRELOAD = "PATHWAYS_PRELOAD"
 TARGET = "JAX_BACKEND_TARGET"
@@ -82,6 +83,10 @@ def ca_file() -> str:
 
 def ssh_command() -> str:
     return os.environ.get(SSH_COMMAND, "").strip() or "pathways"
+
+
+def ssh_install() -> bool:
+    return _switch(SSH_INSTALL, "1")
 
 
 def state_folder() -> pathlib.Path:

@@ -1,0 +1,91 @@
+"""Finds out what the host has: a `pathways`, Pythons, uv and an NVIDIA driver."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+from . import console
+
+_ANSWER_SECONDS = 30
+# A shell that is not interactive often lacks these on its path.
+_MORE_FOLDERS = "~/.local/bin", "~/.cargo/bin", "/usr/lib/wsl/lib"
+_NEWER_PYTHONS = 4  # How many versions past the client's to look for.
+_DRIVER_FILE = "/proc/driver/nvidia/version"
+_PRINT_JAX = "import pathways_plugin, importlib.metadata as m; print('jax', m.version('jax'))"
+
+
+def find(program: str) -> "str | None":
+    folders = [*os.get_exec_path(), *map(os.path.expanduser, _MORE_FOLDERS)]
+    found = shutil.which(program, path=os.pathsep.join(folders))
+    return found and os.path.abspath(found)
+
+
+def ask(*command: str) -> str:
+    """A command's output, or nothing if it fails."""
+    quiet = subprocess.DEVNULL
+    try:
+        output = subprocess.check_output(
+            command, stdin=quiet, stderr=quiet, cwd="/", timeout=_ANSWER_SECONDS
+        )
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return os.fsdecode(output).strip()
+
+
+def jax_of(pathways: str) -> "str | None":
+    """The release of JAX that this `pathways` has. None if it is broken, or another program."""
+    python = _interpreter(pathways)
+    answer = ask(*python, "-c", _PRINT_JAX) if python else ask(pathways, "--version")
+    found = re.search(r"\bjax (\d[\w.]*)", answer)
+    if found:
+        return found.group(1)
+    # Release 0.1.0 has no --version, so behind a wrapper it cannot tell.
+    return "unknown" if not python and "JAX" in ask(pathways, "--help") else None
+
+
+def _interpreter(script: str) -> "list[str]":
+    """From the first line, or from the second, where pip puts a path that is long or has spaces."""
+    with contextlib.suppress(OSError, ValueError), open(script, "rb") as file:
+        head = os.fsdecode(file.read(4096))
+        found = re.match(r"#!/bin/sh\n'''exec' (.*) \"\$0\"|#!(.*python.*)", head)
+        if found:
+            return shlex.split(found.group(1) or found.group(2))
+    return []
+
+
+def python(wanted: int, oldest: int) -> "tuple[int, str] | None":
+    """The minor version and the path of the Python that is nearest to the client's."""
+    uv = find("uv")
+    for minor in sorted(range(oldest, wanted + _NEWER_PYTHONS + 1), key=lambda m: abs(m - wanted)):
+        if minor == sys.version_info.minor:
+            return minor, sys.executable
+        path = find(f"python3.{minor}")
+        # pyenv has shims that fail for versions that are not selected.
+        path = path and ask(path, "-Ic", "import sys; print(sys.executable)")
+        path = path or (uv and ask(uv, "python", "find", "--system", f"3.{minor}"))
+        if path:
+            return minor, path
+    return None
+
+
+def jax_build() -> str:
+    """`cpu`, or JAX's extra for the newest CUDA that the driver and all the GPUs support."""
+    smi = find("nvidia-smi")
+    report = smi and ask(smi, "--query-gpu=driver_version,compute_cap", "--format=csv,noheader")
+    gpus = re.findall(r"^(\d+)\.[\d.]+, (\d+\.\d+)", report or "", re.MULTILINE)
+    if not gpus:
+        with contextlib.suppress(OSError), open(_DRIVER_FILE) as file:
+            gpus = [(major, "0") for major in re.findall(r" (\d{3,})\.\d+", file.readline())]
+    if not gpus:
+        return "cpu"
+    driver = int(gpus[0][0])
+    if driver >= 580 and all(float(capability) >= 7.5 for _, capability in gpus):
+        return "cuda13"
+    if driver >= 525:
+        return "cuda12"
+    console.say(f"using no GPU: the NVIDIA driver is release {driver}, and JAX needs 525 or later")
+    return "cpu"
