@@ -30,11 +30,10 @@ REMOTE_COMMAND = (
 _HOST_MODULES = "console", "survey", "cache", "get_pip", "build", "main"  # Each after its imports.
 _LOADER = """
 import sys, types
-sys.modules["host"] = types.ModuleType("host")
+host = sys.modules["pathways_plugin.link.install.host"] = types.ModuleType("host")
 for name, source in {sources!a}:
-    module = sys.modules["host." + name] = types.ModuleType("host." + name)
-    module.__package__ = "host"
-    setattr(sys.modules["host"], name, module)
+    module = types.ModuleType(name)
+    setattr(host, name, module)
     exec(compile(source, name + ".py", "exec"), vars(module))
 module.main({request!a})
 """

@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 
-from . import console, get_pip, survey
+from pathways_plugin.link.install.host import console, get_pip, survey
 
 # uv reads none of pip's settings, so it would go past the index that these name, or not get there.
 _INDEX_SETTINGS = {"index-url", "extra-index-url", "no-index", "find-links", "cert", "proxy"}
@@ -18,6 +18,8 @@ _NO_INDEX = (
 )
 FULL_DISK = "No space left on device|[Qq]uota exceeded"
 _QUOTED_LINES = 8
+# An older pip has no --python.
+_HAS_PIP = "import pip; print(int(pip.__version__.split('.')[0]) >= 23 or '')"
 
 
 class Failure(console.Refusal):
@@ -47,13 +49,24 @@ def fill(
     if uv and _INDEX_SETTINGS.isdisjoint(get_pip.settings()):
         _run("uv", [uv, "pip", "install", "--python", own_python, *wanted], scratch)
     else:
-        pip = [own_python, "-Iu", f"{get_pip.wheel(own_python, scratch)}/pip", "install"]
-        pip += ["--no-user", "--no-input", "--no-compile", "--prefer-binary"]
-        _run("pip", [*pip, "--disable-pip-version-check", "--progress-bar=off", *wanted], scratch)
+        pip = [*_pip(own_python, scratch), "install", "--no-user", "--no-input"]
+        pip += ["--no-compile", "--prefer-binary", "--disable-pip-version-check"]
+        _run("pip", [*pip, "--progress-bar=off", *wanted], scratch)
     console.say("  checking it")
     check = [own_python, "-Ic", "import jax, pathways_plugin.cli.serve"]
     _run("Importing what was installed", check, scratch, "Check that JAX supports that host.")
     shutil.rmtree(scratch)
+
+
+def _pip(python: str, scratch: pathlib.Path) -> "list[str]":
+    """The command that runs pip for the environment that `python` belongs to."""
+    base = os.path.realpath(python)
+    if survey.ask(base, "-Ic", _HAS_PIP):
+        return [base, "-Im", "pip", "--python", python]
+    if survey.ask(python, "-Im", "ensurepip", "--version"):
+        _run("ensurepip", [python, "-Im", "ensurepip"], scratch)
+        return [python, "-Im", "pip"]
+    return [python, "-I", f"{get_pip.fetch(scratch)}/pip"]  # Python can run the wheel as it is.
 
 
 def _run(what: str, command: "list[str]", scratch: pathlib.Path, advice: str = "") -> None:
@@ -64,7 +77,7 @@ def _run(what: str, command: "list[str]", scratch: pathlib.Path, advice: str = "
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         cwd=scratch,
-        env={**os.environ, "TMPDIR": str(scratch), "NO_COLOR": "1"},
+        env={**os.environ, "TMPDIR": str(scratch), "NO_COLOR": "1", "PYTHONPATH": ""},
         close_fds=False,  # It holds the cache's lock with us.
         start_new_session=True,
     ) as process:
@@ -84,6 +97,7 @@ def _run(what: str, command: "list[str]", scratch: pathlib.Path, advice: str = "
                 "No package index supplied what it needs. Check that host's network and proxy, "
                 f"or name an index in {what}'s configuration there."
             )
+        advice = advice or f"{what} says above what stopped the installation."
         quoted = "".join(f"  {line}\n" for line in lines[-_QUOTED_LINES:] if line)
         failure = Failure(f"{what} failed with status {process.returncode}:\n{quoted}{advice}")
         failure.output = output

@@ -13,7 +13,7 @@ import shutil
 import time
 from collections.abc import Iterator
 
-from . import console
+from pathways_plugin.link.install.host import console
 
 _KEPT = 2  # Beside a new one. With CUDA, each takes gigabytes.
 _KEPT_SECONDS = 30 * 86400

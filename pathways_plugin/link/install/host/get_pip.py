@@ -1,4 +1,4 @@
-"""Finds a wheel of pip, which Python can run as it is. Debian's python3 comes without one."""
+"""Fetches pip from the index that it would use. Debian's python3 has no pip or ensurepip."""
 
 import base64
 import configparser
@@ -10,21 +10,16 @@ import os
 import pathlib
 import re
 import ssl
+import urllib.error
 import urllib.parse
 import urllib.request
 
-from . import console, survey
+from pathways_plugin.link.install.host import console
 
 WHEEL = "pip-26.3.1-py3-none-any.whl"
 SHA256 = "5a08f47025d7d2502ca1434017098ba9ad26ab253cbfde8065aa4accc0d22afb"
 _DEFAULT_INDEX = "https://pypi.org/simple"
 _ANSWER_SECONDS = 30
-_PRINT_OWN_WHEEL = """
-import ensurepip, glob, sysconfig
-for folder in sysconfig.get_config_var("WHEEL_PKG_DIR"), ensurepip.__path__[0] + "/_bundled":
-    for path in glob.glob(glob.escape(folder) + "/pip-*.whl") if folder else []:
-        print(path)
-"""
 
 
 def settings() -> "dict[str, str]":
@@ -44,10 +39,7 @@ def settings() -> "dict[str, str]":
     return {name.lower().replace("_", "-"): value for name, value in pairs if value}
 
 
-def wheel(python: str, folder: pathlib.Path) -> str:
-    own = survey.ask(python, "-Ic", _PRINT_OWN_WHEEL)
-    if own:
-        return own.splitlines()[0]
+def fetch(folder: pathlib.Path) -> pathlib.Path:
     configured = settings()
     index = configured.get("index-url", _DEFAULT_INDEX).rstrip("/")
     shown = re.sub("//[^/]*@", "//", index)
@@ -60,12 +52,14 @@ def wheel(python: str, folder: pathlib.Path) -> str:
     try:
         content = _download(index, configured)
     except (OSError, ValueError, http.client.HTTPException) as error:
+        if isinstance(error, urllib.error.HTTPError):
+            error.close()
         raise console.Refusal(
             f"Its Python has no pip, and the package index {shown} did not supply {WHEEL}: "
             f"{error}. Check that host's network and proxy. {advice}"
         ) from None
     (folder / WHEEL).write_bytes(content)
-    return str(folder / WHEEL)
+    return folder / WHEEL
 
 
 def _download(index: str, configured: "dict[str, str]") -> bytes:

@@ -10,17 +10,18 @@ import sys
 import time
 from typing import Any
 
-from . import build, cache, console, survey
+from pathways_plugin.link.install.host import build, cache, console, survey
 
 _HOST = socket.gethostname()
-_BY_HAND = "Or install it there yourself, and name it in PATHWAYS_SSH_COMMAND."
+_BY_HAND = "You can also install it there yourself, and name it in PATHWAYS_SSH_COMMAND."
 
 
 def main(request: "dict[str, Any]") -> None:
     try:
         program = _choose(request)
     except console.Refusal as refusal:
-        console.tell_client(refusal=f"Cannot install pathways on {_HOST}. {refusal}\n{_BY_HAND}")
+        lack = f"{_HOST} has no working `pathways` on its path, and none could be installed."
+        console.tell_client(refusal=f"{lack} {refusal}\n{_BY_HAND}")
         sys.exit(1)
     # In a plain locale, Python 3.6 takes paths for ASCII.
     console.tell_client(program=os.fsencode(program).decode(errors="surrogateescape"))
@@ -40,7 +41,8 @@ def _choose(request: "dict[str, Any]") -> str:
     except console.Refusal as refusal:
         if not found or not jax:
             raise
-        reason = " ".join(str(refusal).split())
+        details, _, reason = str(refusal).rpartition("\n")
+        console.say(details)
         console.say(
             f"using {found} on {_HOST}, though its jax is {jax} and this client's is "
             f"{request['jax']}. {reason}"

@@ -2,20 +2,29 @@
 
 import contextlib
 import os
+import pathlib
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 
-from . import console
+from pathways_plugin.link.install.host import console
 
 _ANSWER_SECONDS = 30
 # A shell that is not interactive often lacks these on its path.
 _MORE_FOLDERS = "~/.local/bin", "~/.cargo/bin", "/usr/lib/wsl/lib"
 _NEWER_PYTHONS = 4  # How many versions past the client's to look for.
 _DRIVER_FILE = "/proc/driver/nvidia/version"
-_PRINT_JAX = "import pathways_plugin, importlib.metadata as m; print('jax', m.version('jax'))"
+_PRINT_JAX = """
+import atexit, sys
+@atexit.register
+def report():
+    if "pathways_plugin" in sys.modules:
+        import importlib.metadata
+        print("has jax", importlib.metadata.version("jax"))
+"""
 
 
 def find(program: str) -> "str | None":
@@ -24,12 +33,12 @@ def find(program: str) -> "str | None":
     return found and os.path.abspath(found)
 
 
-def ask(*command: str) -> str:
+def ask(*command: str, **variables: str) -> str:
     """A command's output, or nothing if it fails."""
-    quiet = subprocess.DEVNULL
+    quiet, env = subprocess.DEVNULL, {**os.environ, **variables}
     try:
         output = subprocess.check_output(
-            command, stdin=quiet, stderr=quiet, cwd="/", timeout=_ANSWER_SECONDS
+            command, stdin=quiet, stderr=quiet, cwd="/", env=env, timeout=_ANSWER_SECONDS
         )
     except (OSError, subprocess.SubprocessError):
         return ""
@@ -39,12 +48,23 @@ def ask(*command: str) -> str:
 def jax_of(pathways: str) -> "str | None":
     """The release of JAX that this `pathways` has. None if it is broken, or another program."""
     python = _interpreter(pathways)
-    answer = ask(*python, "-c", _PRINT_JAX) if python else ask(pathways, "--version")
-    found = re.search(r"\bjax (\d[\w.]*)", answer)
+    if python:
+        answer = ask(*python, "-c", f"import pathways_plugin{_PRINT_JAX}")
+    else:
+        answer = _ask_wrapper(pathways)
+    found = re.search(r"has jax (\d[\w.]*)", answer)
     if found:
         return found.group(1)
-    # Release 0.1.0 has no --version, so behind a wrapper it cannot tell.
-    return "unknown" if not python and "JAX" in ask(pathways, "--help") else None
+    return "unknown" if "usage: pathways" in answer else None
+
+
+def _ask_wrapper(pathways: str) -> str:
+    """For the likes of pyenv's shims. Whichever Python it starts imports `sitecustomize`."""
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as folder:
+        pathlib.Path(folder, "sitecustomize.py").write_text(_PRINT_JAX)
+        folders = filter(None, [folder, os.environ.get("PYTHONPATH")])
+        return ask(pathways, "--help", PYTHONPATH=os.pathsep.join(folders))
+    return ask(pathways, "--help")
 
 
 def _interpreter(script: str) -> "list[str]":
