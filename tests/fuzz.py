@@ -21,6 +21,7 @@ import socket
 import tempfile
 import threading
 import time
+import types
 
 import jax
 import ngh2
@@ -32,6 +33,8 @@ from pathways_plugin.common import address, credentials, sizes
 from pathways_plugin.common.errors import Code, SetupError, StatusError
 from pathways_plugin.common.storage import Roots
 from pathways_plugin.front import service
+from pathways_plugin.link import wire_format as link_format
+from pathways_plugin.link.far_end import Links
 from pathways_plugin.protocol import extensions, messages, plugin_text
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.connection import Connection, Watchdog
@@ -172,6 +175,31 @@ def fuzz_transport(randomness, server):
             reader.start()
             connection.serve()
             reader.join()
+
+
+def fuzz_link(randomness, server):
+    def sometimes(data):
+        return damage(randomness, data) if randomness.random() < 0.2 else data
+
+    request = vars(link_format.Request("open", TOKEN, "s" * 32, 3.0))
+    if randomness.random() < 0.2:
+        request = damage_json(randomness, request)
+    body = json.dumps(request).encode()
+    data = sometimes(link_format.MAGIC + len(body).to_bytes(2, "little") + body)
+    for kind in [link_format.Kind.OPEN, *randomness.choices(list(link_format.Kind), k=8)]:
+        number = randomness.choice([0, 0, 0, 1, 30, randomness.choice(EXTREMES) % 2**64])
+        contents = randomness.randbytes(min(number, 30)) * (kind is link_format.Kind.DATA)
+        data += sometimes(link_format.frame(kind, randomness.randrange(3), number) + contents)
+    links = Links(types.SimpleNamespace(adopt=lambda sock, link: sock.close()), TOKEN, 3)
+    near, far = socket.socketpair()
+    with near:
+        near.sendall(data[1:])
+        near.shutdown(socket.SHUT_WR)
+        if not links.take(types.SimpleNamespace(socket=far), data[:1]):
+            far.close()
+        discard_replies(near)
+    for link in list(links._links.values()):
+        link.call(link.end, "")
 
 
 def discard_replies(sock):
@@ -350,9 +378,10 @@ def main():
     faulthandler.enable()
     errors = []
     threading.excepthook = errors.append
-    logging.getLogger("absl").addFilter(
-        lambda record: record.levelno >= logging.ERROR and not errors.append(record)
-    )
+    for name in ("absl", "pathways_plugin"):
+        logging.getLogger(name).addFilter(
+            lambda record: record.levelno >= logging.ERROR and not errors.append(record)
+        )
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
     with tempfile.TemporaryDirectory() as folder:
@@ -365,7 +394,7 @@ def main():
         for seed in range(flags.seed, flags.seed + flags.rounds):
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
             try:
-                for fuzz in (fuzz_text, fuzz_transport, fuzz_session):
+                for fuzz in (fuzz_text, fuzz_transport, fuzz_link, fuzz_session):
                     fuzz(random.Random(seed), server)
                 assert not errors, errors
                 assert not server.sessions

@@ -71,12 +71,26 @@ class Network:
 
     def __init__(self, launch):
         self._link = launch.command("unshare", "--net", sys.executable, __file__)
+        self._host = 1  # The last part of the laptop's address.
         pids = self._link.read_line().split()
         self.laptop, self.box = (["nsenter", "--net", "--target", pid] for pid in pids)
 
     def cut_or_mend(self):
         self._link.resume()
         self._link.read_line()
+
+    def reset_connections(self):
+        kill = ["ss", "--kill", "--tcp", "state", "established"]
+        subprocess.run([*self.box, *kill], check=True, capture_output=True)
+
+    def move_laptop(self):
+        """Gives it a new address, as another Wi-Fi network would."""
+        old, self._host = self._host, self._host % 200 + 10
+        _ip(
+            self.laptop,
+            f"addr del 10.77.0.{old}/24 dev near",
+            f"addr add 10.77.0.{self._host}/24 dev near",
+        )
 
 
 def _device(name):

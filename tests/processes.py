@@ -239,6 +239,7 @@ class Launcher:
     def __init__(self, folder):
         self._folder = folder
         self._started = []
+        self.at_close = contextlib.ExitStack()
 
     def command(self, *command, kind=Process, **variables):
         self._started.append(kind(command, self._folder, **variables))
@@ -280,3 +281,4 @@ class Launcher:
     def close(self):
         for process in reversed(self._started):
             process.close()
+        self.at_close.close()

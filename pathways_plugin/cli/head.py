@@ -18,6 +18,7 @@ from pathways_plugin.common.storage import Roots
 from pathways_plugin.deploy.restarts import Restarter
 from pathways_plugin.front import service, startup
 from pathways_plugin.front.security import Security
+from pathways_plugin.link.far_end import Links
 from pathways_plugin.rpc.connection import Router
 from pathways_plugin.rpc.listener import Listener
 from pathways_plugin.server.session import Server
@@ -28,6 +29,7 @@ _POLL_SECONDS = 0.1
 def start(
     flags: argparse.Namespace,
     listener: Listener,
+    links: Links,
     security: Security,
     options: startup.Options,
     on_exit: contextlib.ExitStack,
@@ -47,7 +49,7 @@ def start(
     )
     cluster = Cluster(settings)
     methods, local = worker_calls.methods(cluster), []
-    server = startup.serve(listener, cluster, options, methods if flags.workers else None)
+    server = startup.serve(listener, cluster, options, links, methods if flags.workers else None)
     if flags.workers:
         logging.info(
             "Waiting for %d workers: pathways worker --head %s", count, security.target(at)
@@ -76,7 +78,9 @@ def _start_local_workers(
     """Local workers reach the head on a private Unix socket, so they need no TLS."""
     folder = socket_folder.make("pathways-head-")
     on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
-    private = Listener(UnixAddress(os.path.join(folder, "socket")), flags.link_timeout)
+    private = Listener(
+        UnixAddress(os.path.join(folder, "socket")), server.limits.timeout_without_resuming
+    )
     private.listen()
     on_exit.callback(socket_folder.keep(os.path.join(folder, "socket")))
     private.start(functools.partial(service.route, server, for_workers=methods))

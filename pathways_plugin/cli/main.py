@@ -30,10 +30,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="pathways", description="Serve this machine's devices to JAX programs."
     )
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     serve_flags.add_to_serve(commands.add_parser("serve", help="run a server", allow_abbrev=False))
     serve_flags.add_to_worker(commands.add_parser("worker", help="join a head", allow_abbrev=False))
+
+    commands.add_parser("relay").add_argument("socket")  # For ssh:// clients, so not in the help.
 
     kubernetes = commands.add_parser("kubernetes", help="print a JobSet for a cluster")
     label = values.matching("[a-z]([a-z0-9-]*[a-z0-9])?", "made of a-z, 0-9 and -")

@@ -3,26 +3,29 @@
 import argparse
 import contextlib
 import dataclasses
+import os
+import shutil
 import sys
 from typing import NoReturn
 
 from absl import logging
 
 from pathways_plugin.cluster.head.membership import check_slices
-from pathways_plugin.common import address, config, logs
-from pathways_plugin.common.address import TcpAddress
+from pathways_plugin.common import address, config, exit_handlers, logs, socket_folder
+from pathways_plugin.common.address import Address, TcpAddress, UnixAddress
 from pathways_plugin.common.errors import SetupError
+from pathways_plugin.front import relay
 from pathways_plugin.front.security import Security
 from pathways_plugin.front.shutdown import Shutdown
+from pathways_plugin.link.far_end import Links
 from pathways_plugin.protocol import extensions
 from pathways_plugin.rpc.listener import Listener
 from pathways_plugin.server.limits import Limits
 
 
 def run(flags: argparse.Namespace) -> NoReturn:
-    logs.set_up_server(
-        as_json := flags.log_format == "json", "WARNING" if flags.attached else "INFO"
-    )
+    is_private = flags.attached or flags.resumable
+    logs.set_up_server(as_json := flags.log_format == "json", "WARNING" if is_private else "INFO")
     try:
         with contextlib.ExitStack() as on_exit:
             _serve(flags, on_exit)
@@ -37,12 +40,12 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
     check_slices(flags.workers or flags.local_workers or 1, flags.slices)
     if flags.workers and flags.cache_dir:
         raise SetupError("A head compiles nothing. Give --cache-dir to each `pathways worker`.")
-    shutdown = Shutdown(on_exit)
     listen = address.parse_listening(flags.listen, "--listen")
+    limits = Limits(**{f.name: getattr(flags, f.name) for f in dataclasses.fields(Limits)})
+    shutdown = _start_private(flags, listen, limits, on_exit) or Shutdown(on_exit)
     security = Security(flags, listen)
-    if flags.attached:
-        shutdown.attach(listen, flags.link_timeout)
-    listener = Listener(listen, flags.link_timeout, security.tls("h2"))
+    listener = Listener(listen, limits.timeout_without_resuming, security.tls("h2"))
+    links = Links(listener, security.token, limits.timeout_to_resume)
     on_exit.callback(listener.close)
     tcp = listener.address if isinstance(listener.address, TcpAddress) else None
     metrics = None
@@ -66,14 +69,14 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
         storage_roots=flags.storage_root,
         allow_python=flags.allow_python,
         token=security.token,
-        limits=Limits(**{f.name: getattr(flags, f.name) for f in dataclasses.fields(Limits)}),
+        limits=limits,
     )
     if flags.workers or flags.local_workers:
         from pathways_plugin.cli import head
 
-        server = head.start(flags, listener, security, options, on_exit)
+        server = head.start(flags, listener, links, security, options, on_exit)
     else:
-        server = startup.serve(listener, startup.open_machine(options), options)
+        server = startup.serve(listener, startup.open_machine(options), options, links)
     if metrics:
         metrics.start(server, security.tcp_token)
         logging.info("Serving metrics at %s", metrics.url)
@@ -82,5 +85,32 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
         "Serving %d %s devices on %s.", len(platform.devices), platform.name, listener.address
     )
     target = f"{config.TARGET}={security.target(listener.address)}"
-    print(extensions.ATTACHED_LINE if flags.attached else target, flush=True)
+    if flags.resumable:
+        shutdown.stop_after(links)
+    else:
+        print(extensions.ATTACHED_LINE if flags.attached else target, flush=True)
     shutdown.wait(server, flags.drain_seconds)
+
+
+def _start_private(
+    flags: argparse.Namespace, listen: Address, limits: Limits, on_exit: contextlib.ExitStack
+) -> Shutdown | None:
+    """Makes the socket's folder for a server that ssh has started. None for any other."""
+    if not (flags.resumable or flags.attached):
+        return None
+    if not isinstance(listen, UnixAddress):
+        raise SetupError("--resumable and --attached need a Unix socket.")
+    try:
+        # This fails if the folder exists, as another user could have made it.
+        os.mkdir(folder := os.path.dirname(listen.path), 0o700)
+    except OSError as error:
+        raise SetupError(f"Cannot make a folder for the socket: {error}") from None
+    if flags.resumable:
+        relay.fork_server(listen.path)
+    shutdown = Shutdown(on_exit)
+    on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
+    on_exit.callback(socket_folder.keep(listen.path))
+    on_exit.callback(exit_handlers.run)
+    if flags.attached:
+        shutdown.stop_when_input_ends(limits.timeout_without_resuming)
+    return shutdown

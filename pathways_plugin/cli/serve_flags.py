@@ -34,6 +34,8 @@ def add_to_serve(serve: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how long sessions may go on after SIGTERM; default: %(default)s",
     )
+    # For the private server of an ssh:// target. Release 0.1's client gives the second.
+    serve.add_argument("--resumable", action="store_true", help=argparse.SUPPRESS)
     serve.add_argument("--attached", action="store_true", help=argparse.SUPPRESS)
     _add_cluster(serve.add_argument_group("cluster"))
     _add_security(serve.add_argument_group("security"))
@@ -133,7 +135,6 @@ def _add_security(group: argparse._ArgumentGroup) -> None:
 def _add_limits(group: argparse._ArgumentGroup) -> None:
     count = values.whole_number(1, 10**9), "N", str
     size = values.size, "SIZE", sizes.show
-    seconds = values.seconds(*config.LINK_TIMEOUTS), "SECONDS", str
     for name, (parse, metavar, show), text in (
         ("max_sessions", count, "clients at once"),
         ("max_message_size", size, "of a request"),
@@ -141,7 +142,6 @@ def _add_limits(group: argparse._ArgumentGroup) -> None:
         ("max_transfer_size", size, "waiting in one client's uploads and downloads"),
         ("max_queued_steps", count, "by which a client may run ahead before it has to wait"),
         ("session_memory", size, "of one client's arrays"),
-        ("link_timeout", seconds, "after which a client that has vanished is freed"),
     ):
         default = getattr(Limits, name)
         group.add_argument(
@@ -151,6 +151,13 @@ def _add_limits(group: argparse._ArgumentGroup) -> None:
             metavar=metavar,
             help=f"{text}; default: {show(default) if default else 'no limit'}",
         )
+    group.add_argument(
+        "--link-timeout",
+        type=values.seconds(*config.LINK_TIMEOUTS),
+        metavar="SECONDS",
+        help=f"after which a client that has vanished is freed; default: {config.TIMEOUT_TO_RESUME}"
+        f", or {config.TIMEOUT_WITHOUT_RESUMING} for one that cannot resume",
+    )
 
 
 def _path(text: str) -> pathlib.Path:

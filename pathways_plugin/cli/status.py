@@ -55,6 +55,7 @@ def _describe(report: dict[str, Any]) -> str:
         }
         for worker in report["workers"]
     ]
+    is_any_detached = any(s.get("detached_seconds") is not None for s in report["sessions"])
     sessions = [
         {
             "SESSION": session["number"],
@@ -65,6 +66,7 @@ def _describe(report: dict[str, Any]) -> str:
             "ARRAYS": session["arrays"],
             "MEMORY": _size(session["bytes"]),
             "STEPS/S": session["steps_per_second"],
+            **({"LINK": _link(session.get("detached_seconds"))} if is_any_detached else {}),
         }
         for session in report["sessions"]
     ]
@@ -89,6 +91,13 @@ def _table(rows: Sequence[Mapping[str, object]]) -> str:
 
 def _size(count: int | None) -> str:
     return "unknown" if count is None else sizes.show(count)
+
+
+def _link(detached_seconds: float | None) -> str:
+    if detached_seconds is None:
+        return "up"
+    since = time.strftime("%b %d %H:%M:%S", time.localtime(time.time() - detached_seconds))
+    return f"detached since {since}"
 
 
 def _age(seconds: float) -> str:

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import jax
+
 from pathways_plugin.client import monitor, servers
 from pathways_plugin.common import config
 from pathways_plugin.common.address import Endpoint
+from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import imports
 from pathways_plugin.compat.patches import table
 
@@ -19,6 +22,7 @@ def switch_on(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> No
 
         cloud_logging.start()
     if server:
+        _warn_of_trouble(server)
         monitor.start(server)
         if features.persistence:
             # Before Orbax's import, since importing pathwaysutils may be what causes that.
@@ -27,8 +31,26 @@ def switch_on(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> No
         if features.profiler_hook:
             table.install(table.FOR_PROFILES)
     table.install(table.FOR_EVERY_PROGRAM)
+    if server and embedded_cache is None:
+        table.QUIET_AT_THE_END.attempt(server)
     # Last: after Ctrl-C, JAX cannot start again if its table of backends is half filled.
     table.PLATFORM_NAMES.attempt(client)
+
+
+def _warn_of_trouble(server: servers.Server) -> None:
+    if not server.has_our_jaxlib:
+        logger.warning(
+            "the server at %s has jaxlib %s, and this program has %s. Some programs will fail to "
+            "compile. Install the same release of JAX on both.",
+            *(server.endpoint, server.jaxlib, jax.lib.__version__),
+        )
+    if server.is_behind_proxy:
+        logger.warning(
+            "an HTTP/2 proxy, such as nginx's grpc_pass, stands before the server at %s. So this "
+            "session cannot resume, and the proxy may end it at a large upload or a pause. Have it "
+            "pass TCP instead, as nginx's stream does.",
+            server.endpoint,
+        )
 
 
 def _register_orbax_handler() -> None:

@@ -31,21 +31,22 @@ _CREDENTIAL_CHOICES = (
 
 def to_target(target: address.Target) -> tuple[Any, Endpoint]:
     from pathways_plugin.client import probe
-    from pathways_plugin.link import routes, ssh
+    from pathways_plugin.link import routes
 
     timeout = config.connection_timeout()
     deadline = time.monotonic() + timeout
     if isinstance(target, address.SshTarget):
-        server = ssh.open_tunnel(target, proxy.configured_cpu_devices(), timeout)
+        server = routes.through_ssh(target, proxy.configured_cpu_devices())
     else:
         probe.wait_for_listener(address.listener_of(target), timeout)
-        server = routes.to_running_server(target, timeout)
+        server = routes.to_running_server(target, timeout, for_session=True)
     try:
         if not (server.address.is_local or server.token or config.plaintext_allowed()):
             return _with_alts(server, deadline), server
         probe.check_server(server, deadline)
         routes.warn_if_exposed(server)
-        probe.check_welcome(server, deadline)
+        if probe.check_welcome(server, deadline):
+            server = routes.with_link(server, timeout)
         return in_plaintext(server), server
     except BaseException:
         server.close()

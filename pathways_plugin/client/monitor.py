@@ -3,67 +3,98 @@
 jaxlib's client has no keepalive and no deadlines, so by itself it would wait for ever.
 """
 
-import atexit
 import contextlib
 import json
+import math
 import os
-import sys
+import threading
 from collections.abc import Mapping, Sequence
 
 from pathways_plugin.client.servers import Server
 from pathways_plugin.common import config, sizes, threads
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.common.logs import logger
+from pathways_plugin.link import endings
 from pathways_plugin.protocol import extensions
 from pathways_plugin.rpc import client as rpc
 
 _TICK_SECONDS = 1.0
 _FIRST_REPORT_SECONDS, _REPORT_EVERY_SECONDS = 3.0, 5.0
-_EXIT_SECONDS = 2.0
-_SESSION_IS_OVER = (Code.UNAVAILABLE.name, Code.UNAUTHENTICATED.name)
+_REASON_SECONDS = 1.5
 _VERBS = {"compile": "compiling", "upload": "uploading", "download": "downloading"}
 
 
+_latest: "_Monitor | None" = None
+
+
 def start(server: Server) -> None:
+    global _latest
     on_terminal, is_embedded = os.isatty(2), server.embedded_cache is not None
+    _latest = None
     if on_terminal or not is_embedded:  # An embedded server cannot die without closing its socket.
-        timeout = float("inf") if is_embedded else config.link_timeout()
-        monitor = _Monitor(server, timeout, on_terminal)
-        thread = threads.start("pathways-monitor", monitor.run, on_failure=server.sockets.cut)
-        atexit.register(_wait_for_the_reason, thread)
+        timeout = config.link_timeout() or config.TIMEOUT_WITHOUT_RESUMING
+        # A link has a heartbeat of its own.
+        _latest = _Monitor(server, math.inf if is_embedded or server.can_resume else timeout)
+        threads.start("pathways-monitor", _latest.run, on_terminal, on_failure=server.sockets.cut)
 
 
-def _wait_for_the_reason(monitor: threads.Thread) -> None:
-    """If the program is dying because its session ended, gives the monitor time to log why."""
-    if str(getattr(sys, "last_value", "")).startswith(_SESSION_IS_OVER):
-        monitor.join(_EXIT_SECONDS)
+def wait_for_ending() -> str:
+    """Why the session is over, for an error that suggests that it is. Empty if it is not."""
+    monitor = _latest
+    return monitor.ending if monitor and monitor.has_ended.wait(_REASON_SECONDS) else ""
 
 
 class _Monitor:
-    def __init__(self, server: Server, timeout: float, shows_progress: bool) -> None:
-        self._server, self._sockets = server.endpoint, server.sockets
-        self._timeout, self._shows_progress = timeout, shows_progress
+    def __init__(self, server: Server, timeout: float) -> None:
+        self._server, self._timeout = server, timeout
         session = {extensions.SESSION_HEADER: str(server.session_id)}
         self._stream = rpc.Stream(server.endpoint, extensions.WATCH_METHOD, session)
         self._reported: dict[str, float] = {}  # For each kind of work, its age when last shown.
+        self.ending, self.has_ended = "", threading.Event()
 
-    def run(self) -> None:
+    def run(self, shows_progress: bool) -> None:
+        server, is_gone = self._server, True
         with contextlib.closing(self._stream):
             try:
                 while (answer := self._ask()) is not None:
-                    if self._shows_progress:
+                    if shows_progress:
                         self._show(json.loads(answer))
                     self._listen()  # Sleeps for a tick, but notices the session's end.
-                logger.error(
-                    "the server at %s has not answered for %g s (%s), so this session is over",
-                    *(self._server, self._timeout, config.LINK_TIMEOUT),
+                self.ending = (
+                    f"The server at {server.endpoint} has not answered for {self._timeout:g} s "
+                    f"({config.LINK_TIMEOUT}), so this session is over."
                 )
             except StatusError as error:
-                if error.code == Code.ABORTED and error.message != extensions.ENDED_BY_CLIENT:
-                    logger.error("%s", error.message)  # jaxlib 0.10 may not pass it on.
-                if error.code != Code.UNAVAILABLE:  # The server is alive, and tells jaxlib itself.
-                    return
-            self._sockets.cut()
+                self.ending = self._explain(error)
+                is_gone = error.code == Code.UNAVAILABLE  # If not, it tells jaxlib itself.
+        if self.ending:
+            server.on_lost()
+            if threading.main_thread().is_alive():  # At exit, a server that has gone is no news.
+                logger.error("%s", self.ending)
+        self.has_ended.set()
+        if is_gone:
+            server.sockets.cut()
+        if self.ending and server.can_resume:
+            server.endpoint.close()  # Or it would try to resume when the server stops.
+
+    def _explain(self, error: StatusError) -> str:
+        """Empty if this program has ended the session itself."""
+        server = self._server
+        if server.is_closed:
+            return ""
+        if error.code == Code.ABORTED:
+            return error.message * (error.message != extensions.ENDED_BY_CLIENT)
+        if server.is_behind_proxy:
+            return (
+                f"The connection to {server.endpoint} was cut, so this session is over. The likely "
+                "cause is the HTTP/2 proxy before the server."
+            )
+        if error.code != Code.UNAVAILABLE:
+            return ""
+        return endings.read(server.endpoint) or (
+            f"The connection to the server at {server.endpoint} has closed, so this session is "
+            "over. The server may have crashed or been killed."
+        )
 
     def _ask(self) -> bytes | None:
         """None after the timeout, which is counted in ticks so that Ctrl-Z does not use it up."""
@@ -79,6 +110,8 @@ class _Monitor:
         except StatusError as error:
             if error.code != Code.DEADLINE_EXCEEDED:
                 raise
+        if reason := endings.read(self._server.endpoint):
+            raise StatusError(Code.UNAVAILABLE, reason)
         return None
 
     def _show(self, progress: Mapping[str, Sequence[int]]) -> None:

@@ -80,16 +80,16 @@ def check_server(server: Endpoint, deadline: float) -> None:
             warned = True
 
 
-def check_welcome(server: Endpoint, deadline: float) -> None:
-    """Raises if our server would refuse a session. Another maker's server always passes."""
+def check_welcome(server: Endpoint, deadline: float) -> bool:
+    """Raises if our server would refuse a session. Gives False for another maker's server."""
     said = ""
     while True:
         try:
             rpc.call(server, extensions.HELLO_METHOD, b"", _WELCOME_SECONDS)
-            return
+            return True
         except StatusError as error:
             if error.code == Code.UNIMPLEMENTED:
-                return
+                return False
             if error.code != Code.ABORTED:
                 raise SetupError(f"The server at {server} refused this client: {error}") from None
             if time.monotonic() >= deadline:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -25,12 +26,18 @@ class Server:
         self._key = id(client)
         self.sockets = Connections(endpoint.address)
         self.session_id: int = getattr(client, extensions.SESSION_ATTRIBUTE)
-        self.has_our_jaxlib = getattr(client, extensions.JAXLIB_ATTRIBUTE) == jax.lib.__version__
+        self.jaxlib: str = getattr(client, extensions.JAXLIB_ATTRIBUTE)
+        self.has_our_jaxlib = self.jaxlib == jax.lib.__version__
+        takes_links = bool(getattr(client, extensions.LINK_ATTRIBUTE, 0))
+        self.can_resume = takes_links and endpoint.has_link
+        self.is_behind_proxy = takes_links and endpoint.refused_link
         self.streams = TransferStreams(
             endpoint, self.session_id, bool(getattr(client, extensions.STREAMED_ATTRIBUTE, 0))
         )
         limit = getattr(client, extensions.QUEUED_STEPS_ATTRIBUTE, 0)
         self.throttle = Throttle(endpoint, self.session_id, limit) if limit else None
+        self.is_closed = False
+        self.on_lost: Callable[[], object] = lambda: None  # When its session is found to be over.
         self._callbacks: CallbackChannel | None = None
         self._lock = threading.Lock()
 
@@ -45,6 +52,7 @@ class Server:
 
     def close(self) -> None:
         """After the session has ended. Our threads notice that, and close their own streams."""
+        self.is_closed = True
         del _by_client[self._key]
         self.streams.close()
         if self.throttle:

@@ -143,6 +143,8 @@ class Endpoint:
     tunnel_to: str = ""  # The real target, if `address` is only the near end of a tunnel.
     close: Callable[[], object] = lambda: None
     is_private: bool = False  # A child process serves it, and restores a removed socket.
+    has_link: bool = False  # That process is the near end of a link.
+    refused_link: bool = False  # It was asked for one, and answered with something else.
 
     @property
     def is_on_this_machine(self) -> bool:

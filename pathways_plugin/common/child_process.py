@@ -1,4 +1,4 @@
-"""Starts a child process that serves a private socket: an embedded server, or a TLS or ssh tunnel.
+"""Starts a child process that serves a private socket: an embedded server, or a link's near end.
 
 parent_watch.py is the child's side, and describes what the two say to each other.
 """
@@ -50,13 +50,11 @@ class ChildProcess:
             self._folder = socket_folder.make(prefix(os.getpid()))
             self._socket, theirs = socket.socketpair()
             _in_use.add(self)
-            command = [sys.executable, "-P", "-c", _BOOTSTRAP]
-            command += [os.path.dirname(pathways_plugin.__path__[0]), f"pathways_plugin.{module}"]
             with theirs:
                 for end in (self._socket, theirs):  # Despite socket.setdefaulttimeout.
                     end.setblocking(True)
                 self._process = subprocess.Popen(
-                    [*command, self._folder, *arguments],
+                    [*python_command(module), self._folder, *arguments],
                     env=environment,
                     stdin=theirs.fileno(),
                     stdout=None if sys.__stdout__ else subprocess.DEVNULL,
@@ -115,6 +113,12 @@ class ChildProcess:
         if code := self._process.wait():  # Then it may not have cleaned up.
             shutil.rmtree(self._folder, ignore_errors=True)
         return code
+
+
+def python_command(module: str) -> list[str]:
+    """Runs one of our modules, named from the package's root."""
+    folder = os.path.dirname(pathways_plugin.__path__[0])
+    return [sys.executable, "-P", "-c", _BOOTSTRAP, folder, f"pathways_plugin.{module}"]
 
 
 def prefix(pid: int) -> str:

@@ -28,8 +28,10 @@ PROFILING_HOST = "PATHWAYS_PROFILING_SERVER_HOST"
 PROFILING_BUCKETS = "PATHWAYS_PROFILING_ALLOWED_GCS_BUCKETS"
 
 _DEFAULT_CONNECTION_TIMEOUT = 120.0  # jaxlib's own.
+# The defaults of the link timeout. The first lasts through a night.
+TIMEOUT_TO_RESUME = 12 * 3600
 # Enough to survive a 30 s outage: TCP's exponential back-off may take 60 s to notice that it ended.
-DEFAULT_LINK_TIMEOUT = 90
+TIMEOUT_WITHOUT_RESUMING = 90
 LINK_TIMEOUTS = 3, 86400
 SHARES = 0.01, 100
 
@@ -42,8 +44,10 @@ def connection_timeout() -> float:
     return _number(CONNECTION_TIMEOUT, _DEFAULT_CONNECTION_TIMEOUT, 0.001, 10**6, "of seconds ")
 
 
-def link_timeout() -> float:
-    return _number(LINK_TIMEOUT, DEFAULT_LINK_TIMEOUT, *LINK_TIMEOUTS, "of seconds ")
+def link_timeout() -> float | None:
+    """None if it is unset, as the default depends on the kind of connection."""
+    is_set = os.environ.get(LINK_TIMEOUT, "").strip()
+    return _number(LINK_TIMEOUT, 0, *LINK_TIMEOUTS, "of seconds ") if is_set else None
 
 
 def share() -> float:
@@ -83,6 +87,10 @@ def ca_file() -> str:
 
 def ssh_command() -> str:
     return os.environ.get(SSH_COMMAND, "").strip() or "pathways"
+
+
+def names_ssh_command() -> bool:
+    return bool(os.environ.get(SSH_COMMAND, "").strip())
 
 
 def ssh_install() -> bool:

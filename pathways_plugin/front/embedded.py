@@ -29,7 +29,9 @@ def _start(parent: ParentWatch) -> None:
 
     def listen() -> None:
         pathlib.Path(parent.folder, SETTINGS).write_text(described)
-        listener = Listener(UnixAddress(parent.socket_path), options.limits.link_timeout)
+        listener = Listener(
+            UnixAddress(parent.socket_path), options.limits.timeout_without_resuming
+        )
         listener.listen()
         listener.start(functools.partial(service.route, server))
 

@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import os
 import select
-import shutil
 import signal
 import sys
 import threading
@@ -14,15 +13,15 @@ from typing import TYPE_CHECKING, NoReturn
 
 from absl import logging
 
-from pathways_plugin.common import exit_handlers, socket_folder, threads
-from pathways_plugin.common.address import Address, UnixAddress
-from pathways_plugin.common.errors import SetupError
+from pathways_plugin.common import threads
 
 if TYPE_CHECKING:
+    from pathways_plugin.link.far_end import Links
     from pathways_plugin.server.session import Server
 
 _POLL_SECONDS = 0.02
 _GOODBYE_SECONDS = 1.0
+_FIRST_LINK_SECONDS = 30.0
 
 
 class Shutdown:
@@ -32,19 +31,19 @@ class Shutdown:
         faulthandler.enable()
         self._on_signals(lambda number: self._stop())
 
-    def attach(self, listen: Address, link_timeout: float) -> None:
-        """For a server that ssh started. It makes its socket's folder, and lives for as long as
-        something keeps arriving on standard input."""
-        if not isinstance(listen, UnixAddress):
-            raise SetupError("--attached needs a Unix socket.")
-        try:
-            # This fails if the folder exists, as another user could have made it.
-            os.mkdir(folder := os.path.dirname(listen.path), 0o700)
-        except OSError as error:
-            raise SetupError(f"Cannot make a folder for the socket: {error}") from None
-        self._on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
-        self._on_exit.callback(socket_folder.keep(listen.path))
-        self._on_exit.callback(exit_handlers.run)
+    def stop_after(self, links: "Links") -> None:
+        """For a private server, which ends with its client's link, or if none comes."""
+
+        def stop_if_unused() -> None:
+            if not links:
+                self._stop()
+
+        # On a thread of its own, as the link's may not wait for exit handlers.
+        links.on_end = lambda: threads.call_later(0, stop_if_unused, self._stop)
+        threads.call_later(_FIRST_LINK_SECONDS, stop_if_unused, self._stop)
+
+    def stop_when_input_ends(self, link_timeout: float) -> None:
+        """For the private server of a 0.1 client, which sends heartbeats on standard input."""
 
         def stop_with_client() -> None:
             with contextlib.suppress(OSError):

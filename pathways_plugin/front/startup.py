@@ -11,6 +11,7 @@ from absl import flags
 from pathways_plugin.common.storage import Roots
 from pathways_plugin.compat import devices
 from pathways_plugin.front import service
+from pathways_plugin.link.far_end import Links
 from pathways_plugin.rpc.connection import Router
 from pathways_plugin.rpc.listener import Listener
 from pathways_plugin.runtime.cache import new_cache
@@ -53,8 +54,9 @@ def serve(
     listener: Listener,
     runtime: Runtime,
     options: Options,
+    links: Links,
     for_workers: Mapping[str, Router] | None = None,
 ) -> Server:
     server = new_server(runtime, options)
-    listener.start(functools.partial(service.route, server, for_workers=for_workers))
+    listener.start(functools.partial(service.route, server, for_workers=for_workers), links.take)
     return server

@@ -36,6 +36,7 @@ def report(server: Server) -> dict[str, Any]:
                 "steps": session.dispatcher.steps,
                 "steps_per_second": round(session.steps_per_second(), 1),
                 "age_seconds": round(time.monotonic() - session.started, 1),
+                "detached_seconds": (since := session.detached_seconds) and round(since, 1),
                 "arrays": len(session.arrays),
                 "programs": len(session.programs),
                 "bytes": session.bytes_held(),

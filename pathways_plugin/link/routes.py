@@ -1,19 +1,57 @@
-"""Turns a target into an endpoint: finds its credentials, and opens a tunnel if it needs one."""
+"""Turns a target into an endpoint: finds its credentials, and starts the child process it needs."""
+
+import dataclasses
+import json
+import os
+from typing import Any
 
 from pathways_plugin.common import config, credentials
-from pathways_plugin.common.address import Address, Endpoint, TcpAddress, TlsTarget, listener_of
+from pathways_plugin.common.address import (
+    Address,
+    Endpoint,
+    SshTarget,
+    TcpAddress,
+    TlsTarget,
+    listener_of,
+)
+from pathways_plugin.common.child_process import ChildProcess
+from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.logs import logger
+from pathways_plugin.link import tls
+from pathways_plugin.link.dialing import TcpRoute
 
 
-def to_running_server(target: Address | TlsTarget, timeout: float) -> Endpoint:
+def to_running_server(
+    target: Address | TlsTarget, timeout: float, for_session: bool = False
+) -> Endpoint:
+    """A session gets a link over TLS. In plaintext it has to check the server first, and then call
+    `with_link`."""
     address = listener_of(target)
     found = credentials.find(address) if isinstance(address, TcpAddress) else credentials.Found()
     token = credentials.token_from_environment() or found.token
-    if isinstance(target, TlsTarget):
-        from pathways_plugin.link import tls
+    if not isinstance(target, TlsTarget):
+        return Endpoint(address, token)
+    ca_file = config.ca_file() or found.certificate_file
+    tls.check_server(target, ca_file, timeout)
+    route = TcpRoute(target.address.host, target.address.port, True, ca_file)
+    if for_session and (is_here := _ask(route, timeout)) is not None:
+        return _tcp_link(str(target), route, is_here, token)
+    return dataclasses.replace(
+        tls.start_forwarder(target, token, ca_file), refused_link=for_session
+    )
 
-        return tls.open_tunnel(target, token, config.ca_file() or found.certificate_file, timeout)
-    return Endpoint(address, token)
+
+def with_link(server: Endpoint, timeout: float) -> Endpoint:
+    """For our own server in plaintext. A program on its machine needs no link."""
+    if not isinstance(at := server.address, TcpAddress):
+        return server
+    if (is_here := _ask(route := TcpRoute(at.host, at.port, False), timeout)) is False:
+        return _tcp_link(str(at), route, is_here, server.token)
+    return dataclasses.replace(server, refused_link=is_here is None)
+
+
+def through_ssh(target: SshTarget, cpu_devices: int) -> Endpoint:
+    return _link(f"The server at {target}", str(target), "", cpu_devices=cpu_devices)
 
 
 def warn_if_exposed(server: Endpoint) -> None:
@@ -23,3 +61,26 @@ def warn_if_exposed(server: Endpoint) -> None:
             "the network.",
             server,
         )
+
+
+def _ask(route: TcpRoute, timeout: float) -> bool | None:
+    try:
+        return route.ask(timeout)
+    except OSError as error:
+        raise SetupError(f"Cannot reach {TcpAddress(route.host, route.port)}: {error}") from None
+
+
+def _tcp_link(name: str, route: TcpRoute, is_here: bool, token: str) -> Endpoint:
+    route.is_forwarded = TcpAddress(route.host, route.port).is_local and not is_here
+    return _link(f"The link to {name}", name, token, tcp=dataclasses.asdict(route))
+
+
+def _link(what: str, name: str, token: str, **plan: Any) -> Endpoint:
+    arguments, environment = (
+        [json.dumps({"name": name, **plan})],
+        {**os.environ, config.TOKEN: token},
+    )
+    # On the terminal, for Ctrl-C and for ssh's questions.
+    child = ChildProcess(what, "link.near_end", arguments, environment, needs_terminal=True)
+    at = child.wait_until_ready()
+    return Endpoint(at, token, name, child.release, is_private=True, has_link=True)

@@ -1,4 +1,4 @@
-"""Reaches a `grpcs://` target. jaxlib's client has no TLS, so it talks to a forwarder."""
+"""Checks a `grpcs://` target, and starts the forwarder for clients that use no link to it."""
 
 import socket
 import ssl
@@ -27,7 +27,7 @@ def context(ca_file: str) -> ssl.SSLContext:
     return made
 
 
-def open_tunnel(target: TlsTarget, token: str, ca_file: str, timeout: float) -> Endpoint:
+def check_server(target: TlsTarget, ca_file: str, timeout: float) -> None:
     server = target.address
     try:
         _shake_hands(server, context(ca_file), timeout)
@@ -43,7 +43,10 @@ def open_tunnel(target: TlsTarget, token: str, ca_file: str, timeout: float) -> 
         ) from None
     except (OSError, UnicodeError) as error:
         raise SetupError(f"No `pathways serve` answers at {target}: {error}") from None
-    arguments = [server.host, str(server.port), ca_file]
+
+
+def start_forwarder(target: TlsTarget, token: str, ca_file: str) -> Endpoint:
+    arguments = [target.address.host, str(target.address.port), ca_file]
     forwarder = ChildProcess("The TLS forwarder", "link.tls_forwarder", arguments)
     near_end = forwarder.wait_until_ready()
     return Endpoint(near_end, token, str(target), forwarder.release, is_private=True)

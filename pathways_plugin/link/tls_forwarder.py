@@ -1,7 +1,7 @@
 """A child process that forwards each connection on its Unix socket to a server, over TLS.
 
-Its arguments are HOST, PORT and CA_FILE. A thread would not do: jaxlib's client can wait for the
-server while it holds the GIL.
+It serves commands and workers, and sessions with a server that takes no link. Its arguments are
+HOST, PORT and CA_FILE.
 """
 
 import asyncio

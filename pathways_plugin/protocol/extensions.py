@@ -29,6 +29,7 @@ VERSION = 1  # Raising it turns every extension off against older servers. Add a
 SESSION_ATTRIBUTE = "pathways_plugin_session"
 JAXLIB_ATTRIBUTE = "pathways_plugin_jaxlib"
 STREAMED_ATTRIBUTE = "pathways_plugin_relays"  # It is a head, and wants large uploads streamed.
+LINK_ATTRIBUTE = "pathways_plugin_link"  # It takes links, so a session can resume.
 QUEUED_STEPS_ATTRIBUTE = "pathways_plugin_queued_steps"  # Its --max-queued-steps.
 
 # A compile option with MLIR bytecode in base64, to compile in place of the request's program.

@@ -14,7 +14,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from google.protobuf.message import DecodeError
 
@@ -100,18 +100,38 @@ class Call:
     def finish(self, error: StatusError | None = None) -> None:
         self.connection.flush(self, http2.trailers(error))
 
-    def abort(self, error: StatusError) -> None:
+    def abort(self, error: StatusError, delay: float = 0) -> None:
         """Finishes without waiting, and drops the connection if the peer does not take notice."""
 
         def drop() -> None:
             if self.handler:
                 self.connection.shut_down()
 
-        threads.call_later(0, lambda: self.finish(error), drop)
+        threads.call_later(delay, lambda: self.finish(error), drop)
         threads.call_later(_ABORT_SECONDS, drop, threads.carry_on)
 
 
+class Link(Protocol):
+    """What a connection that is a channel of a link (link/far_end.py) knows of that link."""
+
+    @property
+    def detached_seconds(self) -> float | None: ...
+    def session_began(self, number: int) -> None: ...
+    def session_ended(self, reason: str) -> None: ...
+
+
 Router = Callable[[Call], Handler]
+# Gets a new connection and its first bytes. If it gives True, it has taken the socket for itself.
+Diverter = Callable[["Connection", bytes], bool]
+
+
+def _new_state_machine() -> http2.StateMachine:
+    return http2.server(_CALL_WINDOW, _CONNECTION_WINDOW, _READ_BYTES, _MAX_CALLS)
+
+
+def preface() -> bytes:
+    """What every connection starts by sending."""
+    return _new_state_machine().data_to_send()
 
 
 class Connection:
@@ -120,11 +140,12 @@ class Connection:
     ) -> None:
         """It needs a watchdog only if a handler uses `after_batch`."""
         self.socket = sock
+        self.link: Link | None = None
         self._route = route
         self._watchdog = watchdog
         self._lock = threading.Lock()  # Guards _h2, and keeps its output in order on the socket.
         self._room = threading.Condition(self._lock)  # Signalled when queued data may have left.
-        self._h2 = http2.server(_CALL_WINDOW, _CONNECTION_WINDOW, _READ_BYTES, _MAX_CALLS)
+        self._h2 = _new_state_machine()
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
@@ -144,8 +165,8 @@ class Connection:
         """The peer has shown a credential."""
         self.unauthenticated_since = None
 
-    def start_reader(self) -> threads.Thread:
-        return threads.start("connection", self.serve, on_failure=self._close)
+    def start_reader(self, divert: Diverter | None = None) -> threads.Thread:
+        return threads.start("connection", self.serve, divert, on_failure=self._close)
 
     def replace_reader(self, baton: list[None]) -> None:
         """Starts another reading thread. If that fails, the baton stays for the next try."""
@@ -160,22 +181,29 @@ class Connection:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
-    def serve(self) -> None:
+    def serve(self, divert: Diverter | None = None) -> None:
         """Until the connection ends, or another thread takes over."""
         with _peer_may_be_gone:
+            size = self.socket.recv_into(self._buffer) if divert else 0
+            if divert and size and divert(self, bytes(self._buffer[:size])):
+                self._leave_watchdog()
+                return
             self._write()
-            while self._read():
+            while self._take_in(size or self._read()):
+                size = 0
                 if self._work and not self._do_work():
                     return
         self._close()
 
-    def _read(self) -> bool:
+    def _read(self) -> int:
         lazy = self._lazy
         if lazy and (
             len(lazy.unsent) >= _LAZY_REPLIES or not self._readable.poll(_LAZY_MILLISECONDS)
         ):
             self.flush(lazy)
-        size = self.socket.recv_into(self._buffer)
+        return self.socket.recv_into(self._buffer)
+
+    def _take_in(self, size: int) -> bool:
         with self._lock:
             self._h2.receive_data(self._buffer[:size])
             events = self._h2.events()
@@ -317,9 +345,12 @@ class Connection:
         if data := self._h2.data_to_send():
             self.socket.sendall(data)
 
-    def _close(self) -> None:
+    def _leave_watchdog(self) -> None:
         if self._watchdog:
             self._watchdog.connections.discard(self)
+
+    def _close(self) -> None:
+        self._leave_watchdog()
         self.shut_down()
         with self._lock:
             self.socket.close()

@@ -15,7 +15,7 @@ from pathways_plugin.common import threads
 from pathways_plugin.common.address import Address, TcpAddress, UnixAddress
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.rpc import sockets
-from pathways_plugin.rpc.connection import Connection, Router, Watchdog
+from pathways_plugin.rpc.connection import Connection, Diverter, Link, Router, Watchdog
 from pathways_plugin.rpc.tls import TlsSocket
 
 _ACCEPT_RETRY_SECONDS = 0.1
@@ -29,11 +29,11 @@ class Listener:
     `listen`, and are served from `start`."""
 
     def __init__(
-        self, address: Address, link_timeout: float, tls: ssl.SSLContext | None = None
+        self, address: Address, keepalive_seconds: float, tls: ssl.SSLContext | None = None
     ) -> None:
         with _explained(address):
             self._socket, self.address = _bind(address)
-        self._link_timeout, self._tls = link_timeout, tls
+        self._keepalive_seconds, self._tls = keepalive_seconds, tls
         self._watchdog = Watchdog()
         self._closed = False
 
@@ -41,8 +41,17 @@ class Listener:
         with _explained(self.address):
             self._socket.listen(socket.SOMAXCONN)
 
-    def start(self, route: Router) -> None:
-        threads.start("listener", self._accept, route, on_failure=threads.exit_process)
+    def start(self, route: Router, divert: Diverter | None = None) -> None:
+        self._route = route
+        threads.start("listener", self._accept, divert, on_failure=threads.exit_process)
+
+    def adopt(self, sock: socket.socket, link: Link) -> None:
+        """Serves a channel of a link, which has shown its credential."""
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)
+        connection = self._add(sock)
+        connection.link = link
+        connection.admit()
+        connection.start_reader()
 
     def close(self) -> None:
         self._closed = True
@@ -55,7 +64,7 @@ class Listener:
         for connection in self._watchdog.connections.copy():
             connection.shut_down()
 
-    def _accept(self, route: Router) -> None:
+    def _accept(self, divert: Diverter | None) -> None:
         while not self._closed:
             try:
                 sock, peer = self._socket.accept()
@@ -64,16 +73,19 @@ class Listener:
                 else:
                     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     if not TcpAddress(*peer[:2]).is_local:
-                        sockets.enable_keepalive(sock, self._link_timeout)
+                        sockets.enable_keepalive(sock, self._keepalive_seconds)
                 self._drop_unauthenticated()
-                stream = TlsSocket(sock, self._tls) if self._tls else sock
-                connection = Connection(stream, route, self._watchdog)
-                self._watchdog.connections.add(connection)
-                connection.start_reader()
+                self._add(TlsSocket(sock, self._tls) if self._tls else sock).start_reader(divert)
             except (OSError, RuntimeError) as error:  # Out of descriptors or threads, for now.
                 if not self._closed:
                     logging.log_every_n_seconds(logging.WARNING, "Cannot accept: %s", 10, error)
                     time.sleep(_ACCEPT_RETRY_SECONDS)
+
+    def _add(self, stream: socket.socket | TlsSocket) -> Connection:
+        self._watchdog.connections.add(
+            connection := Connection(stream, self._route, self._watchdog)
+        )
+        return connection
 
     def _drop_unauthenticated(self) -> None:
         connections = self._watchdog.connections.copy()

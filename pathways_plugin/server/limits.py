@@ -17,7 +17,15 @@ class Limits:
     max_transfer_size: int = HOST_MEMORY_BYTES
     max_queued_steps: int = 1024
     session_memory: int | None = None
-    link_timeout: float = config.DEFAULT_LINK_TIMEOUT
+    link_timeout: float | None = None
+
+    @property
+    def timeout_to_resume(self) -> float:
+        return self.link_timeout or config.TIMEOUT_TO_RESUME
+
+    @property
+    def timeout_without_resuming(self) -> float:
+        return self.link_timeout or config.TIMEOUT_WITHOUT_RESUMING
 
     def refusal(self, name: str, what: str, advice: str) -> StatusError:
         limit = getattr(self, name)

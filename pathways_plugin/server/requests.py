@@ -31,6 +31,7 @@ def _init(session: Session, op_id: int, request: Any) -> None:
         extensions.SESSION_ATTRIBUTE: session.id,
         extensions.JAXLIB_ATTRIBUTE: devices.JAXLIB_VERSION,
         extensions.STREAMED_ATTRIBUTE: int(session.dispatcher.driver.staging is not None),
+        extensions.LINK_ATTRIBUTE: 1,
         extensions.QUEUED_STEPS_ATTRIBUTE: session.server.limits.max_queued_steps,
     }
     response = handshake.init_response(session.server.runtime.platform, session.id, attributes)
@@ -77,6 +78,9 @@ REFUSED = {
     "loaded_host_callback_poll_request": "no open-source jaxlib can run such a callback",
     "loaded_host_callback_return_request": "no open-source jaxlib can run such a callback",
 }
+
+# A client's monitor hears of its session's end this much before jaxlib, to keep that quiet.
+_NOTICE_SECONDS = 0.1
 
 _parse = messages.Request.FromString
 _COMPILE_TAG = messages.Request(compile_request={}).SerializeToString()[:-1]
@@ -136,8 +140,10 @@ class SessionCall(Handler):
         identity = Identity.read(data)
         with server.admission_lock:
             server.check_room()
-            self._session = session = Session(server, call.send, identity)
-            session.hang_up = lambda: call.abort(StatusError(Code.UNAVAILABLE, session.ending))
+            self._session = session = Session(server, call.send, identity, call.connection.link)
+            session.hang_up = lambda: call.abort(
+                StatusError(Code.UNAVAILABLE, session.ending), _NOTICE_SECONDS
+            )
         self._call = call
         self._reader = framing.MessageReader(
             functools.partial(handle, session),

@@ -16,6 +16,7 @@ from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.protocol import extensions
 from pathways_plugin.protocol.arrays import SpecReader
+from pathways_plugin.rpc.connection import Link
 from pathways_plugin.runtime.dispatcher import Array, Dispatcher
 from pathways_plugin.runtime.fair_share import Share
 from pathways_plugin.runtime.interface import Executable, Runtime
@@ -103,7 +104,9 @@ class Server:
 
 
 class Session:
-    def __init__(self, server: Server, send: Send, identity: Identity) -> None:
+    def __init__(
+        self, server: Server, send: Send, identity: Identity, link: Link | None = None
+    ) -> None:
         # The id is a secret, as it is the only credential in jaxlib's transfer calls. Logs and
         # `pathways status` show the number instead.
         self.id = secrets.randbits(62) + 1
@@ -111,7 +114,7 @@ class Session:
         self.started = time.monotonic()
         self.server = server
         self.replies = Replies(send)
-        self.identity = identity
+        self.identity, self._link = identity, link
         limits = server.limits
         self.arrays = ArrayTable(limits)
         admit = self.arrays.admit if limits.session_memory else None
@@ -131,7 +134,9 @@ class Session:
         self.calling_back: dict[int, tuple[int, int]] = {}
         # By the client's thread: the completion of its last program that skipped the order.
         self.overtaking: dict[int, Array] = {}
-        self.host_buffers = HostBuffers(self.dispatcher.queue, limits, self.fail)
+        self.host_buffers = HostBuffers(
+            self.dispatcher.queue, limits, self.fail, lambda: self.detached_seconds is not None
+        )
         self.compiling, self.downloading, self._rate = Meter(), Meter(), Rate()
         self.callbacks = CallbackChannel(self.dispatcher.queue.make_room, limits.max_transfer_size)
         self._features: dict[type, Any] = {}
@@ -142,6 +147,13 @@ class Session:
         self.hang_up: Callable[[], None] = self.close  # The transport replaces this.
         self.on_close: set[Callable[[], None]] = set()
         server.sessions[self.id] = self
+        if link:
+            link.session_began(self.number)
+
+    @property
+    def detached_seconds(self) -> float | None:
+        """For how long its link has been down. None if it is up, or there is none."""
+        return self._link.detached_seconds if self._link else None
 
     def new_handles(self, count: int) -> list[int]:
         return list(itertools.islice(self._handles, count))
@@ -182,6 +194,8 @@ class Session:
     def end(self, reason: str) -> None:
         """Ends the session from the server's side. Any thread may call it."""
         self.ending = reason
+        if self._link:
+            self._link.session_ended(reason)
         for callback in self.on_close.copy():  # First, so that the Watch call shows the reason.
             callback()
         self.hang_up()
@@ -203,5 +217,7 @@ class Session:
         self.completions.clear()
         self.overtaking.clear()
         del self.server.sessions[self.id]
+        if self._link:
+            self._link.session_ended(self.ending)
         for callback in self.on_close.copy():
             callback()

@@ -5,7 +5,7 @@ They travel beside its requests, on other connections, so either may arrive firs
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -39,16 +39,20 @@ class Upload:
 
 class HostBuffers:
     def __init__(
-        self, queue: OperationQueue, limits: Limits, on_failure: threads.OnFailure
+        self,
+        queue: OperationQueue,
+        limits: Limits,
+        on_failure: threads.OnFailure,
+        is_detached: Callable[[], bool],
     ) -> None:
-        self._limits, self._on_failure = limits, on_failure
+        self._limits, self._on_failure, self._is_detached = limits, on_failure, is_detached
         self._reserved: dict[int, int] = {}  # The size of each waiting transfer, by handle.
         self._reserved_bytes = 0
         self.uploading = Meter()
         self._queue = queue
         # How long a request waits for its upload while no byte of any upload arrives. It is longer
-        # than any outage that a connection survives.
-        self._patience = limits.link_timeout * 4 / 3
+        # than any outage that a connection survives, and stops while a link is down.
+        self._patience = limits.timeout_without_resuming * 4 / 3
         self._lock = threading.Lock()
         self._uploads: dict[int, Upload] = {}
         self._abandoned: set[int] = set()  # Uploads that were discarded before they began.
@@ -175,7 +179,9 @@ class HostBuffers:
 
     def _watch(self) -> None:
         while not self._closed.wait(self._patience / 4):
-            if time.monotonic() - self._last_progress > self._patience:
+            if self._is_detached():
+                self._last_progress = time.monotonic()
+            elif time.monotonic() - self._last_progress > self._patience:
                 self._give_up()
 
     def _give_up(self) -> None:

@@ -31,6 +31,8 @@ class TransferStream(Streaming):
         super().__init__(call, framing.MessageReader(self._receive, 1 + largest))
         self._session, self._buffers = session, session.host_buffers
         challenge = call.header(wire_format.CHALLENGE_HEADER).decode(errors="replace")
+        if call.connection.link:  # The socket's other end is in this very process.
+            challenge = ""
         self._client = shared_memory.readable_peer(call.connection.socket, challenge)
         (number,) = session.new_handles(1)
         # Uploads and their programs arrive on different connections, and are paired by count. The

@@ -11,7 +11,8 @@ from processes import is_gone, wait_until
 SERVERS = """
 import gc, psutil, jax.extend
 def servers():
-    return [child for child in psutil.Process().children() if child.status() != "zombie"]
+    try: return [child for child in psutil.Process().children() if child.status() != "zombie"]
+    except psutil.NoSuchProcess: return servers()
 def eventually(condition):
     for _ in range(300):
         if condition(): return True

@@ -18,6 +18,7 @@ HERE = pathlib.Path(__file__).parent
 PERSISTENCE = {"ENABLE_PATHWAYS_PERSISTENCE": 1}
 ROWS = [
     table.CLOSE_WHEN_DROPPED,
+    table.QUIET_AT_THE_END,
     table.PLATFORM_NAMES,
     *table.FOR_EVERY_PROGRAM,
     *table.FOR_PROFILES,

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import os
 import pathlib
 import socket
@@ -87,9 +88,13 @@ def test_idle_strangers_cannot_fill_the_server(launch):
     server = launch.server()
     client = launch.program(f"{SUM}; input(); {SUM}", target=server.target)
     assert client.read_line() == "42"
+    starts = itertools.cycle([b"", b"L", b"L", b"P"])  # "L" starts a link.
     with contextlib.ExitStack() as stack:
         for _ in range(400):
-            stack.enter_context(socket.create_connection(server.address.split(":"), 30)).recv(1)
+            stranger = stack.enter_context(socket.create_connection(server.address.split(":"), 30))
+            stranger.sendall(start := next(starts))
+            if start == b"P":  # The first byte of HTTP/2, which gets the server's.
+                stranger.recv(1)
         wait_until(lambda: psutil.Process(server.pid).num_fds() < 300)
         client.resume()
         assert client.read_line() == "42"

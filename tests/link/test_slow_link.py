@@ -3,11 +3,12 @@
 import os
 import re
 import signal
-import time
 
+import link_chaos
 import pytest
 from network import BOX
 from processes import TRAIN, ask, is_gone, wait_until
+from sshd import private_servers
 
 pytestmark = pytest.mark.slow
 
@@ -16,10 +17,10 @@ pytestmark = pytest.mark.slow
 def start_box(request, launch, network, tmp_path):
     """Gives the box's main process, with settings for a `client` and a test that it `is_idle`."""
 
-    def start(link_timeout=90):
+    def start(link_timeout=3600):
         if request.param == "ssh":
             box = request.getfixturevalue("start_sshd")(BOX, network.box)
-            box.is_idle = lambda: not any("serve" in ask(p, "cmdline") for p in box.children())
+            box.is_idle = lambda: not private_servers(box)
         else:
             flags = ["--tls-self-signed", "--link-timeout", link_timeout]
             box = launch.server(*flags, listen=f"{BOX}:0", under=network.box)
@@ -60,22 +61,9 @@ def test_the_training_example_leaves_nothing_behind_however_it_ends(launch, star
         assert not any(map(os.path.exists, folders))
 
 
-def test_an_outage_of_30_seconds_loses_nothing(launch, network, start_box):
-    client = launch.program(
-        """
-        x, batch = jnp.zeros(2**18, int), np.arange(2**18)
-        for step in range(1, 21):
-            x += batch
-            print((np.asarray(x) == step * batch).all())
-        """,
-        **start_box().client,
-    )
-    assert client.read_line() == "True"
-    network.cut_or_mend()
-    time.sleep(30)
-    assert client.popen.poll() is None
-    network.cut_or_mend()
-    assert client.succeeds().stdout == "True\n" * 19
+@pytest.mark.parametrize(("route", "faults"), [("ssh", 4), ("tls", 3)])
+def test_a_short_run_with_each_kind_of_fault(network, start_sshd, route, faults):
+    assert len(link_chaos.run(route, faults, seed=0)[1]) == faults
 
 
 def test_both_sides_give_up_on_a_dead_link(launch, network, start_box):
@@ -88,5 +76,5 @@ def test_both_sides_give_up_on_a_dead_link(launch, network, start_box):
     client.read_line()
     children = client.children()
     network.cut_or_mend()
-    assert "JaxRuntimeError: UNAVAILABLE" in client.fails().stderr
+    assert "JaxRuntimeError: UNAVAILABLE: This session timed out" in client.fails().stderr
     wait_until(lambda: all(map(is_gone, children)) and box.is_idle())

@@ -59,7 +59,7 @@ COMMANDS = {
         "--max-transfer-size": HOST_MEMORY,
         "--max-queued-steps": 1024,
         "--session-memory": None,
-        "--link-timeout": 90,
+        "--link-timeout": None,  # It was 90, and still is for a client that cannot resume.
     },
     "worker": {"--head": REQUIRED, "--rank": None, "--address": None, **DEVICE_FLAGS},
     "kubernetes": {
@@ -109,7 +109,7 @@ def for_devices(name):
 VARIABLES = {
     "JAX_BACKEND_TARGET": (lambda: config.target("unix:/a"), "unix:/a", "unix:/A", "unix:/A"),
     "PATHWAYS_PROXY_CONNECTION_TIMEOUT_SECS": (config.connection_timeout, 120, "1.5", 1.5),
-    "PATHWAYS_LINK_TIMEOUT_SECS": (config.link_timeout, 90, "3", 3),
+    "PATHWAYS_LINK_TIMEOUT_SECS": (config.link_timeout, None, "3", 3),
     "PATHWAYS_TOKEN": (config.token, "", "sesame", "sesame"),
     "PATHWAYS_CA_FILE": (config.ca_file, "", "/ca.pem", "/ca.pem"),
     "PATHWAYS_SSH_COMMAND": (config.ssh_command, "pathways", "bin/pathways", "bin/pathways"),

@@ -124,7 +124,7 @@ class TcpNetwork:
             with socket.create_connection(self._addresses[rank], _CONNECT_SECONDS) as sock:
                 sock.settimeout(None)
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                sockets.enable_keepalive(sock, config.DEFAULT_LINK_TIMEOUT)
+                sockets.enable_keepalive(sock, config.TIMEOUT_WITHOUT_RESUMING)
                 sock.sendall(self._secret + self.rank.to_bytes(_RANK_BYTES))
                 while _send(sock, outbox.get()):
                     pass
@@ -165,7 +165,7 @@ class TcpNetwork:
         buffer = memoryview(bytearray(_READ_BYTES))
         try:
             sock.settimeout(None)
-            sockets.enable_keepalive(sock, config.DEFAULT_LINK_TIMEOUT)
+            sockets.enable_keepalive(sock, config.TIMEOUT_WITHOUT_RESUMING)
             while size := sock.recv_into(buffer):
                 frames.feed(buffer[:size])
         except OSError as failure:

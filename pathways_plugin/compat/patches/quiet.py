@@ -14,6 +14,7 @@ import jax
 from jax._src import logging_config, xla_bridge
 from jax._src.lib import utils
 
+from pathways_plugin.client.servers import Server
 from pathways_plugin.compat import proxy
 
 _INFO, _ERROR, _FATAL = 0, 2, 3
@@ -34,6 +35,13 @@ def from_now_on() -> None:
     """Hides XLA's errors too, for when the backend has no more work to do."""
     if _log_level() != _INFO:
         utils.absl_set_min_log_level(_FATAL)
+
+
+def hide_disconnection(server: Server) -> None:
+    """The stack trace is a warning that comes without notice, so those are hidden all along."""
+    if (level := _log_level()) != _INFO:
+        utils.absl_set_min_log_level(max(level, _ERROR))
+    server.on_lost = from_now_on
 
 
 def _log_level() -> int:

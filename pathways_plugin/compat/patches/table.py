@@ -66,7 +66,7 @@ def install(patches: Iterable[Patch], required: bool = False) -> None:
             _installed.add(patch.installer)  # One at a time, as Ctrl-C may end this loop.
 
 
-# These two run for each new client, which they get as an argument.
+# These three run for each new client, and get it or its server as an argument.
 CLOSE_WHEN_DROPPED = Patch(
     feature="clear_backends",
     replaces=[],
@@ -74,6 +74,14 @@ CLOSE_WHEN_DROPPED = Patch(
     source="xla/python/ifrt_proxy/client/grpc_client.cc: AttemptConnection",
     probe="a_client_disconnects_in_silence",
     installer="lifetime.py:close_when_dropped",
+)
+QUIET_AT_THE_END = Patch(
+    feature="a quiet end of a lost session",
+    replaces=[],  # It raises XLA's log level.
+    limit="Once its server goes, a proxy client logs a stack trace, and an error for each call.",
+    source="xla/python/ifrt_proxy/client/rpc_helper.cc: DoRpc",
+    probe="a_client_disconnects_in_silence",
+    installer="quiet.py:hide_disconnection",
 )
 PLATFORM_NAMES = Patch(
     feature="platforms by name",
@@ -331,6 +339,14 @@ FOR_EVERY_PROGRAM = [
         source="xla/python/ifrt_proxy/client/grpc_client.cc: AttemptConnection",
         probe="a_client_disconnects_in_silence",
         installer="quiet.py:install_silent_exit",
+    ),
+    Patch(
+        feature="the reason for a session's end",
+        replaces=["JaxRuntimeError.__init__"],
+        limit="Once its session is over, a proxy client's errors name gRPC's state and no cause.",
+        source="xla/python/ifrt_proxy/client/rpc_helper.cc: WrapAsConnectionError",
+        probe="an_error_says_why_the_session_ended",
+        installer="session_end.py:install",
     ),
     # Orbax, whoever writes the checkpoints.
     Patch(

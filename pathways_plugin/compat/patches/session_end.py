@@ -1,0 +1,24 @@
+"""Makes the errors of a session that is over say why."""
+
+import re
+from typing import Any
+
+import jax
+
+from pathways_plugin.client import monitor
+from pathways_plugin.common.errors import Code
+from pathways_plugin.compat.patches import wrap
+
+# How such an error starts, depending on which of jaxlib's calls or ours met the end first.
+_DISCONNECTED = re.compile(
+    "UNAVAILABLE|UNAUTHENTICATED|CANCELLED|FAILED_PRECONDITION: (Rpc|Grpc)"
+    "|INTERNAL: Failed to write all host buffer"
+)
+
+
+def install() -> None:
+    @wrap(jax.errors.JaxRuntimeError, "__init__")
+    def with_the_reason(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        if args and _DISCONNECTED.match(str(args[0])) and (reason := monitor.wait_for_ending()):
+            args, kwargs = (f"{Code.UNAVAILABLE.name}: {reason}", Code.UNAVAILABLE.value), {}
+        original(self, *args, **kwargs)

@@ -1,0 +1,151 @@
+"""The server's end of links. It lets them in, keeps them while they are down, and gives the server
+an ordinary connection for each channel."""
+
+import contextlib
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from absl import logging
+
+from pathways_plugin.common import config, credentials
+from pathways_plugin.common.address import TcpAddress
+from pathways_plugin.common.errors import StatusError
+from pathways_plugin.link import endings, wire_format
+from pathways_plugin.link.channel import Channel
+from pathways_plugin.link.multiplexer import Multiplexer
+from pathways_plugin.link.transport import Transport
+from pathways_plugin.link.wire_format import Intent, Kind, ProtocolError, Reply, Request
+from pathways_plugin.rpc import connection, sockets
+from pathways_plugin.rpc.listener import Listener
+
+_REMEMBERED_ENDINGS = 4096
+_NO_SESSION_SECONDS = 30.0  # How long a link that is down is kept if it has no session.
+_MIN_SECRET_CHARACTERS = 32
+_MARGIN_SECONDS = 2.0  # So that the near end, which knows why, is the first to time out.
+
+
+class Links:
+    def __init__(self, listener: Listener, token: str, timeout: float) -> None:
+        self.listener, self._token, self._timeout = listener, token, timeout
+        self.on_end: Callable[[], object] = lambda: None  # Of any link.
+        self._instance = secrets.token_hex(8)
+        self._lock = threading.Lock()
+        self._links: dict[str, FarEnd] = {}  # By secret, as is the next.
+        self._endings: dict[str, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._links)
+
+    def take(self, candidate: connection.Connection, first: bytes) -> bool:
+        """Takes over a new connection if its first bytes are a link's."""
+        if first[:1] != wire_format.MAGIC[:1]:
+            return False
+        transport = Transport(candidate.socket)
+        transport.unread = first
+        with contextlib.suppress(OSError, ProtocolError):
+            if not (reply := self._answer(transport, transport.read_greeting(Request))):
+                return True
+            transport.stream.sendall(reply.encode())
+        transport.close()
+        return True
+
+    def forget(self, secret: str, reason: str) -> None:
+        with self._lock:
+            del self._links[secret]
+            self._endings[secret] = reason
+            if len(self._endings) > _REMEMBERED_ENDINGS:
+                del self._endings[next(iter(self._endings))]
+        self.on_end()
+
+    def _answer(self, transport: Transport, request: Request) -> Reply | None:
+        """None if a link has taken the connection, and will reply itself."""
+        if request.intent == Intent.ASK:
+            peer = transport.socket.getpeername()
+            return Reply(peer=str(TcpAddress(*sockets.host_and_port(peer))) if peer else "")
+        if request.intent != Intent.OPEN and request.instance != self._instance:
+            return Reply(refusal=endings.RESTARTED)  # Before the token, which a restart may change.
+        try:
+            credentials.check_token(self._token, request.token.encode(errors="replace"))
+        except StatusError as error:
+            return Reply(refusal=error.message)
+        with self._lock:
+            link = self._links.get(request.secret)
+            if request.intent == Intent.OPEN:
+                lowest, highest = config.LINK_TIMEOUTS
+                is_good = len(request.secret) >= _MIN_SECRET_CHARACTERS and not link
+                if not (is_good and lowest <= request.timeout <= highest):
+                    raise ProtocolError("its secret or its timeout is unfit")
+                link = FarEnd(self, request.secret, min(self._timeout, request.timeout))
+                self._links[request.secret] = link
+        if not link:
+            return Reply(refusal=self._endings.get(request.secret) or endings.UNKNOWN)
+        if request.intent == Intent.END:
+            link.call(link.end, "")
+            return Reply()
+        link.call(link.resume, transport, request, self._instance)
+        return None
+
+
+class FarEnd(Multiplexer):
+    def __init__(self, links: Links, secret: str, timeout: float) -> None:
+        self._links, self._secret = links, secret
+        self._attempt = -1
+        self._session = 0  # Its number, while it lasts.
+        self._ending = ""
+        super().__init__(timeout)
+
+    @property
+    def detached_seconds(self) -> float | None:
+        return None if self.transport else time.time() - self.last_heard
+
+    def session_began(self, number: int) -> None:
+        self._session = number
+
+    def session_ended(self, reason: str) -> None:
+        self._session, self._ending = 0, reason
+        self.call(lambda: self.transport or self.end(reason))
+
+    def resume(self, transport: Transport, request: Request, instance: str) -> None:
+        if self._ending:  # The near end dials again, and is then told why.
+            self.end(self._ending)
+        if self._ending or request.attempt <= self._attempt:
+            transport.close()
+            return
+        if self._session:
+            logging.info("Session %d has resumed.", self._session)
+        self._attempt = request.attempt
+        reply = Reply(
+            timeout=float(self.timeout),
+            instance=instance,
+            preface=connection.preface().hex(),
+            received=self.received,
+        )
+        self.attach(transport, request.received, reply.encode())
+
+    def on_open(self, channel: int) -> None:
+        if channel in self.channels:
+            raise ProtocolError("it opened a channel twice")
+        if len(self.channels) < wire_format.MAX_CHANNELS:
+            with contextlib.suppress(OSError, RuntimeError):  # Out of descriptors or threads.
+                ours, theirs = socket.socketpair()
+                self._links.listener.adopt(theirs, self)
+                Channel(self, channel, ours)
+                return
+        self.send(Kind.CLOSE, channel)
+
+    def on_down(self, problem: str, was_closed: bool) -> None:
+        if self._session:
+            logging.info("Session %d is detached: %s.", self._session, problem)
+
+    def on_tick(self) -> None:
+        limit = self.timeout if self._session else min(self.timeout, _NO_SESSION_SECONDS)
+        if (self.detached_seconds or 0) > limit + _MARGIN_SECONDS:
+            if self._session:
+                logging.info("Session %d has timed out.", self._session)
+            self.end(self._ending or endings.timed_out(limit))
+
+    def on_end(self, reason: str) -> None:
+        self._links.forget(self._secret, reason)

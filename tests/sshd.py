@@ -1,0 +1,74 @@
+"""A real sshd, and the settings under which a client reaches it."""
+
+import contextlib
+import getpass
+import os
+import shlex
+import shutil
+
+import psutil
+from processes import PATHWAYS, free_port, wait_until
+
+SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
+
+
+def start(launch, tmp_path, host="127.0.0.1", under=(), *options):
+    """Gives its process, with the `client` settings under which `ssh://GpuBox` reaches it."""
+    if os.geteuid() == 0:
+        os.makedirs("/run/sshd", exist_ok=True)
+    for key in ("host_key", "user_key"):
+        launch.command("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key).succeeds()
+    port = free_port()
+    options = [
+        *options,
+        f"ListenAddress={host}:{port}",
+        f"HostKey={tmp_path}/host_key",
+        f"AuthorizedKeysFile={tmp_path}/user_key.pub",
+        *("StrictModes=no", "PidFile=none", "UsePAM=no"),
+    ]
+    sshd = launch.command(*under, SSHD, "-De", "-f", "/dev/null", *(f"-o{o}" for o in options))
+    (tmp_path / "known").write_text(f"box {(tmp_path / 'host_key.pub').read_text()}")
+    (tmp_path / "config").write_text(
+        f"""
+        Host GpuBox
+          HostName {host}
+          Port {port}
+          User {getpass.getuser()}
+          HostKeyAlias box
+        Host *
+          IdentityFile {tmp_path}/user_key
+          IdentityAgent none
+          UserKnownHostsFile {tmp_path}/known
+          BatchMode yes
+        """
+    )
+    # ssh takes no variable that names its configuration.
+    (ssh := tmp_path / "bin/ssh").parent.mkdir()
+    ssh.write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {tmp_path}/config "$@"\n')
+    ssh.chmod(0o755)
+    sshd.port = port
+    launch.at_close.callback(_stop_servers, sshd)
+    sshd.client = {
+        "target": "ssh://GpuBox",
+        "PATH": f"{ssh.parent}:{os.environ['PATH']}",
+        "PATHWAYS_SSH_COMMAND": f"CUDA_VISIBLE_DEVICES= {shlex.join(PATHWAYS)}",
+    }
+    wait_until(lambda: "Server listening" in sshd.stderr)
+    return sshd
+
+
+def private_servers(sshd):
+    """The servers that were started through it. As daemons, they are not among its children."""
+    return [
+        process
+        for process in psutil.process_iter(["cmdline", "environ"])
+        if "--resumable" in (process.info["cmdline"] or [])
+        and (process.info["environ"] or {}).get("SSH_CONNECTION", "").endswith(f" {sshd.port}")
+        and os.path.realpath(f"/proc/{process.pid}/fd/0") == os.devnull
+    ]
+
+
+def _stop_servers(sshd):
+    for process in private_servers(sshd):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
