@@ -86,6 +86,7 @@ def index(tmp_path):
         server.shutdown()
 
 
+@functools.cache
 def describe():
     return package.describe(package.files())
 

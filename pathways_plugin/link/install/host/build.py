@@ -6,6 +6,7 @@ import pathlib
 import re
 import shutil
 import signal
+import ssl
 import subprocess
 
 from pathways_plugin.link.install.host import console, get_pip, survey
@@ -70,14 +71,17 @@ def _pip(python: str, scratch: pathlib.Path) -> "list[str]":
 
 
 def _run(what: str, command: "list[str]", scratch: pathlib.Path, advice: str = "") -> None:
-    lines = []
+    lines, env = [], {**os.environ, "TMPDIR": str(scratch), "NO_COLOR": "1", "PYTHONPATH": ""}
+    authorities = ssl.get_default_verify_paths().cafile
+    if authorities:  # By itself uv trusts only public ones, and so no company's proxy.
+        env["SSL_CERT_FILE"] = authorities
     with subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         cwd=scratch,
-        env={**os.environ, "TMPDIR": str(scratch), "NO_COLOR": "1", "PYTHONPATH": ""},
+        env=env,
         close_fds=False,  # It holds the cache's lock with us.
         start_new_session=True,
     ) as process:
