@@ -106,14 +106,14 @@ class Login:
                 env=host.variables,
                 cwd=host.home,
             )
-        self._future = host.pool.submit(install.prepare, self.stream, arguments, timeout)
+        self.future = host.pool.submit(install.prepare, self.stream, arguments, timeout)
 
     @property
     def said(self):
         return self._log.read_text()
 
     def command(self):
-        return self._future.result(90)
+        return self.future.result(90)
 
     def refusal(self):
         with pytest.raises(SetupError) as caught:
@@ -239,6 +239,20 @@ def test_an_interrupted_installation_is_never_used(host, index, how):
     wait_until(lambda: "waiting for another run" in again.said)  # For the pip that lives on.
     index.open.set()
     assert (again.output(), is_gone(pip)) == ("[]\n", True)
+
+
+@pytest.mark.slow
+def test_only_silence_times_an_installation_out(host, index, monkeypatch):
+    monkeypatch.setattr(install, "_SILENT_SECONDS", 0)
+    index.open.clear()
+    login = host.login(timeout=5)
+    wait_until(lambda: "still at it" in login.said)
+    assert not login.future.done()
+    login.process.send_signal(signal.SIGSTOP)
+    try:
+        assert isinstance(login.future.exception(30), TimeoutError)
+    finally:
+        login.process.send_signal(signal.SIGCONT)
 
 
 def test_old_environments_are_cleared_but_never_one_in_use(host):

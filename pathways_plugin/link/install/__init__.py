@@ -27,6 +27,7 @@ REMOTE_COMMAND = (
     """exec(json.loads(input()))'"""
 )
 
+_SILENT_SECONDS = 120  # The host sends heartbeats as it installs, so this means a dead link.
 _HOST_MODULES = "console", "survey", "cache", "get_pip", "build", "main"  # Each after its imports.
 _LOADER = """
 import sys, types
@@ -57,12 +58,16 @@ def prepare(stream: socket.socket, arguments: Sequence[str], timeout: float) -> 
     script = _LOADER.format(sources=sources, request=request)
     try:
         _receive(stream, deadline)
+        stream.settimeout(max(timeout, _SILENT_SECONDS))
         stream.sendall(json.dumps(script).encode() + b"\n")
-        while "send" in (reply := _receive(stream)):
-            wheel = package.wheel(files)
-            stream.sendall(b"%d\n%b" % (len(wheel), wheel))
+        while (reply := _receive(stream)).keys().isdisjoint(("program", "refusal")):
+            if "send" in reply:
+                wheel = package.wheel(files)
+                stream.sendall(b"%d\n%b" % (len(wheel), wheel))
     except ConnectionError:
         raise EOFError("ssh closed the stream.") from None
+    finally:
+        stream.settimeout(None)
     if "refusal" in reply:
         raise SetupError(reply["refusal"])
     # Unlike quotes, a backslash before punctuation means the same in every shell.
@@ -72,18 +77,15 @@ def prepare(stream: socket.socket, arguments: Sequence[str], timeout: float) -> 
 def _receive(stream: socket.socket, deadline: float | None = None) -> dict[str, Any]:
     """Reads a byte at a time, so as to stop at the message's end. Skips login scripts' output."""
     line = bytearray()
-    try:
-        while True:
-            if deadline is not None:
-                if (seconds := deadline - time.monotonic()) <= 0:
-                    raise TimeoutError("timed out")
-                stream.settimeout(seconds)
-            if not (byte := stream.recv(1)):
-                raise EOFError("ssh closed the stream.")
-            line += byte
-            if byte == b"\n":
-                if message := re.search(MARK.encode() + b"({.*})", line):
-                    return dict(json.loads(message[1]))
-                line.clear()
-    finally:
-        stream.settimeout(None)
+    while True:
+        if deadline is not None:
+            if (seconds := deadline - time.monotonic()) <= 0:
+                raise TimeoutError("timed out")
+            stream.settimeout(seconds)
+        if not (byte := stream.recv(1)):
+            raise EOFError("ssh closed the stream.")
+        line += byte
+        if byte == b"\n":
+            if message := re.search(MARK.encode() + b"({.*})", line):
+                return dict(json.loads(message[1]))
+            line.clear()

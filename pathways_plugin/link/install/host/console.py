@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 
 MARK = "pathways-install:"
-_CHECK_SECONDS = 0.2
+_CHECK_SECONDS = 0.25
 _QUIET_SECONDS = 10
 _STOP_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGTERM
 _last_said = time.monotonic()
@@ -29,7 +29,10 @@ def say(text: str) -> None:
 
 
 def tell_client(**message: object) -> None:
-    print(MARK + json.dumps(message), flush=True)
+    data = f"{MARK}{json.dumps(message)}\n".encode()
+    with contextlib.suppress(ConnectionError):  # Our input has ended too, which stops us.
+        while data:
+            data = data[os.write(1, data) :]
 
 
 def receive_wheel() -> bytes:
@@ -54,6 +57,7 @@ def watching_client() -> "Iterator[None]":
         if number != signal.SIGALRM or select.select([0], [], [], 0)[0]:
             stopping = True
             sys.exit(1)
+        tell_client()  # A heartbeat.
         if time.monotonic() - _last_said > _QUIET_SECONDS:
             say(f"  still at it, after {time.monotonic() - start:.0f} s")
 
