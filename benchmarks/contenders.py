@@ -36,8 +36,9 @@ def listening(*command):
             process.terminate()
 
 
-def server(*program):
-    return listening(*(program or ["-m", "pathways_plugin"]), "serve", "--listen", "127.0.0.1:0")
+def server(*program, flags=()):
+    program = program or ["-m", "pathways_plugin"]
+    return listening(*program, "serve", "--listen", "127.0.0.1:0", *flags)
 
 
 class Driver:

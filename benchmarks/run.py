@@ -42,7 +42,7 @@ def verdict(what, figures, at_least=None, at_most=None):
 
 
 class Benchmark:
-    def __init__(self, stack, random_weights):
+    def __init__(self, stack, random_weights, without_ray):
         self.random_weights = random_weights
         with python("import jax; print(jax.default_backend())", PLAIN) as process:
             self.platform = process.stdout.readline().strip()
@@ -53,7 +53,8 @@ class Benchmark:
         self.add_driver("plain", PLAIN)
         self.add_driver("embedded", "proxy")
         self.add_driver("tcp", "proxy", self.server.target)
-        self.add_driver("ray", PLAIN)
+        if not without_ray:
+            self.add_driver("ray", PLAIN)
         self.add_driver("floor", "proxy", floor.target)
 
     def add_driver(self, name, *settings):
@@ -64,14 +65,15 @@ class Benchmark:
     ):
         print(title, flush=True)
         return take_turns(
-            [*OURS, *others],
+            [name for name in (*OURS, *others) if name in self.drivers],
             lambda name: self.drivers[name].measure(workload, arguments, count),
             rounds,
         )
 
     def against_ray(self, title, workload, count, target, *more):
         seconds = self.time(title, workload, [], count, ["plain", "ray", "floor", *more])
-        verdict("times Ray's rate", [seconds["ray"] / seconds[name] for name in OURS], target)
+        if "ray" in seconds:
+            verdict("times Ray's rate", [seconds["ray"] / seconds[name] for name in OURS], target)
 
     def chain(self):
         self.against_ray("A chain of tiny calls", "Chain", 3000, 5)
@@ -117,8 +119,10 @@ class Benchmark:
 
     def transfers(self):
         self.add_driver("socket", "proxy", self.server.target)
-        self.against_ray("Uploading 128 MiB", "Upload", 3, 2, "socket")
-        self.against_ray("Downloading 128 MiB", "Download", 3, 1, "socket")
+        secure = self.stack.enter_context(server(flags=["--tls-self-signed", "localhost"]))
+        self.add_driver("tls", "proxy", secure.target)
+        self.against_ray("Uploading 128 MiB", "Upload", 3, 2, "socket", "tls")
+        self.against_ray("Downloading 128 MiB", "Download", 3, 1, "socket", "tls")
 
     def decode(self):
         title = "Decoding a token with distilgpt2" + " (random weights)" * self.random_weights
@@ -269,18 +273,19 @@ def main():
     parser.add_argument(
         "--random-weights", action="store_true", help="decode without downloading the model"
     )
+    parser.add_argument("--without-ray", action="store_true", help="leave Ray out")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(rows):
         parser.error(f"there is no row {' or '.join(sorted(unknown))}")
     chosen = arguments.rows or rows
-    if arguments.plot and "steps" not in chosen:
-        parser.error("--plot needs the row 'steps'")
+    if arguments.plot and ("steps" not in chosen or arguments.without_ray):
+        parser.error("--plot needs the row 'steps', and Ray")
     if "decode" in chosen and not arguments.random_weights:
         import gpt2
 
         gpt2.weights_file()  # Downloaded once, here.
     with contextlib.ExitStack() as stack:
-        benchmark = Benchmark(stack, arguments.random_weights)
+        benchmark = Benchmark(stack, arguments.random_weights, arguments.without_ray)
         for row in chosen:
             getattr(benchmark, row)()
     if arguments.plot:

@@ -32,7 +32,7 @@ def switch_on(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> No
             table.install(table.FOR_PROFILES)
     table.install(table.FOR_EVERY_PROGRAM)
     if server and embedded_cache is None:
-        table.QUIET_AT_THE_END.attempt(server)
+        table.QUIET_AT_THE_END.attempt()
     # Last: after Ctrl-C, JAX cannot start again if its table of backends is half filled.
     table.PLATFORM_NAMES.attempt(client)
 

@@ -67,10 +67,9 @@ class _Monitor:
             except StatusError as error:
                 self.ending = self._explain(error)
                 is_gone = error.code == Code.UNAVAILABLE  # If not, it tells jaxlib itself.
-        if self.ending:
-            server.on_lost()
-            if threading.main_thread().is_alive():  # At exit, a server that has gone is no news.
-                logger.error("%s", self.ending)
+        # At exit, a server that has gone is no news.
+        if self.ending and threading.main_thread().is_alive():
+            logger.error("%s", self.ending)
         self.has_ended.set()
         if is_gone:
             server.sockets.cut()
@@ -82,9 +81,9 @@ class _Monitor:
         server = self._server
         if server.is_closed:
             return ""
-        if error.code == Code.ABORTED:
-            return error.message * (error.message != extensions.ENDED_BY_CLIENT)
-        if server.is_behind_proxy:
+        if error.code == Code.ABORTED and error.message != extensions.ENDED_BY_CLIENT:
+            return error.message
+        if server.is_behind_proxy:  # jaxlib ends the session itself when an upload is refused.
             return (
                 f"The connection to {server.endpoint} was cut, so this session is over. The likely "
                 "cause is the HTTP/2 proxy before the server."

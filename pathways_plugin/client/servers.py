@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -37,7 +36,6 @@ class Server:
         limit = getattr(client, extensions.QUEUED_STEPS_ATTRIBUTE, 0)
         self.throttle = Throttle(endpoint, self.session_id, limit) if limit else None
         self.is_closed = False
-        self.on_lost: Callable[[], object] = lambda: None  # When its session is found to be over.
         self._callbacks: CallbackChannel | None = None
         self._lock = threading.Lock()
 

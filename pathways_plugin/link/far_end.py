@@ -106,7 +106,12 @@ class FarEnd(Multiplexer):
 
     def session_ended(self, reason: str) -> None:
         self._session, self._ending = 0, reason
-        self.call(lambda: self.transport or self.end(reason))
+        self.call(self._end_if_down)
+
+    def _end_if_down(self) -> None:
+        """If it is up, the client hears of the ending through its channels."""
+        if not self.transport:
+            self.end(self._ending)
 
     def resume(self, transport: Transport, request: Request, instance: str) -> None:
         if self._ending:  # The near end dials again, and is then told why.

@@ -439,20 +439,16 @@ def an_import_hook_hears_of_loaded_modules():
 
 
 # This comes last, as it ends the session.
-@probe("Connection to IFRT proxy server was terminated", slow=True, needs_our_server=True)
+@probe("Connection to IFRT proxy server was terminated", slow=True)
 def an_error_says_why_the_session_ended():
     from pathways_plugin.client.sockets import Connections
     from pathways_plugin.common import address
 
-    x, errors = jnp.ones(1).block_until_ready(), []
+    x = jnp.ones(1).block_until_ready()
     jax._src.dispatch.runtime_tokens.clear()  # Or JAX waits for them at exit, and fails.
-
-    def lose_the_server():
-        Connections(address.parse_target(os.environ["JAX_BACKEND_TARGET"], "")).cut()
-        errors.append(outcome_of(lambda: jax.jit(jnp.tan)(x)))
-
-    stderr_of(lose_the_server)
-    assert "The server may have crashed" in errors[0], errors[0]
+    Connections(address.parse_target(os.environ["JAX_BACKEND_TARGET"], "")).cut()
+    error = outcome_of(lambda: jax.jit(jnp.tan)(x))
+    assert "The server may have crashed" in error, error
 
 
 def leave_out_the_patches():

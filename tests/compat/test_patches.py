@@ -74,7 +74,8 @@ def test_every_patch_lifts_its_limit(launch, server, pytestconfig):
         failed.pop("dispatch_waits_for_the_devices", None)
     assert failed == {}
     lines = [line for line in program.stderr.splitlines() if "absl" not in line]  # Not Orbax's.
-    assert [line[:15] for line in lines] == ["pathways: using"] * 3  # The probes connect thrice.
+    # The probes connect thrice, and the last one loses its server.
+    assert [line[:15] for line in lines] == ["pathways: using"] * 3 + ["pathways: The c"]
 
 
 @pytest.mark.any_server

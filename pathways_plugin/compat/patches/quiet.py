@@ -14,10 +14,10 @@ import jax
 from jax._src import logging_config, xla_bridge
 from jax._src.lib import utils
 
-from pathways_plugin.client.servers import Server
 from pathways_plugin.compat import proxy
 
 _INFO, _ERROR, _FATAL = 0, 2, 3
+_is_silenced = False
 
 
 @contextlib.contextmanager
@@ -28,26 +28,25 @@ def without_warnings(or_errors: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
-        utils.absl_set_min_log_level(level)
+        utils.absl_set_min_log_level(_log_level())
 
 
 def from_now_on() -> None:
-    """Hides XLA's errors too, for when the backend has no more work to do."""
-    if _log_level() != _INFO:
-        utils.absl_set_min_log_level(_FATAL)
+    """Hides XLA's errors too, unless the user has asked for all of its log.
 
-
-def hide_disconnection(server: Server) -> None:
-    """The stack trace is a warning that comes without notice, so those are hidden all along."""
-    if (level := _log_level()) != _INFO:
-        utils.absl_set_min_log_level(max(level, _ERROR))
-    server.on_lost = from_now_on
+    That is for a backend with no more work to do, or whose server may vanish. jaxlib logs such a
+    loss at once, and may hold the GIL as it does, so the level cannot be raised just in time.
+    """
+    global _is_silenced
+    _is_silenced = True
+    utils.absl_set_min_log_level(_log_level())
 
 
 def _log_level() -> int:
     from_variable = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "")
     default = int(from_variable) if from_variable.isdecimal() else _INFO
-    return int(logging_config._tf_cpp_map.get(jax.config.jax_logging_level, default))
+    level = int(logging_config._tf_cpp_map.get(jax.config.jax_logging_level, default))
+    return _FATAL if _is_silenced and level != _INFO else level
 
 
 def install_silent_exit() -> None:

@@ -66,7 +66,7 @@ def install(patches: Iterable[Patch], required: bool = False) -> None:
             _installed.add(patch.installer)  # One at a time, as Ctrl-C may end this loop.
 
 
-# These three run for each new client, and get it or its server as an argument.
+# These three run for each new client. The first and the last get it as an argument.
 CLOSE_WHEN_DROPPED = Patch(
     feature="clear_backends",
     replaces=[],
@@ -81,7 +81,7 @@ QUIET_AT_THE_END = Patch(
     limit="Once its server goes, a proxy client logs a stack trace, and an error for each call.",
     source="xla/python/ifrt_proxy/client/rpc_helper.cc: DoRpc",
     probe="a_client_disconnects_in_silence",
-    installer="quiet.py:hide_disconnection",
+    installer="quiet.py:from_now_on",
 )
 PLATFORM_NAMES = Patch(
     feature="platforms by name",
