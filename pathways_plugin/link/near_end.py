@@ -131,8 +131,9 @@ class NearEnd(Multiplexer):
                 self.call(self._resume, *self._route.dial(request, seconds))
                 return
             except (OSError, ProtocolError, SetupError) as error:
-                may_have_stopped &= self._route.means_server_has_stopped(error)
-                if may_have_stopped and time.time() - since > _REFUSED_SECONDS:
+                may_have_stopped &= isinstance(error, ConnectionError)  # A dying server resets.
+                is_closed = may_have_stopped and self._route.means_server_has_stopped(error)
+                if is_closed and time.time() - since > _REFUSED_SECONDS:
                     self.call(self.end, endings.STOPPED)
                     return
                 is_refused_login = isinstance(error, LoginRefused)
