@@ -2,12 +2,14 @@
 
 import json
 import pathlib
+import shlex
 import shutil
 import subprocess
 import sys
 
 import pytest
-from processes import REPOSITORY
+import sshd
+from processes import PATHWAYS, REPOSITORY, is_gone, wait_until
 
 import pathways_plugin
 
@@ -45,6 +47,10 @@ class Version:
     def program(self, launch, code, **settings):
         """Always under one name, because that is part of the key of each compiled program."""
         return launch.program(self._check + code, "main", PYTHONPATH=self._path, **settings)
+
+    @property
+    def ssh_command(self):
+        return shlex.join(["env", f"PYTHONPATH={self._path}", "CUDA_VISIBLE_DEVICES=", *PATHWAYS])
 
     def pathways(self, launch, *arguments, **variables):
         main = f"{self._check}import pathways_plugin.__main__"
@@ -132,6 +138,20 @@ def test_every_feature(launch, tmp_path, released, current, old_side, workers):
     client.pathways(launch, "kill", server.target, session["number"])
     program.resume()
     assert "ended with `pathways kill`" in program.fails().stderr
+
+
+@pytest.mark.skipif(not sshd.SSHD, reason="needs the program sshd")
+@pytest.mark.parametrize("old_side", ["client", "server"])
+def test_over_ssh(launch, tmp_path, released, current, old_side):
+    client, host = (released, current) if old_side == "client" else (current, released)
+    box = sshd.start(launch, tmp_path)
+    settings = {**box.client, "PATHWAYS_SSH_COMMAND": host.ssh_command}
+    program = client.program(launch, "print(jnp.add(20, 22)); input()", **settings)
+    assert program.read_line() == "42"
+    everyone = [*program.children(), *box.children()]
+    program.resume()
+    assert ("is an older release" in program.succeeds().stderr) == (old_side == "server")
+    wait_until(lambda: all(map(is_gone, everyone)))
 
 
 SAVE_OR_RESTORE = """

@@ -35,7 +35,9 @@ def test_programs_run_and_a_failure_names_both_versions(launch, client, host):
     serve = ["-P", "-m", "pathways_plugin", "serve", "--listen", "localhost:0", "--cpu-devices", 2]
     server = launch.command(host, *serve, kind=Server).wait_until_ready()
     settings = {"JAX_PLATFORMS": "proxy", "JAX_BACKEND_TARGET": server.target}
-    output = launch.command(client, "-P", "-c", PROGRAM, **settings).succeeds().stdout
+    program = launch.command(client, "-P", "-c", PROGRAM, **settings).succeeds()
+    assert f"has jaxlib {version(host)}, and this program has {version(client)}." in program.stderr
+    output = program.stdout
     assert output.startswith("2016.0 8.0\n")
     assert f"client has jax {version(client)} and the server has jax {version(host)}" in output
     training = launch.command(client, TRAIN, **settings).succeeds()
