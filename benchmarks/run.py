@@ -124,6 +124,32 @@ class Benchmark:
         self.against_ray("Uploading 128 MiB", "Upload", 3, 2, "socket", "tls")
         self.against_ray("Downloading 128 MiB", "Download", 3, 1, "socket", "tls")
 
+    def reads(self):
+        for title, workload, arguments, count, target in (
+            ("jax.device_get of 1,000 small leaves", "GetTree", [1000], 10, 3),
+            ("A 2 ms step, and float() of its 20 metrics", "Metrics", self._size_step(2), 50, 1.5),
+        ):
+            seconds = self.time(title, workload, arguments, count, ["plain"], 15)
+            ratios = [seconds[name] / seconds["plain"] for name in OURS]
+            verdict("times plain JAX's time", ratios, at_most=target)
+
+    def split(self):
+        flags = ["--local-workers", "2", "--platform", "cpu", "--cpu-devices", "1"]
+        with server(flags=flags) as head, contextlib.ExitStack() as stack:
+            drivers = {
+                name: stack.enter_context(contextlib.closing(Driver(name, "proxy", at.target)))
+                for name, at in (("whole", self.server), ("split", self.server), ("workers", head))
+            }
+            for workload in ("Upload", "Download"):
+                print(f"{workload}ing 256 MiB: whole, split over two devices, and over two workers")
+                seconds = take_turns(
+                    list(drivers),
+                    lambda name, w=workload: drivers[name].measure(w, [2**28, name != "whole"], 2),
+                )
+                for name, target in (("split", 0.9), ("workers", 0.5)):
+                    share = seconds["whole"] / seconds[name]
+                    verdict(f"{name}, of a whole one's rate", [share], target)
+
     def decode(self):
         title = "Decoding a token with distilgpt2" + " (random weights)" * self.random_weights
         seconds = self.time(title, "Decode", [self.random_weights], 40, ["plain", "ray"], 21)
@@ -260,6 +286,8 @@ def main():
         "steps",
         "leaves",
         "transfers",
+        "reads",
+        "split",
         "decode",
         "latency",
         "sharing",

@@ -123,22 +123,47 @@ class PutAndFetch(Chain):
         return seconds_each(count, lambda: remote.fetch("step", value))
 
 
+class Metrics(Step):
+    """A step, and then `float` of each of its 20 metrics."""
+
+    def __init__(self, width, layers):
+        super().__init__(width, layers)
+        forward = self.function
+        self.function = jax.jit(lambda x: (y := forward(x), [y[i].sum() for i in range(20)]))
+
+    def step(self):
+        self.state, metrics = self.function(self.state)
+        return [float(metric) for metric in metrics]
+
+    measure = staticmethod(Fetch.measure)
+
+
 class Upload:
+    """To one device or, with `split`, to two."""
+
+    def __init__(self, size=TRANSFER_BYTES, split=False):
+        mesh = jax.sharding.Mesh(jax.devices()[: 1 + split], "x")
+        self.size, self.sharding = size, jax.NamedSharding(mesh, jax.P("x"))
+
+    def get_size(self):
+        return self.size
+
     def put(self, values):
-        jax.device_put(values).block_until_ready()
+        jax.device_put(values, self.sharding).block_until_ready()
 
     @staticmethod
     def measure(remote, count):
-        values = np.ones(TRANSFER_BYTES, np.uint8)
+        values = np.ones(remote.fetch("get_size"), np.uint8)
         return seconds_each(count, lambda: remote.fetch("put", values))
 
 
-class Download:
-    def __init__(self):
-        self.make = jax.jit(lambda: jnp.ones(TRANSFER_BYTES, np.uint8))
+class Download(Upload):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.make = jax.jit(lambda: jnp.ones(self.size, np.uint8), out_shardings=self.sharding)
 
     def prepare(self):
-        self.array = self.make().block_until_ready()
+        self.array = jax.block_until_ready(self.make())
 
     def get(self):
         return np.asarray(self.array)
@@ -150,6 +175,15 @@ class Download:
             remote.fetch("prepare")  # JAX keeps the host copy of an array that was read.
             total += seconds_each(1, lambda: remote.fetch("get"))
         return total / count
+
+
+class GetTree(Download):
+    def __init__(self, leaves):
+        x, spread = jnp.ones(4), jax.jit(lambda x: [x + i for i in range(leaves)])
+        self.make = lambda: spread(x)
+
+    def get(self):
+        return jax.device_get(self.array)
 
 
 class Decode:

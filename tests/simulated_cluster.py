@@ -150,13 +150,13 @@ class Cluster:
         return self.driver.put(to, parts)
 
     def read(self, array, of):
-        shards = []
-        for index in range(len(of.devices)):
-            shard = self.driver.rearrange(of.shard(index), [(array, of, index)])
-            ended = concurrent.futures.Future()
-            self.driver.fetch(shard, of.shard(index), shards.append, ended.set_result)
-            if error := ended.result(60):
-                raise error
+        fetched, ended = [], concurrent.futures.Future()
+        self.driver.fetch(
+            [(array, of)], 1, range(len(of.devices)), fetched.extend, ended.set_result
+        )
+        if error := ended.result(60):
+            raise error
+        (shards,) = fetched
         if of.tiling:
             return np.concatenate(shards).tolist()
         assert len({shard.tobytes() for shard in shards}) == 1

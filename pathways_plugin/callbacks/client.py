@@ -3,6 +3,7 @@
 The functions never leave it: the server knows each by a program's key and an index.
 """
 
+import collections
 import contextlib
 import itertools
 import threading
@@ -21,6 +22,7 @@ from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import client as rpc
 
 _MAX_IDLE_THREADS = 4
+_REMEMBERED_FAILURES = 256
 
 
 class CallbackChannel:
@@ -31,7 +33,7 @@ class CallbackChannel:
         """If a thread dies, `end_session` is called, or the devices would wait for its answer."""
         self._end_session = end_session
         try:
-            metadata = {extensions.SESSION_HEADER: str(session_id)}
+            metadata = {extensions.SESSION_HEADER: str(session_id), extensions.POSTS_HEADER: "1"}
             self._stream = rpc.SharedStream(server, extensions.CALLBACKS_METHOD, metadata)
             self._stream.receive()
         except StatusError as error:
@@ -43,6 +45,9 @@ class CallbackChannel:
         self._lock = threading.Lock()
         self._reading = threading.Lock()
         self._idle_threads = 0
+        # Posted calls, of which the first is running, and an event for each call behind them.
+        self._line = collections.deque[Any]()
+        self._failures: dict[int, str] = {}  # Of posted calls, by execution.
         with self._lock:
             self._add_thread()
 
@@ -60,30 +65,64 @@ class CallbackChannel:
 
     def _serve(self) -> None:
         proxy.become_callback_thread(extensions.CALLBACK_STREAM_ID)
-        while (call := self._next_call()) is not None:
+        while task := self._next_task():
             with self._lock:
                 self._idle_threads -= 1
                 if not self._idle_threads:
                     self._add_thread()
-            self._stream.send(self._answer(call))
-            del call  # Frees its arguments while this thread is idle.
+            task()
+            del task  # Frees its arguments while this thread is idle.
             with self._lock:
                 if self._idle_threads >= _MAX_IDLE_THREADS:
                     return
                 self._idle_threads += 1
 
-    def _next_call(self) -> Any:
+    def _next_task(self) -> Callable[[], None] | None:
         with self._reading:
             try:
-                while (call := messages.CallbackCall.FromString(self._stream.receive())).released:
-                    self._programs.pop(call.program_key, None)
-                return call
+                while not (
+                    task := self._take(messages.CallbackCall.FromString(self._stream.receive()))
+                ):
+                    pass
+                return task
             except StatusError:  # The session is over, which jaxlib's client reports.
                 self._stream.close()
                 self._programs.clear()
                 return None
 
+    def _take(self, call: Any) -> Callable[[], None] | None:
+        """What this thread has to do for a call, if anything."""
+        if call.released:
+            self._programs.pop(call.program_key, None)
+            return None
+        with self._lock:
+            if call.posted:
+                self._line.append(call)
+                return self._run_posted if len(self._line) == 1 else None
+            if turn := threading.Event() if call.execution and self._line else None:
+                self._line.append(turn)
+
+        def run() -> None:
+            if turn:
+                turn.wait()
+            self._stream.send(self._answer(call))
+
+        return run
+
+    def _run_posted(self) -> None:
+        while True:
+            if isinstance(first := self._line[0], threading.Event):
+                first.set()
+            else:
+                self._stream.send(self._answer(first))
+            with self._lock:
+                self._line.popleft()
+                if not self._line:
+                    return
+
     def _answer(self, call: Any) -> bytes:
+        if error := self._failures.get(call.execution):
+            return _failure(call, error)
         try:
             arguments = wire_format.load_values(call.arguments)
             if call.compiler_hook:
@@ -96,6 +135,11 @@ class CallbackChannel:
             return bytes(returned.SerializeToString())
         except BaseException:  # Even SystemExit has to be answered, or the devices would wait.
             text = traceback.format_exc().encode(errors="replace").decode()
-            return bytes(
-                messages.CallbackReturn(call_id=call.call_id, error=text).SerializeToString()
-            )
+            if call.posted:
+                kept = list(self._failures.items())[-_REMEMBERED_FAILURES:]
+                self._failures = dict([*kept, (call.execution, text)])
+            return _failure(call, text)
+
+
+def _failure(call: Any, text: str) -> bytes:
+    return bytes(messages.CallbackReturn(call_id=call.call_id, error=text).SerializeToString())

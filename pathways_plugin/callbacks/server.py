@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from pathways_plugin.callbacks import wire_format
-from pathways_plugin.callbacks.stubs import Values
-from pathways_plugin.common.errors import Code, StatusError
-from pathways_plugin.protocol import messages
+from pathways_plugin.callbacks.stubs import Posted, Values
+from pathways_plugin.common.errors import Code, StatusError, not_as_slice_loss
+from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.connection import BULK_WINDOW, Call
 from pathways_plugin.rpc.handlers import Streaming
@@ -31,6 +31,7 @@ _NO_CHANNEL = (
 class CallbackChannel:
     def __init__(self, on_stall: Callable[[], None], max_bytes: int) -> None:
         self._on_stall, self._max_bytes = on_stall, min(max_bytes, framing.MAX_MESSAGE_BYTES)
+        self.takes_posts = False
         self._lock = threading.Lock()
         self._send: Callable[[bytes], None] | None = None
         self._waiting: dict[int, concurrent.futures.Future[Any]] = {}
@@ -43,6 +44,7 @@ class CallbackChannel:
             if self._send:
                 raise StatusError(Code.ALREADY_EXISTS, "This session has a callback stream.")
             self._send = call.send
+        self.takes_posts = bool(call.header(extensions.POSTS_HEADER, required=False))
         call.send(b"")
         call.connection.widen(call, BULK_WINDOW)
         handler = Streaming(call, framing.MessageReader(self._receive, self._max_bytes))
@@ -63,6 +65,15 @@ class CallbackChannel:
             send(call.SerializeToString())
 
     def call(self, arguments: Values, **target: Any) -> Values:
+        answer = self.start(arguments, **target)
+        while not concurrent.futures.wait([answer], _STALL_SECONDS).done:
+            self._on_stall()
+        returned = answer.result()
+        if returned.HasField("error"):
+            raise StatusError(Code.UNKNOWN, returned.error)
+        return wire_format.load_values(returned.results)
+
+    def start(self, arguments: Values, **target: Any) -> concurrent.futures.Future[Any]:
         call_id = next(self._call_ids)
         values = wire_format.dump_values(arguments)
         data = messages.CallbackCall(
@@ -74,12 +85,7 @@ class CallbackChannel:
                 raise StatusError(Code.FAILED_PRECONDITION, _NO_CHANNEL)
             self._waiting[call_id] = answer
         send(data)
-        while not concurrent.futures.wait([answer], _STALL_SECONDS).done:
-            self._on_stall()
-        returned = answer.result()
-        if returned.HasField("error"):
-            raise StatusError(Code.UNKNOWN, returned.error)
-        return wire_format.load_values(returned.results)
+        return answer
 
     def _receive(self, data: bytes) -> None:
         returned = messages.CallbackReturn.FromString(data)
@@ -102,8 +108,21 @@ class ProgramFunctions:
         self._channel = channel
         self._key = program_key
 
-    def call(self, index: int, arguments: Values) -> Values:
-        return self._channel.call(arguments, program_key=self._key, index=index)
+    def call(self, index: int, arguments: Values, execution: int) -> Values:
+        return self._channel.call(
+            arguments, program_key=self._key, index=index, execution=execution
+        )
+
+    def post(self, index: int, arguments: Values, execution: int) -> Posted:
+        # It holds `self`, or the client could be told to release the function before it has run.
+        def on_answer(answer: concurrent.futures.Future[Any], keep: object = self) -> None:
+            error = answer.result().error
+            posted.end(StatusError(Code.UNKNOWN, not_as_slice_loss(error)) if error else None)
+
+        posted = Posted()
+        target = {"program_key": self._key, "index": index, "execution": execution}
+        self._channel.start(arguments, posted=True, **target).add_done_callback(on_answer)
+        return posted
 
     def call_compiler_hook(self, name: str, arguments: bytes) -> bytes:
         (result,) = self._channel.call([np.frombuffer(arguments, np.uint8)], compiler_hook=name)

@@ -33,6 +33,7 @@ class Server:
         self.streams = TransferStreams(
             endpoint, self.session_id, bool(getattr(client, extensions.STREAMED_ATTRIBUTE, 0))
         )
+        self.fetches = bool(getattr(client, extensions.FETCH_ATTRIBUTE, 0))
         limit = getattr(client, extensions.QUEUED_STEPS_ATTRIBUTE, 0)
         self.throttle = Throttle(endpoint, self.session_id, limit) if limit else None
         self.is_closed = False

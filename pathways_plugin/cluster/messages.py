@@ -201,20 +201,16 @@ class Wait(Call[None]):
 
 
 @dataclass
-class Fetch(Call[HostArray]):
-    """Gives the array's first shard here."""
+class Fetch(Call[Sequence[Sequence[HostArray | None] | None]]):
+    """Waits for the first array. Gives some shards of it, and of each other that is ready by then.
+
+    A shard that `staged` names stays in the worker's host memory, for `ReadStaged`.
+    """
 
     session: int
-    array: int
-
-
-@dataclass
-class StageShard(Call[None]):
-    """Like `Fetch`, but the shard stays in the worker's host memory, for `ReadStaged`."""
-
-    session: int
-    array: int
-    staged: int
+    arrays: list[int]
+    shards: list[int]  # Indices among this worker's.
+    staged: dict[int, list[int]]  # By the array's place in `arrays`: an id for each shard.
 
 
 @dataclass
@@ -294,7 +290,7 @@ class StopTrace(Call[tuple[int, list[Trace]]]):
 ToWorker = (
     Execute | Put | Rearrange | Copy | Reshard | Move | AllocateStaged | LoadProgram | LoadFunction
     | Fail | Free | CloseSession | Lost | Spill | JobOpened | Reply
-    | Wait | Fetch | StageShard | ReadStaged | WriteStaged | RunTask | Compile | GetCostAnalysis
+    | Wait | Fetch | ReadStaged | WriteStaged | RunTask | Compile | GetCostAnalysis
     | GetProgramText | CheckFunction | GetDefaultLayout | GetMemoryStats | StartTrace | StopTrace
 )  # fmt: skip
 
@@ -325,6 +321,17 @@ class RunCallback(Query[Values]):
     program: int
     index: int
     arguments: Values
+    execution: int
+
+
+@dataclass
+class PostCallback(Query[None]):
+    """The same for one with no results. The head keeps these in order."""
+
+    program: int
+    index: int
+    arguments: Values
+    execution: int
 
 
 @dataclass
@@ -350,4 +357,4 @@ class NeedsNewJob:
     lost: Lost | None = None  # For the head to pass on, if some workers must not be waited for.
 
 
-ToHead = Answer | RunCallback | RunCompilerHook | ClaimObject | NeedsNewJob
+ToHead = Answer | RunCallback | PostCallback | RunCompilerHook | ClaimObject | NeedsNewJob

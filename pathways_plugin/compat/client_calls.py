@@ -33,6 +33,8 @@ _INSPECT, _PARTITION = "InspectSharding", "CustomSPMDPartitioning"
 # How jaxlib names every custom call that runs a Python function. Each holds an address in the
 # client, or an index into its functions, so one that we do not serve would crash the server.
 _CALLS_PYTHON = re.compile(rb"xla_\w{0,40}python\w{0,40}callback")
+_SHARDINGS = "sdy.sharding", "mhlo.sharding"
+_ON_ONE_DEVICE = re.compile(r"maximal|mesh<\[\], device_ids=\[\d+\]>")
 _REMOTE_PARTITION = "PathwaysClientPartitioning"
 
 _partition_rules: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
@@ -52,6 +54,7 @@ class ClientCalls:
 
     def __init__(self, module: Any, ask: AskClient) -> None:
         self.callback_results: dict[int, ResultTypes] = {}
+        self.on_one_device: set[int] = set()  # Those callbacks that XLA is told to run on just one.
         self.hooks: list[Callable[..., Any]] = []
         self._ask, self._unknown = ask, set[str]()
         with module.context:
@@ -81,6 +84,9 @@ class ClientCalls:
         name = "mhlo.backend_config" if "mhlo.backend_config" in op.attributes else "backend_config"
         index = op.attributes[name]["index"].value
         self.callback_results[index] = [_result_type(result.type) for result in op.results]
+        shardings = (op.attributes[name] for name in _SHARDINGS if name in op.attributes)
+        if any(_ON_ONE_DEVICE.search(str(sharding)) for sharding in shardings):
+            self.on_one_device.add(index)
 
     def _redirect_inspection(self, op: Any) -> None:
         inspect = functools.partial(self._forwarder(op), compiler_hooks.INSPECT)

@@ -179,6 +179,7 @@ class Completion:
     """The end of one execution, with the two methods of an array that waiting needs."""
 
     def __init__(self, token: Any, outputs: list[Any]) -> None:
+        self.posted: Any = None  # The future of the last callback that it has posted.
         self.block_until_ready = token.block_until_ready
         self._output = weakref.ref(outputs[0]) if outputs else lambda: None
 

@@ -66,6 +66,17 @@ def device_ids(sharding: Any) -> tuple[int, ...]:
     return tuple([device.id for device in sharding._device_assignment])
 
 
+def distinct_tiles(sharding: Any, shape: Sequence[int]) -> tuple[list[Any], list[int], list[int]]:
+    """The index of each distinct tile in the array; the position of the first device that has each;
+    and for each device, the number of its tile."""
+    by_device = sharding.devices_indices_map(shape)
+    indices = [by_device[device] for device in sharding._device_assignment]
+    numbers: dict[str, int] = {}  # Slices cannot be hashed before Python 3.12.
+    tile_of_device = [numbers.setdefault(repr(index), len(numbers)) for index in indices]
+    holders = [tile_of_device.index(number) for number in numbers.values()]
+    return [indices[position] for position in holders], holders, tile_of_device
+
+
 def describe_array(shape: Sequence[int], dtype: Any, sharding: Any) -> dict[str, Any]:
     tiling = sharding._to_xla_hlo_sharding(len(shape)).to_proto().SerializeToString()
     return {

@@ -5,6 +5,7 @@ Only the client needs to know which part of an array each shard is. So a jax.Arr
 kind of sharding, because jaxlib does not check shards against it.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -25,6 +26,7 @@ Value = Any  # A jax.Array on the server's own backend.
 Tile = tuple[tuple[int, int], ...]  # Where a shard starts and stops along each axis.
 
 _REMEMBERED_LABELS = 4096
+_CACHED_COPY_BYTES = 2**12
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -42,6 +44,7 @@ class Shards:
         self._own = {
             i for i, d in enumerate(devices) if d and d.process_index == d.client.process_index()
         }
+        self._cpus = {i for i in self._own if devices[i].platform == "cpu"}
         self._labels = functools.lru_cache(_REMEMBERED_LABELS)(self._make_label)
 
     def own(self, ids: Iterable[int]) -> tuple[int, ...]:
@@ -113,6 +116,21 @@ class Shards:
         """The first shard. It waits for the value, and on CPU gives a view of it."""
         # jaxlib caches the host copy on the array that was read, so this reads a clone.
         return value.clone()._single_device_array_to_np_array_did_copy()[0]  # type: ignore[no-any-return]
+
+    def start_fetching(self, value: Value, spec: ArraySpec, indices: Sequence[int]) -> list[Value]:
+        """Like `fetch` for those shards, in two halves so that copies from a GPU overlap."""
+        is_whole = spec.shard_shape == spec.shape  # Then jaxlib reads the first shard by itself.
+        picked = [value if is_whole and not i else self.split(value)[i] for i in indices]
+        if spec.shard_bytes > _CACHED_COPY_BYTES:  # A clone takes longer than reading a small one.
+            picked = [shard.clone() for shard in picked]
+        if spec.devices[0] not in self._cpus:
+            with contextlib.suppress(RuntimeError):  # It has failed, which the other half reports.
+                for shard in picked:
+                    shard._copy_single_device_array_to_host_async()
+        return picked
+
+    def finish_fetching(self, started: list[Value]) -> list[HostArray]:
+        return [shard._single_device_array_to_np_array_did_copy()[0] for shard in started]
 
     def fetch_tiles(self, value: Value, spec: ArraySpec) -> dict[Tile, HostArray]:
         """The tiles whose first replica is here. So in a cluster, one worker fetches each."""

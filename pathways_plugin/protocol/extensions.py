@@ -16,6 +16,7 @@ HELLO_METHOD = "/pathways_plugin.Server/Hello"
 WATCH_METHOD = "/pathways_plugin.Server/Watch"
 ENDED_BY_CLIENT = "The session has ended."  # The client logs any other ending.
 SESSION_HEADER = "pathways-session"
+POSTS_HEADER = "pathways-posts"  # On the Callbacks call: the client keeps posted calls in order.
 
 # The keys of `initialization_data`, which is all that jaxlib's client can add to a session's start.
 TOKEN_KEY, USER_KEY, PROGRAM_KEY, SHARE_KEY, JAX_KEY = "token", "user", "program", "share", "jax"
@@ -29,6 +30,7 @@ VERSION = 1  # Raising it turns every extension off against older servers. Add a
 SESSION_ATTRIBUTE = "pathways_plugin_session"
 JAXLIB_ATTRIBUTE = "pathways_plugin_jaxlib"
 STREAMED_ATTRIBUTE = "pathways_plugin_relays"  # It is a head, and wants large uploads streamed.
+FETCH_ATTRIBUTE = "pathways_plugin_fetch"  # It downloads many arrays in one request.
 LINK_ATTRIBUTE = "pathways_plugin_link"  # It takes links, so a session can resume.
 QUEUED_STEPS_ATTRIBUTE = "pathways_plugin_queued_steps"  # Its --max-queued-steps.
 

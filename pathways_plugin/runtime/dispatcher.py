@@ -11,7 +11,7 @@ from typing import Any
 from pathways_plugin.common.errors import StatusError
 from pathways_plugin.common.specs import TOKEN, ArraySpec
 from pathways_plugin.runtime.fair_share import Share
-from pathways_plugin.runtime.interface import Driver, Launchable, Shard, Value
+from pathways_plugin.runtime.interface import Driver, Fetched, Launchable, Shard, Value
 from pathways_plugin.runtime.operations import OnEnd, Operation, OperationQueue
 from pathways_plugin.runtime.tasks import Done, Task
 
@@ -135,7 +135,7 @@ class Dispatcher:
             ]
         cost = _PROGRAM_COST + _OUTPUT_COST * len(signature.outputs) + self._bytes_for_next_program
         self._bytes_for_next_program = 0
-        operation = Operation(cost, in_order)
+        operation = Operation(cost, in_order, runs_ahead=True)
         results = [Array(spec, operation) for spec in signature.outputs]
         results.append(Array(COMPLETION, operation))
         if in_order:
@@ -157,6 +157,8 @@ class Dispatcher:
             self.steps += 1
             for result, value in zip(results, values):  # noqa: B905 (`strict=` is slow here)
                 result.value = value
+            if values and (posted := getattr(values[-1], "posted", None)):
+                self.queue.add_confirmation(operation, self._wait_for(posted))
 
         operation.action = action
         readers = [  # A donation has to wait until earlier reads of its memory are over.
@@ -175,15 +177,48 @@ class Dispatcher:
         self.when_ready([self._last_end] if self._last_end else [], on_end)
 
     def when_ready(self, arrays: Sequence[Array], on_end: OnEnd) -> None:
-        self._read(
-            arrays, lambda end: self.driver.when_ready([a.value for a in arrays], end), on_end
+        operation = Operation(_OPERATION_COST)
+        operation.action = lambda: self.driver.when_ready(
+            [array.value for array in arrays], functools.partial(self._end, operation)
         )
+        self._note_reader(operation, arrays, on_end)
+        self.queue.submit(operation, {array.operation for array in arrays})
 
     def fetch(self, array: Array, receive: Callable[[Any], None], on_end: OnEnd) -> None:
         """Hands the array's first `Shard` to `receive`."""
-        self._read(
-            [array], lambda end: self.driver.fetch(array.value, array.spec, receive, end), on_end
-        )
+        self.fetch_ready([array], [0], lambda all: receive(all[0] and all[0][0]), on_end)
+
+    def fetch_ready(
+        self,
+        arrays: Sequence[Array],
+        shards: Sequence[int],
+        receive: Callable[[Fetched], None],
+        on_end: OnEnd,
+    ) -> None:
+        """Waits for the first array. Then hands over those shards of it, and of each of the others
+        that is ready by then. Only a failure of the first is an error."""
+        source, devices = arrays[0].operation, arrays[0].spec.devices
+        operation = Operation(_OPERATION_COST)
+
+        def action() -> bool:
+            usable = [
+                i for i, a in enumerate(arrays) if a.operation.is_good and a.spec.devices == devices
+            ]
+            # The other outputs of its program end with it, though they may say so a moment later.
+            awaited = [i for i in usable if arrays[i].operation is source]
+            order = awaited + [i for i in usable if arrays[i].operation is not source]
+
+            def in_order(fetched: Fetched) -> None:
+                by_index = dict(zip(order, fetched, strict=True))
+                receive([by_index.get(i) for i in range(len(arrays))])
+
+            chosen = [(arrays[i].value, arrays[i].spec) for i in order]
+            end = functools.partial(self._end, operation)
+            return self.driver.fetch(chosen, len(awaited), shards, in_order, end)
+
+        operation.action = action
+        self._note_reader(operation, arrays, on_end)
+        self.queue.submit(operation, [source])
 
     def run_task(
         self,
@@ -247,7 +282,7 @@ class Dispatcher:
 
     def derive(self, spec: ArraySpec, sources: list[Array], make: Callable[[], object]) -> Array:
         """An array whose value `make` gives, once `sources` have theirs."""
-        result = Array(spec, Operation(_OPERATION_COST))
+        result = Array(spec, Operation(_OPERATION_COST, runs_ahead=True))
 
         def action() -> None:
             result.value = make()
@@ -257,11 +292,12 @@ class Dispatcher:
         self.queue.submit(result.operation, {source.operation for source in sources})
         return result
 
-    def _read(self, arrays: Sequence[Array], start: Callable[[OnEnd], bool], on_end: OnEnd) -> None:
+    def _wait_for(self, value: Value) -> Operation:
         operation = Operation(_OPERATION_COST)
-        operation.action = lambda: start(functools.partial(self._end, operation))
-        self._note_reader(operation, arrays, on_end)
-        self.queue.submit(operation, {array.operation for array in arrays})
+        end = functools.partial(self._end, operation)
+        operation.action = lambda: self.driver.when_ready([value], end)
+        self.queue.submit(operation, ())
+        return operation
 
     def _end(self, operation: Operation, error: StatusError | None) -> None:
         self.queue.finish(operation, error)

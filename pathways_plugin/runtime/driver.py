@@ -10,7 +10,7 @@ from pathways_plugin.colocated.functions import Functions, FunctionSource
 from pathways_plugin.common import threads
 from pathways_plugin.common.specs import ArraySpec, HostArray
 from pathways_plugin.compat import devices, profiler
-from pathways_plugin.runtime.interface import Executable, Source, Value
+from pathways_plugin.runtime.interface import Executable, Fetched, Source, Value
 from pathways_plugin.runtime.operations import OnEnd, run_on
 from pathways_plugin.runtime.program import LaunchLocks
 from pathways_plugin.runtime.tasks import Task, TaskContext
@@ -71,13 +71,36 @@ class LocalDriver:
         return self._read(values, wait, end, quick=True)
 
     def fetch(
-        self, value: Value, spec: ArraySpec, receive: Callable[[HostArray], None], end: OnEnd
+        self,
+        arrays: Sequence[tuple[Value, ArraySpec]],
+        awaited: int,
+        shards: Sequence[int],
+        receive: Callable[[Fetched], None],
+        end: OnEnd,
     ) -> bool:
-        def read() -> None:
-            with profiler.Span("pathways.transfer_out", shard_bytes=spec.shard_bytes):
-                receive(self._shards.fetch(value))
+        values, size = [value for value, _ in arrays], sum([s.shard_bytes for _, s in arrays])
 
-        return self._read([value], read, end, quick=spec.shard_bytes <= _SMALL_FETCH_BYTES)
+        def read() -> None:
+            with profiler.Span("pathways.transfer_out", shard_bytes=size):
+                if len(values) > 1:
+                    values[0].block_until_ready()
+                started = [
+                    self._shards.start_fetching(value, spec, shards)
+                    if i < awaited or value.is_ready()
+                    else None
+                    for i, (value, spec) in enumerate(arrays)
+                ]
+                fetched: list[list[HostArray] | None] = []
+                for copies in started:
+                    try:
+                        fetched.append(copies and self._shards.finish_fetching(copies))
+                    except RuntimeError:
+                        if not fetched:
+                            raise
+                        fetched.append(None)
+                receive(fetched)
+
+        return self._read(values[:awaited], read, end, size * len(shards) <= _SMALL_FETCH_BYTES)
 
     def run_task(
         self,

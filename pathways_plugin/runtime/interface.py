@@ -33,6 +33,7 @@ class Source:
     options: bytes  # An xla.CompileOptionsProto.
     devices: tuple[int, ...]
     is_compiled: bool = False  # Then `module` is a serialised executable, and may have no options.
+    may_post: bool = False  # Whether the client takes posted callbacks.
 
 
 class Launchable(Protocol):
@@ -72,6 +73,7 @@ class Staging(Protocol):
 
 
 Shard = HostArray | Staged
+Fetched = Sequence[Sequence[Shard] | None]  # For each array, its shards or None if it was left out.
 
 
 class Driver(Protocol):
@@ -103,9 +105,18 @@ class Driver(Protocol):
     def when_ready(self, values: Sequence[Value], end: OnEnd) -> bool: ...
 
     def fetch(
-        self, value: Value, spec: ArraySpec, receive: Callable[[Shard], None], end: OnEnd
+        self,
+        arrays: Sequence[tuple[Value, ArraySpec]],
+        awaited: int,
+        shards: Sequence[int],
+        receive: Callable[[Fetched], None],
+        end: OnEnd,
     ) -> bool:
-        """Hands the first shard to `receive`."""
+        """Hands over the shards of those indices, of arrays that are all on the same devices.
+
+        It waits for the first `awaited` arrays, and leaves out any other that is not ready by then.
+        Only the failure of the very first is an error. Other arrays that have failed are left out.
+        """
 
     def run_task(
         self,

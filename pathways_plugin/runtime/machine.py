@@ -101,7 +101,11 @@ class Machine:
             module = executables.parse(source.module)
             calls = client_calls.ClientCalls(module, client.call_compiler_hook)
             if calls.callback_results:
-                stubs = CallbackStubs(client, calls.callback_results)
+                # Several devices' calls may wait for each other, so they cannot take turns.
+                alone = calls.callback_results if len(targets) == 1 else calls.on_one_device
+                stubs = CallbackStubs(
+                    client, calls.callback_results, alone if source.may_post else ()
+                )
         callbacks = stubs.callables() if stubs else []
 
         def compile_program() -> Program:

@@ -5,6 +5,9 @@ Invariants:
     call and which may block for as long as XLA likes. Whoever makes one runnable calls it then.
   * Ordered operations run one at a time, first in, first out. Others overtake them freely.
   * An operation whose input failed does not run, and takes on that failure.
+  * A program ends without waiting for the client to run its posted callbacks. Until its
+    `confirmation` says that they went well, other programs may use its results, but nothing reads
+    them or what was made from them.
   * A finished operation holds nothing but its error, so memory goes with its last user.
 """
 
@@ -24,9 +27,14 @@ SESSION_ENDED = StatusError(Code.CANCELLED, "The session has ended.")
 class Operation:
     """`action` returns true if it has arranged to call `OperationQueue.finish` later."""
 
-    __slots__ = ("action", "cost", "dependents", "error", "inputs", "missing", "on_end", "ordered")
+    __slots__ = (
+        *("action", "confirmation", "cost", "dependents", "error", "inputs", "missing", "on_end"),
+        *("ordered", "runs_ahead"),
+    )
 
-    def __init__(self, cost: int = 0, ordered: bool = False) -> None:
+    def __init__(self, cost: int = 0, ordered: bool = False, runs_ahead: bool = False) -> None:
+        self.runs_ahead = runs_ahead  # Of its inputs' confirmations, which become its own.
+        self.confirmation: Operation | None = None
         self.action: Callable[[], bool | None] | None = None
         self.on_end: OnEnd | None = None
         self.cost = cost  # What it adds to the queue's backlog until it finishes.
@@ -39,6 +47,12 @@ class Operation:
     @property
     def is_finished(self) -> bool:
         return self.dependents is None
+
+    @property
+    def is_good(self) -> bool:
+        confirmation = self.confirmation
+        is_confirmed = not confirmation or confirmation.is_good
+        return self.dependents is None and not self.error and is_confirmed
 
 
 class OperationQueue:
@@ -103,6 +117,13 @@ class OperationQueue:
                     return
             self._perform(operation)
 
+    def add_confirmation(self, operation: Operation, confirmation: Operation) -> None:
+        """For an operation that is running."""
+        if (earlier := operation.confirmation) and earlier is not confirmation:
+            self.submit(both := Operation(), [earlier, confirmation])
+            confirmation = both
+        operation.confirmation = confirmation
+
     def is_idle(self) -> bool:
         return not self._backlog
 
@@ -122,6 +143,17 @@ class OperationQueue:
         error = SESSION_ENDED if self._closed else None
         for source in operation.inputs:
             error = error or source.error
+            if not (confirmation := source.confirmation):
+                continue
+            if confirmation.is_finished:
+                error = error or confirmation.error
+            elif operation.runs_ahead:
+                self.add_confirmation(operation, confirmation)
+            elif not error:
+                with self._lock:
+                    self._backlog -= operation.cost
+                self.submit(operation, operation.inputs, [confirmation])
+                return
         if error is None and operation.action:
             try:
                 if operation.action():

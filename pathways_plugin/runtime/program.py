@@ -67,20 +67,33 @@ class Program:
         self.has_callbacks = stubs is not None
         handlers = {spec: shards.result_handler(spec) for spec in set(self.signature.outputs)}
         self._handlers = [handlers[spec] for spec in self.signature.outputs]
-        self._stubs = stubs if self.has_collectives else None
+        self._stubs, self._deferring_stubs = stubs, stubs if self.has_collectives else None
         runs_alone = locks.one_at_a_time and len(shards.own(devices)) > 1
-        self._waits_for_end = runs_alone or self._stubs is not None
+        self._keeps_locks = runs_alone or self._deferring_stubs is not None
 
     def launch(self, arguments: list[Any], with_completion: bool, nested: bool) -> list[Any]:
         """Starts the program. This blocks when XLA runs it inline, or has too many in flight."""
         _span = profiler.is_tracing() and profiler.Span(self._span_name)  # Ends as we return.
-        executable, handlers = self._executable, self._handlers
+        stubs = self._stubs
+        if not (stubs and (nested or stubs.posts)):
+            return self._start(arguments, with_completion, nested)
+        # XLA does not tell a stub which execution calls it, so this waits for each to end.
+        if not nested:
+            stubs.begin_execution()
+        with stubs.nested() if nested else contextlib.nullcontext():
+            outputs = self._start(arguments, True, nested)
+            outputs[-1].block_until_ready()
+            outputs[-1].posted = None if nested else stubs.last_posted
+        return outputs if with_completion else outputs[:-1]
+
+    def _start(self, arguments: list[Any], with_completion: bool, nested: bool) -> list[Any]:
+        executable, handlers, stubs = self._executable, self._handlers, self._deferring_stubs
         if self._locks is None:
             return executables.execute(executable, arguments, handlers, with_completion)
         with self._locks.holding(self.signature.devices, nested):
-            if not self._waits_for_end:
+            if not self._keeps_locks:
                 return executables.execute(executable, arguments, handlers, with_completion)
-            with self._stubs.failing_at_the_end() if self._stubs else contextlib.nullcontext():
+            with stubs.failing_at_the_end() if stubs else contextlib.nullcontext():
                 outputs = executables.execute(executable, arguments, handlers, True)
                 outputs[-1].block_until_ready()
             return outputs if with_completion else outputs[:-1]

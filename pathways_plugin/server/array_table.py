@@ -35,6 +35,10 @@ class ArrayTable:
             unknown = invalid(f"This session has no array with the handle {handle}.")
             raise as_status(self._failed.get(handle, unknown)) from None
 
+    def find(self, handles: Iterable[int]) -> list[Array | None]:
+        """Like `get`, with None for each that has failed or is deleted."""
+        return list(map(self._arrays.get, handles))
+
     def get_to_share(self, handles: Sequence[int]) -> list[Array]:
         """Like `get`, for arrays whose memory another array is about to share."""
         arrays = self.get(handles)

@@ -31,6 +31,7 @@ def _init(session: Session, op_id: int, request: Any) -> None:
         extensions.SESSION_ATTRIBUTE: session.id,
         extensions.JAXLIB_ATTRIBUTE: devices.JAXLIB_VERSION,
         extensions.STREAMED_ATTRIBUTE: int(session.dispatcher.driver.staging is not None),
+        extensions.FETCH_ATTRIBUTE: 1,
         extensions.LINK_ATTRIBUTE: 1,
         extensions.QUEUED_STEPS_ATTRIBUTE: session.server.limits.max_queued_steps,
     }

@@ -6,6 +6,7 @@ as transfers/wire_format.py describes.
 """
 
 import contextlib
+import dataclasses
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,12 +16,23 @@ import numpy as np
 
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import Code, StatusError
-from pathways_plugin.common.specs import HostArray
+from pathways_plugin.common.specs import DType, HostArray, Shape
 from pathways_plugin.protocol import extensions
 from pathways_plugin.rpc import client as rpc
 from pathways_plugin.transfers import shared_memory, wire_format
 
 T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Tiling:
+    """How to put an array together from its distinct shards."""
+
+    dtype: DType
+    shape: Shape
+    shard_shape: Shape
+    shard_bytes: int
+    tiles: Sequence[tuple[slice, ...]]  # The index of each shard in the array.
 
 
 class TransferStreams:
@@ -88,9 +100,9 @@ class TransferStream:
         )
         self.is_reusable = True  # False while an answer is outstanding.
 
-    def read_program(self, devices: Sequence[int]) -> dict[str, Any]:
+    def fetch_program(self, devices: Sequence[int], shards: Sequence[int]) -> dict[str, Any]:
         fields = {"devices": {"device_ids": devices}, "may_lend": bool(self._server_process)}
-        return {wire_format.READ_REQUEST: {"lane": self.number, **fields}}
+        return {wire_format.FETCH_REQUEST: {"lane": self.number, "shards": shards, **fields}}
 
     def upload_program(
         self, array: dict[str, Any], parts: Sequence[int], streamed: bool
@@ -99,19 +111,42 @@ class TransferStream:
         fields = {"lane": self.number, "parts": parts, "relayed": streamed}
         return {wire_format.UPLOAD_REQUEST: {**fields, **array}}
 
-    def read(self, into: HostArray, run_program: Callable[[], object]) -> None:
+    def fetch(
+        self,
+        arrays: Sequence[Tiling],
+        run_program: Callable[[], object],
+        on_answer: Callable[[], object],
+    ) -> list[HostArray | None]:
+        """The first array, and each other that was ready by then. All are read-only."""
         self.is_reusable = False
         run_program()
-        target, (code, size) = _bytes_of(into), self._read_header()
-        if code == wire_format.SHARED_DOWNLOAD:
-            address, size = wire_format.SPAN.unpack(self._take(size))
-        if size != len(target):
-            raise StatusError(Code.UNKNOWN, f"The array has {size} bytes, not {len(target)}.")
-        if code == wire_format.SHARED_DOWNLOAD and self._server_process:
-            self._copy_from_server(self._server_process, address, target)
-        else:
-            self._fill(target)
+        inline, start = bytes(self.next_answer()), len(arrays)
+        on_answer()
+        results: list[HostArray | None] = [None] * len(arrays)
+        was_shared = False
+        for index, array in enumerate(arrays):
+            if not inline[index]:
+                continue
+            size = array.shard_bytes
+            if size <= wire_format.MAX_INLINE_BYTES and len(array.tiles) == 1:
+                results[index] = np.ndarray(array.shape, array.dtype, inline[start : start + size])
+                start += size
+                continue
+            results[index] = whole = np.empty(array.shape, array.dtype)
+            for tile in array.tiles:
+                if size <= wire_format.MAX_INLINE_BYTES:
+                    whole[tile] = np.ndarray(array.shard_shape, array.dtype, inline, start)
+                    start += size
+                else:
+                    was_shared |= self._download(whole[tile])
+            whole.flags.writeable = False
+        if start != len(inline):
+            raise StatusError(Code.UNKNOWN, f"An answer has {len(inline)} bytes, not {start}.")
+        if was_shared:
+            self._call.send(wire_format.RELEASE)
+            self._read_header()
         self.is_reusable = True
+        return results
 
     def upload(self, parts: Sequence[HostArray], run_program: Callable[[], T]) -> T:
         """Inline or through shared memory. The caller may reuse the parts once this returns."""
@@ -163,13 +198,25 @@ class TransferStream:
     def next_answer(self) -> bytearray:
         return self._take(self._read_header()[1])
 
-    def _copy_from_server(self, process: int, address: int, target: memoryview) -> None:
-        try:
-            shared_memory.read(process, address, target)
-        except OSError as error:
-            raise StatusError(Code.UNAVAILABLE, f"Cannot read from the server: {error}") from None
-        self._call.send(wire_format.RELEASE)
-        self._read_header()
+    def _download(self, into: HostArray) -> bool:
+        """Gives whether it came through shared memory, which then has to be released."""
+        dense = into if into.flags.c_contiguous else np.empty(into.shape, into.dtype)
+        target, (code, size) = _bytes_of(dense), self._read_header()
+        if is_shared := code == wire_format.SHARED_DOWNLOAD:
+            address, size = wire_format.SPAN.unpack(self._take(size))
+        if size != len(target):
+            raise StatusError(Code.UNKNOWN, f"A shard has {size} bytes, not {len(target)}.")
+        if is_shared and self._server_process:
+            try:
+                shared_memory.read(self._server_process, address, target)
+            except OSError as error:
+                message = f"Cannot read from the server: {error}"
+                raise StatusError(Code.UNAVAILABLE, message) from None
+        else:
+            self._fill(target)
+        if dense is not into:
+            into[...] = dense
+        return is_shared
 
     def _read_header(self) -> tuple[int, int]:
         """The next answer's code and size. Raises if the answer is an error."""

@@ -13,11 +13,15 @@ from pathways_plugin.protocol.plugin_text import Fields
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.connection import Call
 from pathways_plugin.rpc.handlers import Streaming
-from pathways_plugin.runtime.interface import Shard, Staged
+from pathways_plugin.runtime.dispatcher import Array
+from pathways_plugin.runtime.interface import Fetched, Shard, Staged
 from pathways_plugin.runtime.operations import Operation
 from pathways_plugin.server.plugins import Outcome, PluginProgram
 from pathways_plugin.server.session import Session
 from pathways_plugin.transfers import host_buffers, shared_memory, wire_format
+
+# Of the arrays that come with the first. The server may hold a copy of them all at once.
+_MAX_FETCH_BYTES = 2**28
 
 
 class _Streams(dict[int, "TransferStream"]):
@@ -39,7 +43,7 @@ class TransferStream(Streaming):
         # shift keeps these handles apart from jaxlib's, and from other streams'.
         self._arrived, self._claimed = (itertools.count(number << 64) for _ in range(2))
         self.marker_numbers = itertools.count(1)
-        self._shared: Bytes | None = None  # Kept alive while the client copies it.
+        self._shared: list[Bytes] = []  # Kept alive while the client copies them.
         self._streamed: _StreamedUpload | None = None
         self._lock = threading.Lock()  # Guards _streamed.
         self.cleanup.callback(self._close)
@@ -59,7 +63,7 @@ class TransferStream(Streaming):
 
     def answer_download(self, data: Bytes | Staged, may_share: bool) -> None:
         if may_share and isinstance(data, Bytes) and len(data) >= wire_format.MIN_SHARED_BYTES:
-            self._shared = data
+            self._shared.append(data)
             span = wire_format.SPAN.pack(shared_memory.address_of(data), len(data))
             self.answer(span, wire_format.SHARED_DOWNLOAD)
         else:
@@ -97,7 +101,7 @@ class TransferStream(Streaming):
                     raise invalid("A chunk came, but no upload is being streamed.")
                 self._streamed.write(contents, self.answer)
         elif kind == wire_format.RELEASE:
-            self._shared = None
+            self._shared.clear()
             self.answer()
         else:
             raise invalid(f"A transfer stream takes no message that starts with {message[:8]!r}.")
@@ -117,7 +121,7 @@ class TransferStream(Streaming):
         self._session.run()
 
     def _close(self) -> None:
-        self._shared = None
+        self._shared.clear()
         with self._lock:
             if self._streamed:
                 self._streamed.abort()
@@ -174,6 +178,45 @@ def find_stream(session: Session, fields: Fields) -> TransferStream:
     if number not in streams:
         raise invalid(f"{fields.path}.lane is {number}, and this session has no such stream.")
     return streams[number]
+
+
+def fetch_program(session: Session, fields: Fields) -> PluginProgram:
+    stream, may_share = find_stream(session, fields), fields.get("may_lend", bool, False)
+    devices, shards = fields.devices(session.server.specs), fields.integers("shards")
+    if not shards or shards != sorted(set(shards) & set(range(len(devices)))):
+        raise invalid(f"{fields.path}.shards is {shards}, for {len(devices)} devices.")
+    budget = min(_MAX_FETCH_BYTES, session.server.limits.max_transfer_size) // len(shards)
+
+    def send(count: int, chosen: dict[int, Array], fetched: Fetched) -> None:
+        comes, inline, large = bytearray(count), [], list[Shard]()
+        for (place, array), parts in zip(chosen.items(), fetched, strict=True):
+            if parts:
+                comes[place] = 1
+                if array.spec.shard_bytes <= wire_format.MAX_INLINE_BYTES:
+                    inline += [part.tobytes() for part in parts]  # type: ignore[union-attr]
+                else:
+                    large += parts
+        stream.answer(b"".join([comes, *inline]))
+        for shard in large:
+            stream.answer_download(host_buffers.as_download(shard), may_share)
+
+    def run(handles: list[int], thread: int) -> Outcome:
+        try:
+            firsts = session.arrays.get(handles[:1])
+            if not firsts or len(firsts[0].spec.devices) != len(devices):
+                raise invalid(f"{fields.path} takes arrays with {len(devices)} shards.")
+        except StatusError as error:
+            stream.answer_error(error)
+            return [], []
+        chosen, room = {0: firsts[0]}, budget - firsts[0].spec.shard_bytes
+        for place, array in enumerate(session.arrays.find(handles[1:]), 1):
+            if array and (size := array.spec.shard_bytes) <= room:
+                chosen[place], room = array, room - size
+        receive = functools.partial(send, len(handles), chosen)
+        session.dispatcher.fetch_ready([*chosen.values()], shards, receive, stream.answer_error)
+        return [], []
+
+    return PluginProgram(devices, run)
 
 
 def read_program(session: Session, fields: Fields) -> PluginProgram:

@@ -20,14 +20,18 @@ import struct
 METHOD = "/pathways_plugin.Server/Lane"
 CHALLENGE_HEADER = "pathways-beacon"  # The client's `shared_memory.challenge()`, or empty.
 
-READ_REQUEST = "laneReadRequest"  # Answers with its argument's first shard.
+# Waits for its first argument, and downloads it and every other that is ready by then. The first
+# answer has a byte for each argument, which is 1 if it comes, and then the `shards` of those whose
+# shards are of at most MAX_INLINE_BYTES. Each larger shard follows as an answer of its own.
+FETCH_REQUEST = "laneFetchRequest"
+READ_REQUEST = "laneReadRequest"  # From release 0.1. Answers with its argument's first shard.
 UPLOAD_REQUEST = "laneUploadRequest"  # Gives the stream's next upload as an array.
 
 # The next upload, whole. It gets no answer.
 INLINE = b"I"
 # The next upload, as SPANs of the client's memory. It is answered once they are copied.
 SHARED_UPLOAD = b"P"
-# The client has copied a SHARED_DOWNLOAD. The answer confirms that the memory was still valid.
+# The client has copied every SHARED_DOWNLOAD. The answer confirms that the memory was still valid.
 RELEASE = b"R"
 # The next bytes of a streamed upload, all from one shard. The upload's program is answered first,
 # and then each chunk once it has reached the workers.

@@ -146,7 +146,7 @@ def test_a_loss_at_any_moment_leaves_no_survivor_waiting(new_job, seed, monkeypa
 
 def test_a_worker_that_fails_alone_leaves_the_devices_stuck(new_job, monkeypatch):
     monkeypatch.setattr(launches, "_FAILURE_GRACE_SECONDS", 0.01)
-    monkeypatch.setattr(launches, "_LOSS_NOTICE_SECONDS", 0.01)
+    monkeypatch.setattr(launches, "LOSS_NOTICE_SECONDS", 0.01)
     job = new_job(3)
     job.launch(0, {1: "before"})
     job.launch(1)

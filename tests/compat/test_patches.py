@@ -91,6 +91,8 @@ def test_each_function_is_replaced_once_and_as_its_row_says(launch, server):
         expected["compiling.py:install_exact_programs"] = []
     if not hasattr(jax._src.lib._jax, "shard_args"):
         expected["uploads.py:install"].remove("_jax.shard_args")
+    if not hasattr(jax._src.lib._jax, "batched_copy_to_host_async"):
+        expected["reads.py:install"].remove("_jax.batched_copy_to_host_async")
     assert found["by_installer"] == {name: sorted(names) for name, names in expected.items()}
     # The same names, each once, and none from outside the table, but for one that JAX sets.
     names = [name for replaced in expected.values() for name in replaced]

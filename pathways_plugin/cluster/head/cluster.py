@@ -45,8 +45,12 @@ class Cluster:
         match message:
             case messages.Answer():
                 self._sequencer.take_answer(rank, message)
-            case messages.RunCallback(program, index, arguments):
-                self._reply(rank, message, lambda: self._client(program).call(index, arguments))
+            case messages.RunCallback(program, index, arguments, execution):
+                self._reply(
+                    rank, message, lambda: self._client(program).call(index, arguments, execution)
+                )
+            case messages.PostCallback():
+                self._post(rank, message)
             case messages.RunCompilerHook(program, name, data):
                 self._reply(
                     rank, message, lambda: self._client(program).call_compiler_hook(name, data)
@@ -91,6 +95,17 @@ class Cluster:
             self._sequencer.send_urgent(messages.Reply(query.number, outcome), (rank,))
 
         self._workers.pool.submit(reply)
+
+    def _post(self, rank: int, query: messages.PostCallback) -> None:
+        def reply(error: BaseException | None) -> None:
+            self._sequencer.send_urgent(messages.Reply(query.number, error), (rank,))
+
+        try:
+            posted = self._client(query.program).post(query.index, query.arguments, query.execution)
+        except StatusError as error:
+            reply(as_status(error))
+        else:
+            posted.add_done_callback(lambda done: reply(done.exception()))
 
     def _client(self, program: int) -> ClientFunctions:
         if (found := self._workers.programs.get(program)) is None:

@@ -18,7 +18,7 @@ from pathways_plugin.colocated.functions import Differences, FunctionSource
 from pathways_plugin.common import threads
 from pathways_plugin.common.errors import as_status, invalid
 from pathways_plugin.common.specs import ArraySpec, HostArray
-from pathways_plugin.runtime.interface import Executable, Shard, Source
+from pathways_plugin.runtime.interface import Executable, Fetched, Shard, Source
 from pathways_plugin.runtime.operations import OnEnd, run_on
 from pathways_plugin.runtime.tasks import Task, TaskContext
 from pathways_plugin.transfers.staging import StagedBytes, Staging
@@ -89,15 +89,39 @@ class ClusterDriver:
         return bool(remote) and self._then(when_ready(remote), lambda answers: None, end)
 
     def fetch(
-        self, value: Remote, spec: ArraySpec, receive: Callable[[Shard], None], end: OnEnd
+        self,
+        arrays: Sequence[tuple[Remote, ArraySpec]],
+        awaited: int,
+        shards: Sequence[int],
+        receive: Callable[[Fetched], None],
+        end: OnEnd,
     ) -> bool:
-        session, rank = self._session, self._layout.rank_of[spec.devices[0]]
-        if self.staging.suits(spec):
-            staged = StagedBytes(self.staging, (rank,), spec.shard_bytes)
-            taken = value.ask((rank,), messages.StageShard(session, value.id, staged.id))
-            return self._then(taken, lambda answers: receive(staged), end)
-        fetched = value.ask((rank,), messages.Fetch(session, value.id))
-        return self._then(fetched, lambda answers: receive(answers[rank]), end)
+        places = [self._layout.locate(arrays[0][1], index) for index in shards]
+        ranks, epoch = tuple({rank for rank, _ in places}), self._sequencer.epoch
+        self._sequencer.check(ranks, arrays[0][0].epoch)
+        # A worker that has replaced a lost one knows nothing of its arrays, and leaves them out.
+        ids = [value.id for value, _ in arrays]
+        staged = {
+            i: [StagedBytes(self.staging, (rank,), spec.shard_bytes) for rank, _ in places]
+            for i, (_, spec) in enumerate(arrays)
+            if self.staging.suits(spec)
+        }
+
+        def for_worker(rank: int) -> messages.Fetch:
+            own = [j for j, (holder, _) in enumerate(places) if holder == rank]
+            kept = {i: [blocks[j].id for j in own] for i, blocks in staged.items()}
+            return messages.Fetch(self._session, ids, [places[j][1] for j in own], kept)
+
+        def gather(answers: dict[int, Any]) -> None:
+            fetched: list[Sequence[Shard] | None] = [None] * len(arrays)
+            for i in range(len(arrays)):
+                if all(answer[i] for answer in answers.values()):
+                    parts = {rank: iter(answer[i]) for rank, answer in answers.items()}
+                    fetched[i] = staged.get(i) or [next(parts[rank]) for rank, _ in places]
+            receive(fetched)
+
+        asked = self._sequencer.ask([((rank,), for_worker(rank)) for rank in ranks], epoch)
+        return self._then(asked, gather, end)
 
     def run_task(
         self,

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 
-from pathways_plugin.callbacks.stubs import ClientFunctions, Values
+from pathways_plugin.callbacks.stubs import ClientFunctions, Posted, Values
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head.sequencer import Answers, Work
 from pathways_plugin.cluster.head.workers import Remote, T, Workers, when_ready
@@ -81,8 +81,11 @@ class RemoteProgram(Remote):
     def text(self) -> str:
         return self._ask_one_worker(messages.GetProgramText(self.id))
 
-    def call(self, index: int, arguments: Values) -> Values:
-        return self._client.call(index, arguments)
+    def call(self, index: int, arguments: Values, execution: int) -> Values:
+        return self._client.call(index, arguments, execution)
+
+    def post(self, index: int, arguments: Values, execution: int) -> Posted:
+        return self._client.post(index, arguments, execution)
 
     def call_compiler_hook(self, name: str, arguments: bytes) -> bytes:
         """Every worker's compiler asks the same, and the client should hear it once."""

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, assert_never
 
-from pathways_plugin.callbacks.stubs import Values
+from pathways_plugin.callbacks.stubs import Posted, Values
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.messages import Answer, Call, ProgramFacts
 from pathways_plugin.cluster.worker.launches import LaunchQueues, Lazy, WorkerProgram
@@ -17,7 +17,6 @@ from pathways_plugin.cluster.worker.peers import Network
 from pathways_plugin.cluster.worker.session import WorkerSession
 from pathways_plugin.common import threads
 from pathways_plugin.common.errors import StatusError, as_status
-from pathways_plugin.common.specs import HostArray
 from pathways_plugin.compat import devices
 from pathways_plugin.runtime.interface import Source
 from pathways_plugin.runtime.machine import Machine, release_memory_soon
@@ -27,6 +26,7 @@ from pathways_plugin.runtime.program import Program
 T = TypeVar("T")
 
 _THREADS = 1024  # They start as they are needed.
+_HEAD = -1  # In place of a rank.
 
 
 class Executor:
@@ -84,9 +84,6 @@ class Executor:
             case messages.WriteStaged():
                 self.session(m.session).staging.write(m.staged, m.offset, m.data)
                 self._answer_later(m, lambda: None)
-            case messages.StageShard():
-                keep = functools.partial(self.session(m.session).staging.keep, m.staged)
-                self.session(m.session).fetch(m.array, keep, self._answerer(m))
             case messages.ReadStaged():
                 staging = self.session(m.session).staging
                 self._answer_later(m, lambda: staging.get(m.staged)[m.start : m.stop])
@@ -153,6 +150,12 @@ class Executor:
             raise outcome
         return outcome  # type: ignore[no-any-return]
 
+    def ask_head_later(self, query: messages.Query[T], receive: Callable[[Any], None]) -> None:
+        """`receive` gets the reply or an error, and must not wait."""
+        query.number = uuid.uuid4().int
+        self.network.inbox.expect(query.number, _HEAD, receive)
+        self.tell_head(query)  # type: ignore[arg-type]
+
     def _free(self, message: messages.Free) -> None:
         self._compiling.discard(message.id)
         self.programs.pop(message.id, None)
@@ -174,14 +177,14 @@ class Executor:
             release_memory_soon()
 
     def _fetch(self, message: messages.Fetch) -> None:
-        def send(data: HostArray) -> None:
+        def send(data: object) -> None:
             self.tell_head(Answer(message.call, data))
 
         def end(error: StatusError | None) -> None:
             if error:
                 self.tell_head(Answer(message.call, error=error))
 
-        self.session(message.session).fetch(message.array, send, end)
+        self.session(message.session).fetch(message, send, end)
 
     def _compile(self, message: messages.Compile) -> tuple[ProgramFacts | None, dict[str, int]]:
         id, source = message.program, message.source
@@ -235,8 +238,14 @@ class _ThroughHead:
     def __init__(self, executor: Executor, program: int) -> None:
         self._executor, self._program = executor, program
 
-    def call(self, index: int, arguments: Values) -> Values:
-        return self._executor.ask_head(messages.RunCallback(self._program, index, arguments))
+    def call(self, index: int, arguments: Values, execution: int) -> Values:
+        query = messages.RunCallback(self._program, index, arguments, execution)
+        return self._executor.ask_head(query)
+
+    def post(self, index: int, arguments: Values, execution: int) -> Posted:
+        query, posted = messages.PostCallback(self._program, index, arguments, execution), Posted()
+        self._executor.ask_head_later(query, posted.end)
+        return posted
 
     def call_compiler_hook(self, name: str, arguments: bytes) -> bytes:
         return self._executor.ask_head(messages.RunCompilerHook(self._program, name, arguments))

@@ -248,8 +248,8 @@ class VotedLaunch(Launch):
 
             def run() -> list[Any]:
                 outputs = compiled.launch(arguments, True, False)
-                outputs.pop().block_until_ready()
-                return [*outputs, Done()]
+                outputs[-1].block_until_ready()
+                return outputs if outputs[-1].posted else [*outputs[:-1], Done()]
 
             return run
 

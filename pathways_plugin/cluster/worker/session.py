@@ -105,8 +105,16 @@ class WorkerSession:
     def wait(self, ids: list[int], end: OnEnd) -> None:
         self.dispatcher.when_ready([self.arrays[id] for id in ids], end)
 
-    def fetch(self, id: int, receive: Callable[[HostArray], None], end: OnEnd) -> None:
-        self.dispatcher.fetch(self.arrays[id], receive, end)
+    def fetch(self, message: messages.Fetch, send: Callable[[object], None], end: OnEnd) -> None:
+        def stage_and_send(fetched: Sequence[Any]) -> None:
+            for place, ids in message.staged.items():
+                for index, shard in enumerate(fetched[place] or ()):
+                    self.staging.keep(ids[index], shard)
+                    fetched[place][index] = None
+            send(fetched)
+
+        arrays = [self.arrays[id] for id in message.arrays]
+        self.dispatcher.fetch_ready(arrays, message.shards, stage_and_send, end)
 
     def load_function(self, message: messages.LoadFunction) -> None:
         load = functools.partial(self.dispatcher.driver.load_function, message.source)

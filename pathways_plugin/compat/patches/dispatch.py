@@ -14,6 +14,7 @@ from pathways_plugin.client import servers
 from pathways_plugin.client.throttle import Throttle
 from pathways_plugin.compat import proxy
 from pathways_plugin.compat.patches import wait_ignoring_errors, wrap
+from pathways_plugin.compat.patches.prefetching import read_ahead
 from pathways_plugin.compat.plugin_executable import PluginExecutable, cache_programs
 from pathways_plugin.protocol import extensions
 
@@ -39,6 +40,7 @@ def install() -> None:
     @wrap(pxla.ExecuteReplicated, "__call__")
     def slow_path(original: Any, self: Any, *arguments: Any) -> Any:
         outputs = original(self, *arguments)
+        read_ahead.version += 1
         server = servers.of(self.backend)
         if server and (throttle := server.throttle) and throttle.count_step(id(self)):
             _wait_for_room(self.backend, throttle)
@@ -54,6 +56,7 @@ def install() -> None:
 
 
 def _after_fast_path(function: Any, args: Any, kwargs: Any, outputs: Any) -> None:
+    read_ahead.version += 1
     leaves = (outputs,) if type(outputs) is ArrayImpl else _flatten(outputs)[0]
     if not leaves:
         return

@@ -1,66 +1,88 @@
-"""Reads arrays for `np.asarray(x)`, `float(x)` and the like on a transfer stream."""
+"""Reads arrays on a transfer stream, many in one request where it can."""
 
+import collections
+import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import jax
-import numpy as np
+from jax._src import api
 from jax._src.array import ArrayImpl
+from jax._src.lib import _jax
 
-from pathways_plugin.client import servers
-from pathways_plugin.common.errors import StatusError
-from pathways_plugin.compat.patches import wrap
-from pathways_plugin.compat.plugin_executable import (
-    PluginExecutable,
-    cache_programs,
-    client_of,
-    device_ids,
-)
-from pathways_plugin.transfers.client import TransferStream
-
-_PREFETCHED = "_pathways_prefetched"
+from pathways_plugin.compat.patches import fetching, wrap
+from pathways_plugin.compat.patches.prefetching import background, keep, read_ahead
 
 
 def install() -> None:
     stock_value = ArrayImpl._value.fget
 
     def value(self: Any) -> Any:
+        """Behind `np.asarray(x)`, `float(x)` and the like."""
+        if fetching.is_deleted(self):
+            return stock_value(self)
         if self._npy_value is None:
-            client = client_of(self.sharding)
-            if (server := servers.of(client)) and _suits_a_stream(self, client):
-                self._check_if_deleted()
-                result = np.empty(self.shape, self.dtype)
-                try:
-                    with server.streams.borrow() as stream:
-                        program = _read_program(client, stream, device_ids(self.sharding))
-                        stream.read(result, lambda: program.start(self))
-                except StatusError as error:
-                    raise jax.errors.JaxRuntimeError(str(error)) from None
-                result.flags.writeable = False
-                self._npy_value = result
-        return stock_value(self)
+            group, tiling = fetching.plan(self.aval, self.sharding)
+            if not group or group.is_guarded:
+                return stock_value(self)
+            background.settle(self)
+            if self._npy_value is None:
+                self._npy_value = read_ahead.read(self, group, tiling)
+        return self._npy_value
+
+    @wrap(ArrayImpl, "delete")
+    def delete(original: Any, self: Any) -> None:
+        with fetching.deleting:
+            read_ahead.version += 1
+            original(self)
+
+    @wrap(api, "copy_to_host_async")  # Only `device_get` looks it up there.
+    def before_device_get(original: Any, tree: Any) -> Any:
+        original(_read_together(jax.tree.leaves(tree)))
+        return tree
 
     @wrap(ArrayImpl, "copy_to_host_async")
-    def copy_to_host_async(original: Any, self: Any) -> Any:
-        self.__dict__[_PREFETCHED] = True
-        return original(self)
+    def copy_one(original: Any, self: Any) -> None:
+        if not _copy_in_background(self):
+            original(self)
 
+    if hasattr(_jax, "batched_copy_to_host_async"):  # Newer than jax 0.10.
+        wrap(_jax, "batched_copy_to_host_async")(_copy_many)
     ArrayImpl._value = property(value)
 
 
-@cache_programs
-def _read_program(
-    client: Any, stream: TransferStream, devices: tuple[int, ...]
-) -> PluginExecutable:
-    return PluginExecutable(client, stream.read_program(devices))
+def _copy_many(original: Any, arrays: Any) -> None:
+    if rest := [array for array in arrays if not _copy_in_background(array)]:
+        original(rest)
 
 
-def _suits_a_stream(array: Any, client: Any) -> bool:
-    # jaxlib enforces the transfer guard. Plain JAX does not apply it to reads from a CPU.
-    guarded = jax.config.jax_transfer_guard_device_to_host not in (None, "allow")
-    return bool(
-        array.is_fully_replicated  # jaxlib reads a split array's tiles in parallel.
-        and _PREFETCHED not in array.__dict__  # jaxlib is reading it already.
-        and not array.dtype.hasobject
-        and array.nbytes
-        and not (guarded and client.platform != "cpu")
-    )
+def _copy_in_background(array: Any) -> bool:
+    """False if it is left to jaxlib."""
+    group, tiling = fetching.plan(array.aval, array.sharding)
+    if not group or group.is_guarded or fetching.is_deleted(array):
+        return False
+    background.add(array, group, tiling)
+    return True
+
+
+def _read_together(leaves: Iterable[Any]) -> list[Any]:
+    """Gives the leaves that are left to jaxlib. One that fails raises later, when it is read."""
+    groups, rest = collections.defaultdict[Any, list[Any]](list), []
+    for leaf in leaves:
+        if not isinstance(leaf, ArrayImpl) or fetching.is_deleted(leaf):
+            rest.append(leaf)
+        elif leaf._npy_value is None:
+            group, tiling = fetching.plan(leaf.aval, leaf.sharding)
+            groups[group].append((leaf, tiling))
+    for group, wanted in groups.items():
+        if not group or group.is_guarded:
+            rest += [leaf for leaf, _ in wanted]
+            continue
+        for leaf, _ in wanted:
+            background.settle(leaf)
+        wanted.reverse()  # The server waits for the first, and the last is likely the newest.
+        with contextlib.suppress(RuntimeError):
+            while len(wanted := [item for item in wanted if item[0]._npy_value is None]) > 1:
+                arrays, tilings = zip(*wanted, strict=True)
+                keep(arrays, fetching.fetch(group, arrays, tilings))
+    return rest

@@ -197,8 +197,14 @@ FOR_EVERY_PROGRAM = [
     ),
     Patch(
         feature="fast reads",
-        replaces=["ArrayImpl._value", "ArrayImpl.copy_to_host_async"],
-        limit="A read takes a request and then two more calls, to fetch and delete a host buffer.",
+        replaces=[
+            "ArrayImpl._value",
+            "ArrayImpl.delete",
+            "ArrayImpl.copy_to_host_async",
+            "api.copy_to_host_async",
+            "_jax.batched_copy_to_host_async",
+        ],
+        limit="Each shard's read takes a request, and two calls to fetch and delete a host buffer.",
         source="xla/python/ifrt_proxy/client/grpc_host_buffer.cc: Lookup",
         probe="a_read_takes_no_call_of_its_own",
         installer="reads.py:install",

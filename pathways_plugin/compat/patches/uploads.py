@@ -19,6 +19,7 @@ from pathways_plugin.compat.plugin_executable import (
     cache_programs,
     client_of,
     describe_array,
+    distinct_tiles,
 )
 from pathways_plugin.transfers.client import TransferStreams
 
@@ -115,13 +116,7 @@ class _Kind:
         self._output, self._committed = (aval, sharding), committed
         self._programs: dict[int, PluginExecutable] = {}  # By the stream's number.
         self._count = 0
-        devices, indices = sharding._device_assignment, sharding.devices_indices_map(aval.shape)
-        bounds = [repr(indices[device]) for device in devices]
-        distinct = list(dict.fromkeys(bounds))
-        self._part_of_device = list(map(distinct.index, bounds))
-        # For each part: the position of the first device that has it, and its index in the array.
-        self.first_holders = list(map(bounds.index, distinct))
-        self.tiles = [indices[devices[position]] for position in self.first_holders]
+        self.tiles, self.first_holders, self._part_of_device = distinct_tiles(sharding, aval.shape)
 
     def suits(self, streams: TransferStreams, size: int) -> bool:
         self._count += 1
