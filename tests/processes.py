@@ -47,6 +47,12 @@ AS_GPU = """
         renamed = [dataclasses.replace(d, platform="cuda", kind="G") for d in platform.devices]
         return dataclasses.replace(platform, name="cuda", devices=tuple(renamed))
     devices.describe = describe
+    from pathways_plugin.compat.client_calls import ClientCalls, ir
+    def on_cpu(self, op, original=ClientCalls._note_callback):
+        target = op.attributes["call_target_name"].value.replace("gpu", "cpu")
+        op.attributes["call_target_name"] = ir.StringAttr.get(target)
+        original(self, op)
+    ClientCalls._note_callback = on_cpu
     devices.colocated_cpus = lambda backend: devices.xla_client.make_cpu_client(
         num_devices=backend.device_count()
     ).devices()

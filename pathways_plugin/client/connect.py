@@ -47,6 +47,7 @@ def to_target(target: address.Target) -> tuple[Any, Endpoint]:
         routes.warn_if_exposed(server)
         if probe.check_welcome(server, deadline):
             server = routes.with_link(server, timeout)
+        routes.announce_session(server)
         return in_plaintext(server), server
     except BaseException:
         server.close()

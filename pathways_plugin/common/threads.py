@@ -9,10 +9,11 @@ import copy
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn, TypeVar
 
 from pathways_plugin.common.logs import logger
 
+T = TypeVar("T")
 Thread = threading.Thread
 Timer = threading.Timer
 OnFailure = Callable[[], object]
@@ -59,6 +60,20 @@ class Pool:
     def close(self, drop_queued: bool = False) -> None:
         """Does not wait for the work that is under way."""
         self._executor.shutdown(wait=False, cancel_futures=drop_queued)
+
+
+class Lazy(Generic[T]):
+    """A value that is made once, by the first thread to ask."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make, self._lock = make, threading.Lock()
+        self._made: T | None = None
+
+    def get(self) -> T:
+        if self._made is None:
+            with self._lock:
+                self._made = self._made or self._make()
+        return self._made
 
 
 def _run(

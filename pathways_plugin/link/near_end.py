@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import os
 import pathlib
 import secrets
 import signal
@@ -19,7 +20,7 @@ from pathways_plugin.common import address, config, threads
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.logs import logger
 from pathways_plugin.common.parent_watch import ParentWatch
-from pathways_plugin.link import endings, goodbye
+from pathways_plugin.link import endings, goodbye, routes, session_relay
 from pathways_plugin.link.channel import Channel
 from pathways_plugin.link.dialing import LoginRefused, Route, TcpRoute
 from pathways_plugin.link.multiplexer import Multiplexer
@@ -108,6 +109,10 @@ class NearEnd(Multiplexer):
 
     def _accept(self, listener: socket.socket) -> None:
         sock, number = listener.accept()[0], next(self._channel_numbers)
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(self._parent.socket_path + routes.SESSION_IS_NEXT)
+            session_relay.start(sock, self._parent.socket_path)
+            return
         # gRPC gives a new connection 20 s to hear from its server, and the link may be down for
         # longer. So it gets the server's first bytes from here, which also saves a round trip.
         with contextlib.suppress(OSError):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import pathlib
 from typing import Any
 
 from pathways_plugin.common import config, credentials
@@ -12,6 +13,7 @@ from pathways_plugin.common.address import (
     SshTarget,
     TcpAddress,
     TlsTarget,
+    UnixAddress,
     listener_of,
 )
 from pathways_plugin.common.child_process import ChildProcess
@@ -19,6 +21,8 @@ from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.logs import logger
 from pathways_plugin.link import tls
 from pathways_plugin.link.dialing import TcpRoute
+
+SESSION_IS_NEXT = ".session"  # Ends the name of a file beside the near end's socket.
 
 
 def to_running_server(
@@ -52,6 +56,12 @@ def with_link(server: Endpoint, timeout: float) -> Endpoint:
 
 def through_ssh(target: SshTarget, cpu_devices: int) -> Endpoint:
     return _link(f"The server at {target}", str(target), "", cpu_devices=cpu_devices)
+
+
+def announce_session(server: Endpoint) -> None:
+    """Tells a near end that its next connection is jaxlib's session."""
+    if server.has_link and isinstance(server.address, UnixAddress):
+        pathlib.Path(server.address.path + SESSION_IS_NEXT).touch()
 
 
 def warn_if_exposed(server: Endpoint) -> None:

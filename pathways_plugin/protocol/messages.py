@@ -22,6 +22,10 @@ READ_FROM_DISK = _IFRT_SERVICE + "HostBufferReadFromDisk"
 SESSION_HEADER = "ifrt-proxy-grpc-ifrt-session-metadata-bin"
 STORE_HEADER = "ifrt-proxy-grpc-host-buffer-store-metadata-bin"
 
+XLA_PROGRAM = "xla::ifrt::XlaProgram"
+# A reply's `seq_num` that the client never reaches. See server/replies.py.
+UNCOUNTED = 2**55
+
 # The values of `copy_semantics`.
 ALWAYS_COPY, REUSE_INPUT, DONATE_INPUT = 1, 2, 3
 

@@ -7,7 +7,6 @@ from pathways_plugin.common.errors import invalid
 from pathways_plugin.common.specs import ArraySpec, Signature
 from pathways_plugin.protocol import arrays, messages
 
-XLA_PROGRAM = "xla::ifrt::XlaProgram"
 _XLA_OPTIONS = "xla::ifrt::XlaCompileOptions"
 
 

@@ -10,7 +10,7 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pathways_plugin.common import credentials, socket_folder, threads
@@ -73,6 +73,10 @@ class Stream:
                 raise StatusError(Code.DEADLINE_EXCEEDED, f"no answer in {timeout:g} s")
             self._read()
         return self._messages.popleft()
+
+    def receive_all(self) -> list[Any]:
+        """Every message that has come, and at least one."""
+        return [self.receive(), *(self._messages.popleft() for _ in range(len(self._messages)))]
 
     def close(self) -> None:
         self._end(Code.CANCELLED, "the call was closed")
@@ -144,21 +148,33 @@ class SharedStream(Stream):
         self, server: Endpoint, method: str, metadata: Mapping[str, str], chunked: bool = False
     ) -> None:
         super().__init__(server, method, metadata, chunked=chunked)
+        self._waiting_for_sent: list[Callable[[], None]] = []
         # A thread of its own, because a reader that blocked in writing would stall both ends.
-        self._writer = threads.start("pathways-rpc", self._keep_writing, on_failure=self._shut_down)
+        self._writer = threads.start("pathways-rpc", self._keep_writing, on_failure=self.cancel)
 
     def send(self, message: bytes, last: bool = False) -> None:
         """Does nothing once the call has ended, which `receive` reports."""
         self._queue(message, last)
 
+    def finish_sending(self) -> None:
+        with self._lock, contextlib.suppress(http2.Error):
+            self._h2.send_data(self._id, b"", end_stream=True)
+            self._write()
+
+    def when_all_is_sent(self, callback: Callable[[], None]) -> None:
+        with self._lock:
+            self._waiting_for_sent.append(callback)
+            self._write()
+
     def close(self) -> None:
         self._end(Code.CANCELLED, "the call was closed")
         self._write()
-        self._shut_down()
+        self.cancel()
         self._writer.join()
         self.socket.close()
 
-    def _shut_down(self) -> None:
+    def cancel(self) -> None:
+        """Makes `receive` raise, on whichever thread is in it."""
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
@@ -171,7 +187,12 @@ class SharedStream(Stream):
             while not self._ending:
                 with self._lock:
                     data = self._h2.data_to_send(_WINDOW_BYTES)
-                    if not data and not self._ending:
+                    callbacks: list[Callable[[], None]] = []
+                    if self._waiting_for_sent and not self._h2.queued_body_size(self._id):
+                        callbacks, self._waiting_for_sent = self._waiting_for_sent, []
+                    if not (data or callbacks or self._ending):
                         self._lock.wait()
                 if data:
                     self.socket.sendall(data)
+                for callback in callbacks:
+                    callback()

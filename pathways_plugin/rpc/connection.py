@@ -79,6 +79,13 @@ class Call:
         except ValueError:
             raise invalid(f"The header {name} is not base64.") from None
 
+    def metadata(self) -> dict[str, str]:
+        """The caller's own headers, as they came."""
+        standard = b":", b"grpc-", b"content-type", b"te", b"user-agent"
+        return {
+            k.decode(): v.decode() for k, v in self._headers.items() if not k.startswith(standard)
+        }
+
     def send(self, message: bytes, now: bool = True) -> None:
         """Without `now`, the message may wait a moment for others to travel with."""
         self.unsent.append(framing.prefix(len(message)) + message)

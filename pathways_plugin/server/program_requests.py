@@ -8,7 +8,9 @@ from typing import Any
 from pathways_plugin.colocated import server as colocated
 from pathways_plugin.common import versions
 from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
+from pathways_plugin.compat import client_calls
 from pathways_plugin.protocol import arrays, extensions, handshake, messages, plugin_text, programs
+from pathways_plugin.protocol.early_replies import ANSWERED
 from pathways_plugin.runtime.interface import Executable, Source
 from pathways_plugin.runtime.operations import Operation
 from pathways_plugin.server import plugin_table
@@ -34,7 +36,7 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
         load = colocated.prepare(session, request.program.data)
         session.reply_later(op_id, lambda: _register_plugin(session, load()))
         return
-    if kind != programs.XLA_PROGRAM:
+    if kind != messages.XLA_PROGRAM:
         raise StatusError(Code.UNIMPLEMENTED, f"This server cannot run a program of type {kind!r}.")
     if request.host_callbacks:
         raise StatusError(
@@ -63,14 +65,23 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
     )
     session.callbacks.report_released()
 
-    def compile_now() -> bytes:
+    def compile_now() -> Executable:
         try:
             with session.compiling.running():
-                return body(compile_response=_register(session, driver.compile(source, functions)))
+                return driver.compile(source, functions)
         except Exception as error:
             raise _with_both_versions(session, as_status(error)) from None
 
-    session.reply_later(op_id, compile_now)
+    early = session.early_replies
+    # Compiling a program that calls into the client has effects there, so that is never skipped.
+    digest = early.next_digest if early and not client_calls.may_be_in(source.module) else b""
+    if early and op_id >= ANSWERED:
+        session.programs[op_id] = program = early.promised(digest, compile_now)
+        session.reply_later(op_id, program.prepare)
+    else:
+        session.reply_later(
+            op_id, lambda: body(compile_response=_register(session, compile_now(), digest))
+        )
 
 
 def _with_both_versions(session: Session, error: StatusError) -> StatusError:
@@ -98,6 +109,8 @@ def _take_option(options: Any, name: str) -> Any:
 def _register_plugin(session: Session, plugin: PluginProgram) -> bytes:
     (handle,) = session.new_handles(1)
     session.plugin_programs[handle] = plugin
+    if session.early_replies:
+        session.early_replies.describe_plugin(handle, _plugin_metadata(plugin))
     response = messages.CompileResponse(
         loaded_executable_handle=handle,
         ready_future_handle=READY_FUTURE,
@@ -133,16 +146,23 @@ def deserialize(session: Session, op_id: int, request: Any) -> None:
     session.dispatcher.queue.submit(operation, [upload.operation])
 
 
-def _register(session: Session, program: Executable) -> Any:
+def _register(session: Session, program: Executable, digest: bytes = b"") -> Any:
     (handle,) = session.new_handles(1)
     session.programs[handle] = program
-    return programs.compile_response(program.signature, handle, READY_FUTURE)
+    response = programs.compile_response(program.signature, handle, READY_FUTURE)
+    if session.early_replies:
+        session.early_replies.describe(response, program.signature, digest)
+    return response
+
+
+def _plugin_metadata(plugin: PluginProgram) -> Any:
+    donated = None if plugin.donated is None else {"donated_input_indices": plugin.donated}
+    return messages.ExecutableMetadata(donated_input_indices=donated)
 
 
 def metadata(session: Session, op_id: int, request: Any) -> None:
     if plugin := session.plugin_programs.get(request.loaded_executable_handle):
-        donated = None if plugin.donated is None else {"donated_input_indices": plugin.donated}
-        response = messages.ExecutableMetadata(donated_input_indices=donated)
+        response = _plugin_metadata(plugin)
     else:
         response = programs.metadata(find_program(session, request).signature)
     session.replies.succeed(op_id, body(loaded_executable_metadata_response=response))

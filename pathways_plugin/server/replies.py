@@ -14,6 +14,7 @@ from typing import Any
 
 from pathways_plugin.common.errors import StatusError
 from pathways_plugin.protocol import messages
+from pathways_plugin.protocol.early_replies import ANSWERED
 
 # Sends a message: at once if the flag is set, or else together with whatever comes next.
 Send = Callable[[bytes, bool], None]
@@ -21,7 +22,7 @@ Send = Callable[[bytes, bool], None]
 _IDS_PER_LIST = 64
 
 # The usual envelope, packed directly because every reply needs one: Response.Metadata with
-# op_id, and a seq_num of 2**55.
+# op_id, and a seq_num of messages.UNCOUNTED.
 _PLAIN_ENVELOPE = struct.Struct("<3sQ9s")
 _BEFORE_ID, _AFTER_ID = b"\x0a\x12\x09", b"\x18\x80\x80\x80\x80\x80\x80\x80\x40"
 
@@ -40,6 +41,8 @@ class Replies:
 
     def succeed(self, op_id: int, reply: bytes, awaited: bool = True) -> None:
         """Only the thread that handles requests may say that a reply is not awaited."""
+        if op_id >= ANSWERED:
+            return
         if awaited or len(self._contexts) < _IDS_PER_LIST:
             envelope = _PLAIN_ENVELOPE.pack(_BEFORE_ID, op_id, _AFTER_ID)
         else:
@@ -55,7 +58,8 @@ class Replies:
         self._send(_PLAIN_ENVELOPE.pack(_BEFORE_ID, op_id, _AFTER_ID) + reply, False)
 
     def fail(self, op_id: int, error: StatusError) -> None:
-        self._send(body(response_metadata={"op_id": op_id, "status": status(error)}), True)
+        if op_id < ANSWERED:
+            self._send(body(response_metadata={"op_id": op_id, "status": status(error)}), True)
 
     def when_done(self, op_id: int, reply: bytes) -> Callable[[StatusError | None], None]:
         return lambda error: self.fail(op_id, error) if error else self.succeed(op_id, reply)

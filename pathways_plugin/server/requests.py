@@ -10,7 +10,7 @@ from pathways_plugin.common import credentials, sizes
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.common.specs import Attributes
 from pathways_plugin.compat import devices
-from pathways_plugin.protocol import extensions, handshake, messages
+from pathways_plugin.protocol import early_replies, extensions, handshake, messages
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.connection import Call, Handler
 from pathways_plugin.runtime.machine import release_memory_soon
@@ -18,6 +18,7 @@ from pathways_plugin.server import array_requests as arrays
 from pathways_plugin.server import execute_requests
 from pathways_plugin.server import program_requests as programs
 from pathways_plugin.server.activity import Identity
+from pathways_plugin.server.early_replies import EarlyReplies
 from pathways_plugin.server.replies import body
 from pathways_plugin.server.session import Server, Session
 
@@ -111,7 +112,10 @@ def handle(session: Session, data: bytes) -> None:
     try:
         request = _parse(data)
     except messages.DecodeError as error:
-        session.replies.fail(_split(data)[0], invalid(f"The request does not parse: {error}"))
+        if session.early_replies and data.startswith(early_replies.OURS):
+            session.early_replies.next_digest = data[len(early_replies.OURS) :]
+        else:
+            session.replies.fail(_split(data)[0], invalid(f"The request does not parse: {error}"))
         return
     metadata = request.request_metadata
     op_id = metadata.op_id
@@ -144,6 +148,11 @@ class SessionCall(Handler):
             self._session = session = Session(server, call.send, identity, call.connection.link)
             session.hang_up = lambda: call.abort(
                 StatusError(Code.UNAVAILABLE, session.ending), _NOTICE_SECONDS
+            )
+        if call.header(early_replies.HEADER, required=False):
+            platform = server.runtime.platform.name
+            session.early_replies = EarlyReplies(
+                server.recent_programs, identity.user, platform, call.send
             )
         self._call = call
         self._reader = framing.MessageReader(

@@ -22,6 +22,7 @@ from pathways_plugin.runtime.fair_share import Share
 from pathways_plugin.runtime.interface import Executable, Runtime
 from pathways_plugin.server.activity import Identity, Meter, Rate
 from pathways_plugin.server.array_table import ArrayTable
+from pathways_plugin.server.early_replies import EarlyReplies, RecentPrograms
 from pathways_plugin.server.limits import HOST_MEMORY_BYTES, Limits
 from pathways_plugin.server.plugins import PluginProgram
 from pathways_plugin.server.replies import Replies, Send
@@ -53,6 +54,7 @@ class Server:
         self.runtime = runtime
         self.limits = limits
         self.sessions: dict[int, Session] = {}
+        self.recent_programs = RecentPrograms()
         self.session_numbers = itertools.count(1)
         self.admission_lock = threading.Lock()  # Held from `check_room` until the session exists.
         self.is_draining = False
@@ -114,6 +116,7 @@ class Session:
         self.started = time.monotonic()
         self.server = server
         self.replies = Replies(send)
+        self.early_replies: EarlyReplies | None = None
         self.identity, self._link = identity, link
         limits = server.limits
         self.arrays = ArrayTable(limits)

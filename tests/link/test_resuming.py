@@ -4,10 +4,9 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
-import threading
 
 import pytest
+from forwarded_port import ForwardedPort
 from processes import free_port, is_gone, wait_until
 
 pytestmark = pytest.mark.any_server
@@ -23,41 +22,6 @@ EVERY_CALL = """
         try: call()
         except jax.errors.JaxRuntimeError as error: print(error)
 """
-
-
-class ForwardedPort:
-    """As `ssh -L` makes one."""
-
-    def __init__(self, server):
-        self.server, self._port, self._sockets = server, free_port(), []
-        self.client = {"target": f"localhost:{self._port}", "PATHWAYS_TOKEN": server.token}
-        self.open()
-
-    def open(self):
-        self._sockets = [listener := socket.create_server(("127.0.0.1", self._port))]
-        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
-
-    def close(self):
-        while self._sockets:
-            with self._sockets.pop(0) as sock, contextlib.suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
-
-    def _accept(self, listener):
-        with contextlib.suppress(OSError):
-            while True:
-                self._sockets.append(near := listener.accept()[0])
-                self._sockets.append(
-                    far := socket.create_connection(self.server.address.split(":"))
-                )
-                for ends in ((near, far), (far, near)):
-                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
-
-    def _carry(self, source, target):
-        with contextlib.suppress(OSError):
-            while data := source.recv(2**18):
-                target.sendall(data)
-        with contextlib.suppress(OSError):
-            target.shutdown(socket.SHUT_RDWR)
 
 
 @pytest.fixture

@@ -1,18 +1,119 @@
-"""Our one-trip reads, beside jaxlib's own."""
+"""Reads on a transfer stream: one at a time, together, ahead, and in the background."""
 
 import concurrent.futures
 import os
 import signal
+import threading
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracle import split
+from processes import wait_until
+
+from pathways_plugin.compat.patches import fetching
 
 
-@pytest.mark.parametrize("size", [1, 2**18 - 9, 2**18 + 1, 2**20 + 1, 2**27])
-def test_both_paths_give_the_same_read_only_array(remote, size):
+@pytest.fixture
+def requests(monkeypatch):
+    """For each of this process's requests, the number of arrays that it named."""
+    counts = []
+
+    def fetch(group, arrays, *rest, original=fetching.fetch):
+        counts.append(len(arrays))
+        return original(group, arrays, *rest)
+
+    monkeypatch.setattr(fetching, "fetch", fetch)
+    return counts
+
+
+def in_background(tree):
+    jax.copy_to_host_async(tree)
+    wait_until(lambda: all(x._npy_value is not None for x in tree if x.size))
+    return list(map(np.asarray, tree))
+
+
+@pytest.mark.parametrize("read", [jax.device_get, in_background, lambda xs: [*map(np.asarray, xs)]])
+def test_every_tiling_and_size_gives_its_values_read_only(remote, read):
+    mesh, rng = (
+        jax.sharding.Mesh(np.reshape(remote[::-1], (2, 2)), ("x", "y")),
+        np.random.default_rng(0),
+    )
+    specs = (), ("x",), (None, "y"), ("y", "x"), (("x", "y"),)
+    places = [remote[1], *(jax.NamedSharding(mesh, jax.P(*spec)) for spec in specs)]
+    kinds = (0, bool), (4, jnp.int4), (8, jnp.bfloat16), (2**10, np.int32), (2**18, np.int32)
+    values = [rng.integers(0, 7, (rows, 6)).astype(t) for rows, t in kinds for _ in places]
+    tree = jax.device_put(values, places * len(kinds))
+    for result, expected in zip(read(tree), values, strict=True):
+        np.testing.assert_array_equal(result, expected, strict=True)
+        assert not result.flags.writeable
+
+
+def test_a_failed_or_deleted_leaf_fails_alone(remote):
+    source = jnp.arange(3)
+    good, alias = [jnp.full(2, i) for i in range(4)], jax.device_put(source, remote[0])
+    source.delete()
+    for bad, text in ((jnp.ones((2**23, 2**23))[0, :2], "RESOURCE_EXHAUSTED"), (alias, "deleted")):
+        for tree in ([bad, *good], [*good, bad]):
+            jax.copy_to_host_async(tree)
+            with pytest.raises(RuntimeError, match=text):
+                jax.device_get(tree)
+    assert np.array(jax.device_get(good))[:, 0].tolist() == [0, 1, 2, 3]
+
+
+def test_read_ahead_follows_what_the_program_reads(remote, requests):
+    step = jax.jit(lambda x: [x + i for i in range(50)])
+    for reads, most_requests in ((1, 1), (10, 1), (1, 1)):
+        for i in range(3):
+            requests.clear()
+            assert [int(x) for x in step(i)[20 : 20 + reads]] == list(range(20 + i, 20 + i + reads))
+        assert (len(requests), requests[0] > 1) == (most_requests, reads > 1)
+
+
+@pytest.mark.parametrize("end", [lambda x: x.delete(), jax.jit(jnp.negative, donate_argnums=0)])
+def test_what_was_read_ahead_dies_with_its_alias(remote, requests, end):
+    first, second, source = jax.jit(lambda x: [x + 1, x + 2, x + 3])(np.arange(2))
+    alias = jax.device_put(source, remote[0]).block_until_ready()
+    assert (first.tolist(), second.tolist(), max(requests) > 2) == ([1, 2], [2, 3], True)
+    end(source)
+    with pytest.raises(RuntimeError, match="deleted"):
+        np.asarray(alias)
+
+
+@pytest.mark.any_server
+def test_a_finished_array_never_waits_for_an_unfinished_one(launch, gpu_like_server):
+    code = """
+        import threading
+        go, ready = threading.Event(), [jnp.full(n, 7) for n in (1, 2, 3, 2**18)]
+        wait = lambda x: (go.wait(), x)[1]
+        late = jax.jit(lambda x: jax.pure_callback(wait, x, x))(ready[0])
+        jax.copy_to_host_async([late, *ready])
+        print([int(np.asarray(x)[0]) for x in ready]); go.set(); print(late)
+    """
+    program = launch.program(code, target=gpu_like_server.target)
+    assert program.succeeds().stdout == "[7, 7, 7, 7]\n[7]\n"
+
+
+def test_another_thread_may_delete_what_is_being_fetched(remote):
+    spread = jax.jit(lambda x: [x + i for i in range(20)])
+    for i in range(100):
+        arrays = spread(i)
+        jax.copy_to_host_async(arrays[10:])
+        deleter = threading.Thread(target=lambda rest=arrays[3:]: [x.delete() for x in rest])
+        deleter.start()
+        assert list(map(int, arrays[:3])) == [i, i + 1, i + 2]
+        deleter.join()
+
+
+@pytest.mark.any_server
+def test_a_program_may_end_with_copies_under_way(launch, server):
+    code = "for i in range(200): jnp.full(2**16, i).copy_to_host_async()"
+    assert launch.program(code, target=server.target).succeeds().stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("size", [1, 2**15, 2**15 + 1, 2**18 + 1, 2**20 + 1, 2**27])
+def test_a_read_and_a_background_copy_give_the_same_read_only_array(remote, size):
     values = np.random.default_rng(0).integers(0, 256, size, np.uint8)
     ours, theirs = jax.device_put((values, values), split(remote[:2]))
     theirs.copy_to_host_async()

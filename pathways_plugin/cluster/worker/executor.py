@@ -12,11 +12,12 @@ from typing import Any, TypeVar, assert_never
 from pathways_plugin.callbacks.stubs import Posted, Values
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.messages import Answer, Call, ProgramFacts
-from pathways_plugin.cluster.worker.launches import LaunchQueues, Lazy, WorkerProgram
+from pathways_plugin.cluster.worker.launches import LaunchQueues, WorkerProgram
 from pathways_plugin.cluster.worker.peers import Network
 from pathways_plugin.cluster.worker.session import WorkerSession
 from pathways_plugin.common import threads
 from pathways_plugin.common.errors import StatusError, as_status
+from pathways_plugin.common.threads import Lazy
 from pathways_plugin.compat import devices
 from pathways_plugin.runtime.interface import Source
 from pathways_plugin.runtime.machine import Machine, release_memory_soon

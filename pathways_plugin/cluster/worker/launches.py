@@ -12,14 +12,14 @@ import collections
 import concurrent.futures
 import contextlib
 import re
-import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pathways_plugin.cluster.messages import ProgramFacts
 from pathways_plugin.cluster.worker.peers import LOSS_NOTICE_SECONDS, Network
 from pathways_plugin.common import threads
 from pathways_plugin.common.errors import StatusError, as_status
+from pathways_plugin.common.threads import Lazy
 from pathways_plugin.compat import profiler
 from pathways_plugin.runtime.interface import Source
 from pathways_plugin.runtime.program import Program
@@ -193,20 +193,6 @@ class Launch:
             for key in self._failures:
                 self._inbox.messages.pop(key, None)
             self._inbox.changed.notify_all()
-
-
-class Lazy(Generic[T]):
-    """A value that is made once, by the first thread to ask."""
-
-    def __init__(self, make: Callable[[], T]) -> None:
-        self._make, self._lock = make, threading.Lock()
-        self._made: T | None = None
-
-    def get(self) -> T:
-        if self._made is None:
-            with self._lock:
-                self._made = self._made or self._make()
-        return self._made
 
 
 class WorkerProgram:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pathways_plugin.cluster import messages
-from pathways_plugin.cluster.worker.launches import LaunchQueues, Lazy, VotedLaunch, WorkerProgram
+from pathways_plugin.cluster.worker.launches import LaunchQueues, VotedLaunch, WorkerProgram
 from pathways_plugin.colocated.functions import BeforeMaking, FunctionSource
 from pathways_plugin.common import threads
 from pathways_plugin.common.errors import StatusError, as_status
 from pathways_plugin.common.specs import ArraySpec, HostArray, aligned_bytes
+from pathways_plugin.common.threads import Lazy
 from pathways_plugin.runtime.dispatcher import COMPLETION, Array, Dispatcher
 from pathways_plugin.runtime.machine import Machine
 from pathways_plugin.runtime.operations import SESSION_ENDED, OnEnd, Operation

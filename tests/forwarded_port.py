@@ -1,0 +1,96 @@
+"""A local port that leads to a server. A test can break its connections, or count round trips."""
+
+import contextlib
+import glob
+import pathlib
+import select
+import socket
+import threading
+import time
+
+from processes import free_port
+
+
+class ForwardedPort:
+    """As `ssh -L` makes one."""
+
+    def __init__(self, server):
+        self.server, self._port, self._sockets = server, free_port(), []
+        self.client = {"target": f"localhost:{self._port}", "PATHWAYS_TOKEN": server.token}
+        self.open()
+
+    def open(self):
+        self._sockets = [listener := socket.create_server(("127.0.0.1", self._port))]
+        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+
+    def close(self):
+        while self._sockets:
+            with self._sockets.pop(0) as sock, contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self, listener):
+        with contextlib.suppress(OSError):
+            while True:
+                self._sockets.append(near := listener.accept()[0])
+                self._sockets.append(
+                    far := socket.create_connection(self.server.address.split(":"))
+                )
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
+
+    def _carry(self, source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(2**18):
+                self._deliver(data, target)
+        with contextlib.suppress(OSError):
+            target.shutdown(socket.SHUT_RDWR)
+
+    def _deliver(self, data, target):
+        target.sendall(data)
+
+
+class CountingPort(ForwardedPort):
+    """Holds the server's bytes back until the client can do nothing more without them. Each such
+    wait is a round trip, however slow or busy this machine is."""
+
+    def __init__(self, server):
+        self._held, self._lock = None, threading.Lock()
+        super().__init__(server)
+
+    def count_round_trips(self, client):
+        """Of what the client does from `resume` until it prints."""
+        pids = [client.pid, self.server.pid]
+        pids += [child.pid for child in (*client.children(), *self.server.children())]
+        self._held, count = [], 0
+        client.resume()
+        while True:
+            _wait_until_idle(pids)
+            is_done = select.select([client.popen.stdout], [], [], 0)[0]
+            with self._lock:
+                held, self._held = self._held, None if is_done else []
+                for data, target in held:
+                    target.sendall(data)
+            if is_done:
+                return count
+            count += bool(held)
+
+    def _deliver(self, data, target):
+        with self._lock:
+            if self._held is not None and target.getsockname()[1] == self._port:
+                self._held.append((data, target))
+                return
+        target.sendall(data)
+
+
+def _wait_until_idle(pids):
+    """Until no thread of theirs has wanted a core for a few milliseconds."""
+    quiet = 0
+    while quiet < 8:
+        time.sleep(0.001)
+        threads = (file for pid in pids for file in glob.glob(f"/proc/{pid}/task/*/stat"))
+        quiet = 0 if any(map(_is_running, threads)) else quiet + 1
+
+
+def _is_running(file):
+    with contextlib.suppress(OSError):
+        return pathlib.Path(file).read_text().rpartition(") ")[2][0] in "RD"

@@ -1,0 +1,39 @@
+"""How often everyday code waits for the network."""
+
+import contextlib
+
+import pytest
+from forwarded_port import CountingPort
+from processes import REPOSITORY
+
+pytestmark = pytest.mark.any_server
+
+
+@pytest.fixture
+def count(launch, server):
+    """For each case of the benchmark's: its round trips, and the programs that it compiled."""
+
+    def count(*cases):
+        client = launch.script(REPOSITORY / "benchmarks/everyday.py", *cases, **port.client)
+        for _ in cases:
+            client.read_line()
+            yield port.count_round_trips(client), int(client.read_line().split()[1])
+            client.resume()
+        client.succeeds()
+
+    with contextlib.closing(CountingPort(server)) as port:
+        yield count
+
+
+def test_reading_and_calling_back(count):
+    targets = {"device_get": 3, "asarray": 12, "metrics": 25, "callbacks": 4}
+    trips = {case: n for case, (n, _) in zip(targets, count(*targets), strict=True)}
+    assert {case: n for case, n in trips.items() if not 0 < n <= targets[case]} == {}
+
+
+@pytest.mark.slow
+def test_a_program_costs_one_when_it_is_new_and_none_after_that(count):
+    ((first, programs),), ((again, _),) = count("flax"), count("flax")
+    assert programs > 50
+    assert programs - 10 <= first <= programs + 16  # Other tests may have compiled a few.
+    assert again <= 15
