@@ -14,7 +14,6 @@ import sys
 import time
 
 LAPTOP, BOX = "10.77.0.1", "10.77.0.2"
-_ONE_WAY_SECONDS = 0.010
 _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 
 
@@ -67,10 +66,10 @@ def _ip(under, *steps):
 
 
 class Network:
-    """A laptop and a box, with a 20 ms round trip that can be cut."""
+    """A laptop and a box, with a link between them that can be cut."""
 
-    def __init__(self, launch):
-        self._link = launch.command("unshare", "--net", sys.executable, __file__)
+    def __init__(self, launch, round_trip=0.020):
+        self._link = launch.command("unshare", "--net", sys.executable, __file__, round_trip / 2)
         self._host = 1  # The last part of the laptop's address.
         pids = self._link.read_line().split()
         self.laptop, self.box = (["nsenter", "--net", "--target", pid] for pid in pids)
@@ -99,7 +98,7 @@ def _device(name):
     return descriptor
 
 
-def _main():
+def _main(one_way):
     near, far = _device(b"near"), _device(b"far")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     box = subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; exec cat"], **pipes)
@@ -123,10 +122,10 @@ def _main():
             if source == 0:
                 print(is_cut := not is_cut, flush=True)
             elif not is_cut:
-                travelling.append((time.monotonic() + _ONE_WAY_SECONDS, near + far - source, data))
+                travelling.append((time.monotonic() + one_way, near + far - source, data))
         while travelling and travelling[0][0] <= time.monotonic():
             os.write(*travelling.popleft()[1:])
 
 
 if __name__ == "__main__":
-    _main()
+    _main(float(sys.argv[1]))

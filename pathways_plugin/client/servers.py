@@ -30,10 +30,9 @@ class Server:
         takes_links = bool(getattr(client, extensions.LINK_ATTRIBUTE, 0))
         self.can_resume = takes_links and endpoint.has_link
         self.is_behind_proxy = takes_links and endpoint.refused_link
-        self.streams = TransferStreams(
-            endpoint, self.session_id, bool(getattr(client, extensions.STREAMED_ATTRIBUTE, 0))
-        )
         self.fetches = bool(getattr(client, extensions.FETCH_ATTRIBUTE, 0))
+        is_head = bool(getattr(client, extensions.STREAMED_ATTRIBUTE, 0))
+        self.streams = TransferStreams(endpoint, self.session_id, is_head, self.fetches)
         limit = getattr(client, extensions.QUEUED_STEPS_ATTRIBUTE, 0)
         self.throttle = Throttle(endpoint, self.session_id, limit) if limit else None
         self.is_closed = False

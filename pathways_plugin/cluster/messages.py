@@ -201,10 +201,11 @@ class Wait(Call[None]):
 
 
 @dataclass
-class Fetch(Call[Sequence[Sequence[HostArray | None] | None]]):
+class Fetch(Call[Sequence[Sequence[HostArray | tuple[str, int]] | None]]):
     """Waits for the first array. Gives some shards of it, and of each other that is ready by then.
 
-    A shard that `staged` names stays in the worker's host memory, for `ReadStaged`.
+    A shard that `staged` names stays in the worker's host memory, for `ReadStaged`. In its place
+    come the worker's `shared_memory.challenge()` and the shard's address.
     """
 
     session: int
@@ -227,6 +228,17 @@ class WriteStaged(Call[None]):
     staged: int
     offset: int
     data: Any  # Any buffer.
+
+
+@dataclass
+class CopyStaged(Call[bool]):
+    """Fills it from a client's memory, if this worker is on the head's machine and may read it."""
+
+    session: int
+    staged: int
+    head: str  # Its `shared_memory.challenge()`.
+    pid: int
+    address: int
 
 
 @dataclass
@@ -290,7 +302,7 @@ class StopTrace(Call[tuple[int, list[Trace]]]):
 ToWorker = (
     Execute | Put | Rearrange | Copy | Reshard | Move | AllocateStaged | LoadProgram | LoadFunction
     | Fail | Free | CloseSession | Lost | Spill | JobOpened | Reply
-    | Wait | Fetch | ReadStaged | WriteStaged | RunTask | Compile | GetCostAnalysis
+    | Wait | Fetch | ReadStaged | WriteStaged | CopyStaged | RunTask | Compile | GetCostAnalysis
     | GetProgramText | CheckFunction | GetDefaultLayout | GetMemoryStats | StartTrace | StopTrace
 )  # fmt: skip
 

@@ -30,7 +30,7 @@ VERSION = 1  # Raising it turns every extension off against older servers. Add a
 SESSION_ATTRIBUTE = "pathways_plugin_session"
 JAXLIB_ATTRIBUTE = "pathways_plugin_jaxlib"
 STREAMED_ATTRIBUTE = "pathways_plugin_relays"  # It is a head, and wants large uploads streamed.
-FETCH_ATTRIBUTE = "pathways_plugin_fetch"  # It downloads many arrays in one request.
+FETCH_ATTRIBUTE = "pathways_plugin_fetch"  # It takes FETCH_REQUEST and SHARED_SHARDS.
 LINK_ATTRIBUTE = "pathways_plugin_link"  # It takes links, so a session can resume.
 QUEUED_STEPS_ATTRIBUTE = "pathways_plugin_queued_steps"  # Its --max-queued-steps.
 

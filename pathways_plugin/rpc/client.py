@@ -45,7 +45,7 @@ class Stream:
             socket_folder.wait_for(server.address.path)
         self.socket = sockets.reach(server, timeout)
         self.socket.settimeout(None)
-        self._h2 = http2.client(_WINDOW_BYTES)
+        self._h2 = http2.client(_WINDOW_BYTES, _READ_BYTES)
         metadata = {**metadata, **credentials.as_headers(server.token)}
         self._id = self._h2.send_request(http2.request_headers(method, metadata))
         self._messages: collections.deque[Any] = collections.deque()

@@ -46,10 +46,12 @@ class StateMachine(Protocol):
     def set_local_window_size(self, size: int, /, *, stream_id: int = ...) -> None: ...
 
 
-def client(window: int) -> StateMachine:
+def client(window: int, frame_bytes: int) -> StateMachine:
     """`window` is how many bytes the server may send ahead of what has been read."""
     h2 = ngh2.Connection(ngh2.Role.CLIENT)
-    h2.initiate_connection({ngh2.Setting.INITIAL_WINDOW_SIZE: window})
+    h2.initiate_connection(
+        {ngh2.Setting.INITIAL_WINDOW_SIZE: window, ngh2.Setting.MAX_FRAME_SIZE: frame_bytes}
+    )
     h2.set_local_window_size(window)
     return h2
 

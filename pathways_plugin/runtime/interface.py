@@ -58,6 +58,12 @@ class Staged(Protocol):
     def write(self, offset: int, data: memoryview, then: Callable[[], None]) -> None:
         """Calls `then` on a thread that may wait, once the data has left. It raises nothing."""
 
+    def copy_from(self, pid: int, address: int) -> bool:
+        """Has the workers read it all from a process on this machine. False if they cannot."""
+
+    def find_in_memory(self) -> tuple[int, int] | None:
+        """The process and the address that hold it, if that is a worker which this head started."""
+
     def chunks(self) -> Iterator[memoryview]:
         """Waits for each, and raises if the worker is lost."""
 

@@ -38,9 +38,11 @@ class Tiling:
 class TransferStreams:
     """A session's pool of streams. It grows to one for each thread that transfers at once."""
 
-    def __init__(self, server: Endpoint, session_id: int, takes_streamed: bool) -> None:
+    def __init__(
+        self, server: Endpoint, session_id: int, takes_streamed: bool, takes_spans: bool
+    ) -> None:
         self._server, self._takes_streamed = server, takes_streamed
-        self._session_id = session_id
+        self._session_id, self._takes_spans = session_id, takes_spans
         self._process = os.getpid()
         self._idle: list[TransferStream] = []
 
@@ -54,7 +56,7 @@ class TransferStreams:
         try:
             stream = self._idle.pop()
         except IndexError:
-            stream = TransferStream(self._server, self._session_id)
+            stream = TransferStream(self._server, self._session_id, self._takes_spans)
         try:
             yield stream
         finally:
@@ -83,7 +85,8 @@ class TransferStreams:
 class TransferStream:
     """One stream, for one thread at a time."""
 
-    def __init__(self, server: Endpoint, session_id: int) -> None:
+    def __init__(self, server: Endpoint, session_id: int, takes_spans: bool = False) -> None:
+        """With `takes_spans`, the server knows SHARED_SHARDS."""
         metadata = {
             extensions.SESSION_HEADER: str(session_id),
             wire_format.CHALLENGE_HEADER: shared_memory.challenge()
@@ -98,6 +101,7 @@ class TransferStream:
         self._server_process = shared_memory.readable_peer(
             self._call.socket, greeting[wire_format.GREETING.size :].decode()
         )
+        self._workers_read_our_memory = takes_spans and self.server_reads_our_memory
         self.is_reusable = True  # False while an answer is outstanding.
 
     def fetch_program(self, devices: Sequence[int], shards: Sequence[int]) -> dict[str, Any]:
@@ -154,12 +158,7 @@ class TransferStream:
         if len(parts) * parts[0].nbytes <= wire_format.MAX_INLINE_BYTES:
             self._call.send(b"".join([wire_format.INLINE, *[part.tobytes() for part in parts]]))
         else:
-            dense = [_bytes_of(np.ascontiguousarray(part)) for part in parts]
-            spans = [
-                wire_format.SPAN.pack(shared_memory.address_of(part), len(part)) for part in dense
-            ]
-            self._call.send(b"".join([wire_format.SHARED_UPLOAD, *spans]))
-            self._read_header()
+            self._share(wire_format.SHARED_UPLOAD, parts)
         result = run_program()
         self.is_reusable = True
         return result
@@ -175,8 +174,10 @@ class TransferStream:
             if self.is_reusable:  # The server refused it. Reading the array raises the reason.
                 return result
             raise
+        if self._workers_read_our_memory:
+            self._workers_read_our_memory = any(self._share(wire_format.SHARED_SHARDS, parts))
         unanswered = 0
-        for part in parts:
+        for part in () if self._workers_read_our_memory else parts:
             dense = _bytes_of(np.ascontiguousarray(part))
             for start in range(0, len(dense), wire_format.CHUNK_BYTES):
                 if unanswered == wire_format.MAX_UNANSWERED_CHUNKS:
@@ -198,30 +199,36 @@ class TransferStream:
     def next_answer(self) -> bytearray:
         return self._take(self._read_header()[1])
 
+    def _share(self, kind: bytes, parts: Sequence[HostArray]) -> bytearray:
+        """Says where the parts are, and gives the answer that comes once they are copied."""
+        dense = [_bytes_of(np.ascontiguousarray(part)) for part in parts]
+        spans = [wire_format.SPAN.pack(shared_memory.address_of(part), len(part)) for part in dense]
+        self._call.send(b"".join([kind, *spans]))
+        return self.next_answer()
+
     def _download(self, into: HostArray) -> bool:
         """Gives whether it came through shared memory, which then has to be released."""
         dense = into if into.flags.c_contiguous else np.empty(into.shape, into.dtype)
         target, (code, size) = _bytes_of(dense), self._read_header()
-        if is_shared := code == wire_format.SHARED_DOWNLOAD:
+        process = server = self._server_process or 0
+        if code == wire_format.SHARED_DOWNLOAD:
             address, size = wire_format.SPAN.unpack(self._take(size))
+        elif code == wire_format.WORKER_DOWNLOAD:
+            process, address, size = wire_format.WORKER_SPAN.unpack(self._take(size))
         if size != len(target):
             raise StatusError(Code.UNKNOWN, f"A shard has {size} bytes, not {len(target)}.")
-        if is_shared and self._server_process:
-            try:
-                shared_memory.read(self._server_process, address, target)
-            except OSError as error:
-                message = f"Cannot read from the server: {error}"
-                raise StatusError(Code.UNAVAILABLE, message) from None
-        else:
+        if code == Code.OK:
             self._fill(target)
+        else:
+            _copy_from(process, server, address, target)
         if dense is not into:
             into[...] = dense
-        return is_shared
+        return code != Code.OK
 
     def _read_header(self) -> tuple[int, int]:
         """The next answer's code and size. Raises if the answer is an error."""
         code, size = wire_format.HEADER.unpack(self._take(wire_format.HEADER.size))
-        if code not in (Code.OK, wire_format.SHARED_DOWNLOAD):
+        if code not in (Code.OK, wire_format.SHARED_DOWNLOAD, wire_format.WORKER_DOWNLOAD):
             error = StatusError(Code(code), self._take(size).decode())
             self.is_reusable = True
             raise error
@@ -237,6 +244,17 @@ class TransferStream:
             size = min(len(chunk), len(target))
             target[:size] = chunk[:size]
             target, self._unread = target[size:], chunk[size:]
+
+
+def _copy_from(process: int, server: int, address: int, target: memoryview) -> None:
+    """The process is the server or one of its workers. A server cannot have us read any other."""
+    try:
+        if not server or not (process == server or shared_memory.is_descendant(process, server)):
+            raise ProcessLookupError(f"it has no process {process}")
+        shared_memory.read(process, address, target)
+    except OSError as error:
+        code = Code.UNAVAILABLE if process == server else Code.DATA_LOSS
+        raise StatusError(code, f"Cannot read from the server: {error}") from None
 
 
 def _bytes_of(dense: HostArray) -> memoryview:

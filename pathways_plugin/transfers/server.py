@@ -5,6 +5,7 @@ import itertools
 import threading
 from collections.abc import Callable, Sequence
 
+from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.common.specs import ArraySpec, HostArray
 from pathways_plugin.protocol import host_data
@@ -43,7 +44,7 @@ class TransferStream(Streaming):
         # shift keeps these handles apart from jaxlib's, and from other streams'.
         self._arrived, self._claimed = (itertools.count(number << 64) for _ in range(2))
         self.marker_numbers = itertools.count(1)
-        self._shared: list[Bytes] = []  # Kept alive while the client copies them.
+        self._shared: list[Bytes | Staged] = []  # Kept alive while the client copies them.
         self._streamed: _StreamedUpload | None = None
         self._lock = threading.Lock()  # Guards _streamed.
         self.cleanup.callback(self._close)
@@ -62,10 +63,16 @@ class TransferStream(Streaming):
             self.answer(error.message.encode(errors="replace"), error.code)
 
     def answer_download(self, data: Bytes | Staged, may_share: bool) -> None:
-        if may_share and isinstance(data, Bytes) and len(data) >= wire_format.MIN_SHARED_BYTES:
+        may_share &= len(data) >= wire_format.MIN_SHARED_BYTES
+        if may_share and isinstance(data, Bytes):
             self._shared.append(data)
             span = wire_format.SPAN.pack(shared_memory.address_of(data), len(data))
             self.answer(span, wire_format.SHARED_DOWNLOAD)
+        elif may_share and not isinstance(data, Bytes) and (found := data.find_in_memory()):
+            self._shared.append(data)
+            self.answer(
+                wire_format.WORKER_SPAN.pack(*found, len(data)), wire_format.WORKER_DOWNLOAD
+            )
         else:
             self.answer(data)
 
@@ -88,13 +95,11 @@ class TransferStream(Streaming):
             upload = self._buffers.begin(handle := next(self._arrived), len(contents))
             self._buffers.write(upload, contents)
             self._buffers.end(handle, upload, None)
-        elif (
-            kind == wire_format.SHARED_UPLOAD
-            and self._client
-            and len(contents) % wire_format.SPAN.size == 0
-        ):
-            spans = list(wire_format.SPAN.iter_unpack(contents))
+        elif kind == wire_format.SHARED_UPLOAD and self._client:
+            spans = _read_spans(contents)
             work = functools.partial(self._copy_upload, self._client, next(self._arrived), spans)
+        elif kind == wire_format.SHARED_SHARDS and self._client and self._streamed:
+            self._streamed.copy_from(self._client, _read_spans(contents), self.answer, self._lock)
         elif kind == wire_format.CHUNK:
             with self._lock:
                 if not self._streamed or self._streamed.is_over:
@@ -128,6 +133,12 @@ class TransferStream(Streaming):
         self._call.connection.after_batch(self._session.run)
 
 
+def _read_spans(contents: memoryview) -> list[tuple[int, ...]]:
+    if len(contents) % wire_format.SPAN.size:
+        raise invalid(f"{len(contents)} bytes are no list of spans.")
+    return list(wire_format.SPAN.iter_unpack(contents))
+
+
 class _StreamedUpload:
     """Passes chunks on to the workers. `operation` ends with the last, or when it is aborted."""
 
@@ -135,6 +146,7 @@ class _StreamedUpload:
         self._shards, self._offset, self._operation = list(shards), 0, operation
         self._queue, self._meter = session.dispatcher.queue, session.host_buffers.uploading
         self._window = threading.Semaphore(wire_format.MAX_UNANSWERED_CHUNKS)
+        self._on_failure = session.fail
         self._meter.begin(sum(map(len, shards)))
 
     @property
@@ -162,6 +174,31 @@ class _StreamedUpload:
             self._queue.run()
 
         shard.write(offset, chunk, after_last_chunk if self.is_over else after_chunk)
+
+    def copy_from(
+        self,
+        pid: int,
+        spans: list[tuple[int, ...]],
+        answer: Callable[[bytes], None],
+        lock: threading.Lock,
+    ) -> None:
+        """Does not wait. `lock` is the one under which the other methods are called."""
+        shards = list(self._shards)
+        if self._offset or not shards or [size for _, size in spans] != list(map(len, shards)):
+            raise invalid(f"{len(spans)} spans do not match the shards of the upload.")
+
+        def copy() -> None:
+            is_copied = all(s.copy_from(pid, at) for s, (at, _) in zip(shards, spans, strict=True))
+            with lock:
+                if (
+                    is_copied and not self.is_over
+                ):  # If it is, the client's memory may have changed.
+                    self._shards.clear()
+                    self._end(None)
+            self._queue.when_there_is_room(functools.partial(answer, bytes([is_copied])))
+            self._queue.run()
+
+        threads.start("upload", copy, on_failure=self._on_failure)
 
     def abort(self) -> None:
         if not self.is_over:
@@ -223,7 +260,8 @@ def read_program(session: Session, fields: Fields) -> PluginProgram:
     stream, may_share = find_stream(session, fields), fields.get("may_lend", bool, False)
 
     def send(shard: Shard) -> None:
-        stream.answer_download(host_buffers.as_download(shard), may_share)
+        data = host_buffers.as_download(shard)
+        stream.answer_download(data, may_share and isinstance(data, Bytes))
 
     def run(handles: list[int], thread: int) -> Outcome:
         try:

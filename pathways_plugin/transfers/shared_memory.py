@@ -4,6 +4,7 @@ Each side only ever reads the other's memory, so a mistake cannot damage it. Lin
 between one user's processes, unless Yama or a container forbids it; then the socket is used.
 """
 
+import contextlib
 import ctypes
 import os
 import secrets
@@ -35,15 +36,32 @@ def readable_peer(sock: object, their_challenge: str) -> int | None:
 
     The id is the kernel's. If the peer could choose it, it could have us read another process.
     """
+    with contextlib.suppress(ValueError, OverflowError, OSError):
+        claimed = int(their_challenge.partition(":")[0])
+        if isinstance(sock, socket.socket) and (pid := sockets.peer_process(sock, claimed)):
+            return readable(their_challenge, pid)
+    return None
+
+
+def readable(their_challenge: str, pid: int | None = None) -> int | None:
+    """The id of the process that made a challenge, if we can read its memory. Without a `pid`,
+    the challenge's own claim is tried, so it has to come from a trusted process."""
     try:
         claimed, address, sample = their_challenge.split(":")
-        pid = isinstance(sock, socket.socket) and sockets.peer_process(sock, int(claimed))
-        if not pid:
-            return None
+        pid = pid or int(claimed)
         read(pid, int(address), memoryview(found := bytearray(len(_SAMPLE))))
     except (AttributeError, ValueError, OverflowError, OSError, ctypes.ArgumentError):
         return None
     return pid if found == sample.encode() else None
+
+
+def is_descendant(pid: int, ancestor: int) -> bool:
+    import psutil
+
+    try:
+        return any(parent.pid == ancestor for parent in psutil.Process(pid).parents())
+    except psutil.Error:
+        return False
 
 
 def read(pid: int, address: int, into: memoryview) -> None:

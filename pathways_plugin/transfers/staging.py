@@ -6,6 +6,7 @@ chunk at a time. `StagingArea` is the worker's side, and the rest is the head's.
 
 import collections
 import dataclasses
+import os
 import pickle
 from collections.abc import Callable, Iterator
 
@@ -18,6 +19,7 @@ from pathways_plugin.cluster.head.workers import Remote, Workers
 from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.common.specs import ArraySpec, HostArray, aligned_bytes
+from pathways_plugin.transfers import shared_memory
 from pathways_plugin.transfers.wire_format import CHUNK_BYTES
 
 _CHUNKS_AHEAD = 2  # Of each download. It is small, as jaxlib's client keeps 64 of those going.
@@ -48,6 +50,7 @@ class StagedBytes(Remote):
         self._size, self._pool = size, staging.pool
         # Kept for `Driver.put`, as a worker that missed one chunk may be up again for the last.
         self.failure: StatusError | None = None
+        self.where = "", 0  # Of a fetched shard: its worker's challenge, and its address there.
 
     def __len__(self) -> int:
         return self._size
@@ -65,6 +68,21 @@ class StagedBytes(Remote):
             end(error)
         else:
             written.add_done_callback(lambda done: end(done.exception()))
+
+    def copy_from(self, pid: int, address: int) -> bool:
+        message = messages.CopyStaged(
+            self.session, self.id, shared_memory.challenge(), pid, address
+        )
+        try:
+            return all(self.ask(self.ranks, message).result().values())
+        except StatusError as error:
+            self.failure = error
+            return True
+
+    def find_in_memory(self) -> tuple[int, int] | None:
+        challenge, address = self.where
+        pid = shared_memory.readable(challenge)
+        return (pid, address) if pid and shared_memory.is_descendant(pid, os.getpid()) else None
 
     def chunks(self) -> Iterator[memoryview]:
         (rank,), asked = self.ranks, collections.deque[Answers[HostArray]]()
@@ -96,13 +114,25 @@ class StagingArea:
             message = f"A worker has no host memory for an upload of {size} bytes."
             self.blocks[id] = StatusError(Code.RESOURCE_EXHAUSTED, message)
 
-    def keep(self, id: int, shard: HostArray) -> None:
-        self.blocks[id] = Block(shard.ravel().view(np.uint8), 0)
+    def keep(self, id: int, shard: HostArray) -> tuple[str, int]:
+        self.blocks[id] = block = Block(shard.ravel().view(np.uint8), 0)
+        return shared_memory.challenge(), block.data.ctypes.data
+
+    def copy(self, message: messages.CopyStaged) -> bool:
+        if not shared_memory.readable(message.head):  # Then the client's id means nothing here.
+            return False
+        if isinstance(block := self.blocks.get(message.staged), Block):  # If not, `get` raises.
+            try:
+                shared_memory.read(message.pid, message.address, block.data.data)
+            except OSError:
+                return False
+            block.unwritten = 0
+        return True
 
     def write(self, id: int, offset: int, data: bytes | memoryview) -> None:
         if isinstance(block := self.blocks.get(id), Block):  # If not, `get` raises later.
             block.data[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
-            block.unwritten -= len(data)
+            block.unwritten = max(block.unwritten - len(data), 0)
 
     def get(self, id: int) -> HostArray:
         block = self.blocks.get(id)

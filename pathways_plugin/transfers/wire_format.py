@@ -36,11 +36,16 @@ RELEASE = b"R"
 # The next bytes of a streamed upload, all from one shard. The upload's program is answered first,
 # and then each chunk once it has reached the workers.
 CHUNK = b"C"
+# In place of all those chunks, a SPAN for each shard, for workers on this machine to copy. The
+# answer is a byte: 1 if they have, or 0 if the chunks have to come after all.
+SHARED_SHARDS = b"S"
 
 HEADER = struct.Struct("<BQ")  # A status code and a size.
 SPAN = struct.Struct("<QQ")  # An address and a size.
 # In place of a status code: a SPAN of the server's memory follows, instead of the data.
 SHARED_DOWNLOAD = 255
+# The same for the memory of a worker that the server started. Its process id comes first.
+WORKER_DOWNLOAD, WORKER_SPAN = 254, struct.Struct("<QQQ")
 # The first answer: the stream's number, and whether the server can read the client's memory. The
 # server's own challenge follows.
 GREETING = struct.Struct("<Q?")

@@ -1,13 +1,20 @@
-"""Large arrays pass through a head in pieces."""
+"""Large arrays pass through a head in pieces or, on one machine, straight to and from workers."""
 
 import os
+import re
 import signal
 
 import pytest
 from processes import peak_memory, wait_until
 
+FROM_AFAR = """
+        from pathways_plugin.transfers import shared_memory
+        shared_memory.challenge = str
+"""
 # `interrupt` runs in the middle of the next transfer on one of our streams.
-HALF_WAY = """
+HALF_WAY = (
+    FROM_AFAR
+    + """
         import threading
         from pathways_plugin.rpc import client as rpc
         def half_way(method, interrupt):
@@ -27,12 +34,14 @@ HALF_WAY = """
             except jax.errors.JaxRuntimeError as error: return str(error).splitlines()[0]
         d, values = jax.devices(), np.arange(2**26, dtype=np.int32)
 """
+)
 
 
 def test_the_head_holds_little_of_them(launch):
     head = launch.server("--local-workers", 2, "--max-transfer-size", "8MiB")
     client = launch.program(
-        """
+        FROM_AFAR
+        + """
         int(sharded(np.arange(2)).sum()); print(); input()
         values = np.arange(2**26, dtype=np.int32)
         print(np.array_equal(jax.device_get(sharded(values)), values))
@@ -70,7 +79,45 @@ def test_they_arrive_as_in_plain_jax(launch, cluster):
         print(read.sum(), np.asarray(y).sum())
     """
     plain = launch.program(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=4)
-    assert launch.program(code, target=cluster.target).succeeds().stdout == plain.succeeds().stdout
+    expected, passed = plain.succeeds().stdout, []
+    for where in ("", FROM_AFAR):
+        before = len(cluster.stderr)
+        assert launch.program(where + code, target=cluster.target).succeeds().stdout == expected
+        passed.append(sum(map(int, re.findall(r"received (\d+)", cluster.stderr[before:]))))
+    assert passed[0] < 2**22 < 2**27 < passed[1]  # The bytes that went through the head.
+
+
+def test_chunks_serve_where_workers_may_not_read_the_client(launch):
+    setup = """
+        from pathways_plugin.transfers.staging import StagedBytes
+        copy = StagedBytes.copy_from
+        StagedBytes.copy_from = lambda self, pid, at: copy(self, pid, at * (self.ranks == (0,)))
+    """
+    code = """
+        values = np.arange(2**23, dtype=np.int32)
+        print([np.array_equal(sharded(values), values) for _ in range(2)])
+    """
+    head = launch.server("--local-workers", 2, setup=setup)
+    assert launch.program(code, target=head.target).succeeds().stdout == "[True, True]\n"
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_as_its_memory_is_read_is_a_loss(launch):
+    code = """
+        from pathways_plugin.transfers import shared_memory
+        x = sharded(np.arange(2**23, dtype=np.int32)); float(jnp.ones(()))
+        def read(pid, *rest, original=shared_memory.read):
+            os.kill(pid, 9)
+            while os.path.exists(f"/proc/{pid}/exe"): time.sleep(0.01)
+            original(pid, *rest)
+        shared_memory.read, original = read, shared_memory.read
+        try: np.asarray(x)
+        except jax.errors.JaxRuntimeError as error: print(str(error)[:9])
+        shared_memory.read = original
+        print(jax.device_put(7, jax.devices()[1]))
+    """
+    head = launch.server("--local-workers", 2, "--slices", 2)
+    assert launch.program(code, target=head.target).succeeds().stdout == "DATA_LOSS\n7\n"
 
 
 def test_an_upload_that_is_refused_or_interrupted_leaves_the_session_sound(launch):
@@ -169,7 +216,7 @@ def test_a_loss_half_way_through_jaxlibs_download_spares_the_session(launch):
     """
     head = launch.server("--local-workers", 2, "--slices", 2, setup=kill_at_the_tenth_piece)
     code = """
-        print(error_of(lambda: jax.device_get(jax.device_put(values, d[0])))[:18])
+        print(error_of(jax.device_put(values, d[0])._single_device_array_to_np_array_did_copy)[:18])
         print(np.asarray(jax.device_put(7, d[1])))
     """
     client = launch.program(HALF_WAY + code, target=head.target)

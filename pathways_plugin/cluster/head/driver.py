@@ -117,7 +117,10 @@ class ClusterDriver:
             for i in range(len(arrays)):
                 if all(answer[i] for answer in answers.values()):
                     parts = {rank: iter(answer[i]) for rank, answer in answers.items()}
-                    fetched[i] = staged.get(i) or [next(parts[rank]) for rank, _ in places]
+                    got = [next(parts[rank]) for rank, _ in places]
+                    for block, where in zip(staged.get(i, ()), got, strict=False):
+                        block.where = where
+                    fetched[i] = staged.get(i) or got
             receive(fetched)
 
         asked = self._sequencer.ask([((rank,), for_worker(rank)) for rank in ranks], epoch)

@@ -110,8 +110,7 @@ class WorkerSession:
         def stage_and_send(fetched: Sequence[Any]) -> None:
             for place, ids in message.staged.items():
                 for index, shard in enumerate(fetched[place] or ()):
-                    self.staging.keep(ids[index], shard)
-                    fetched[place][index] = None
+                    fetched[place][index] = self.staging.keep(ids[index], shard)
             send(fetched)
 
         arrays = [self.arrays[id] for id in message.arrays]
