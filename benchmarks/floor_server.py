@@ -7,11 +7,13 @@ outputs, and waits for uploads. Every read is zeros, of the size of the last pro
 import functools
 
 from pathways_plugin.cli.main import main
-from pathways_plugin.protocol import programs
+from pathways_plugin.protocol import plugin_text, programs
 from pathways_plugin.runtime.operations import Operation
-from pathways_plugin.server import execute_requests, requests
+from pathways_plugin.server import execute_requests, plugin_table, requests
+from pathways_plugin.server.plugins import PluginProgram
 from pathways_plugin.server.replies import body
-from pathways_plugin.transfers.server import _Streams
+from pathways_plugin.transfers import wire_format
+from pathways_plugin.transfers.server import find_stream
 
 zeros = functools.cache(bytes)
 MADE = body(make_array_from_host_buffer_response={})
@@ -20,14 +22,8 @@ STARTED = body(loaded_executable_execute_response={})
 
 
 def execute(session, op_id, request):
-    if plugin := session.plugin_programs.get(request.loaded_executable_handle):
-        if request.args_handles:
-            (stream,) = session.state(_Streams).values()
-            stream.answer_download(zeros(session.last.outputs[0].shard_bytes), may_share=True)
-            session.replies.succeed(op_id, STARTED, awaited=not plugin.has_run)
-            plugin.has_run = True
-        else:  # An upload, whose copy has to be made.
-            execute_requests.execute(session, op_id, request)
+    if request.loaded_executable_handle in session.plugin_programs:
+        execute_requests.execute(session, op_id, request)
         return
     session.last = signature = session.programs[request.loaded_executable_handle].signature
     if request.result_array_handle:
@@ -36,6 +32,22 @@ def execute(session, op_id, request):
         handles = session.new_handles(len(signature.outputs))
         response = programs.execute_response(signature.outputs, handles, 0)
         session.replies.succeed(op_id, body(loaded_executable_execute_response=response))
+
+
+def fetch_program(session, fields):
+    stream = find_stream(session, fields)
+
+    def run(handles, thread):
+        data = zeros(session.last.outputs[0].shard_bytes)
+        only_the_first = b"\1".ljust(len(handles), b"\0")
+        if len(data) <= wire_format.MAX_INLINE_BYTES:
+            stream.answer(only_the_first + data)
+        else:
+            stream.answer(only_the_first)
+            stream.answer_download(data, may_share=True)
+        return [], []
+
+    return PluginProgram(fields.devices(session.server.specs), run)
 
 
 def acknowledge(kind):
@@ -59,6 +71,7 @@ def check_ready(session, op_id, request):
     )
 
 
+plugin_table._BY_PLAIN_KEY[plugin_text.plain(wire_format.FETCH_REQUEST)] = fetch_program
 requests.HANDLERS["loaded_executable_execute_request"] = execute
 requests.HANDLERS["make_array_from_host_buffer_request"] = make_array
 requests.HANDLERS["check_value_ready_request"] = check_ready

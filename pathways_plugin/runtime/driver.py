@@ -91,9 +91,9 @@ class LocalDriver:
                     for i, (value, spec) in enumerate(arrays)
                 ]
                 fetched: list[list[HostArray] | None] = []
-                for copies in started:
+                for copies, (_, spec) in zip(started, arrays, strict=True):
                     try:
-                        fetched.append(copies and self._shards.finish_fetching(copies))
+                        fetched.append(copies and self._shards.finish_fetching(copies, spec))
                     except RuntimeError:
                         if not fetched:
                             raise
