@@ -166,6 +166,23 @@ class Benchmark:
         extra = (seconds["20 ms"] - seconds["tcp"]) / ROUND_TRIP_SECONDS
         verdict("round trips more", [extra], at_most=3)
 
+    def trips(self):
+        print(
+            "Round trips of everyday code: its time over a 100 ms link, less that over a 0 ms one"
+        )
+        targets = {"device_get": 3, "asarray": 12, "metrics": 25, "callbacks": 4}
+        seconds = {}
+        for delay in (0, 0.1):  # Each has a new server, which has compiled nothing.
+            with server() as fresh:
+                port = fresh.target.rpartition(":")[2]
+                with listening(HERE / "slow_link.py", port, str(delay)) as link:
+                    runs = [everyday(link.target, *c) for c in (["flax"], ["flax"], targets)]
+            seconds[delay] = [figures for run in runs for figures in run]
+        programs = seconds[0][0][1]
+        targets = {f"flax, {programs:g} programs": programs + 16, "flax again": 15, **targets}
+        for (case, most), near, far in zip(targets.items(), *seconds.values(), strict=True):
+            verdict(case, [(far[0] - near[0]) / 0.1], at_most=most)
+
     def sharing(self):
         print("Two busy clients, with weights 1 and 4 and steps of 6 and 3 ms")
         with server() as shared, contextlib.ExitStack() as stack:
@@ -253,6 +270,13 @@ def python(code, *settings):
     return subprocess.Popen(command, env=environment(*settings), text=True, **pipes)
 
 
+def everyday(target, *cases):
+    """For each case, its seconds and the number of programs that it compiled."""
+    command, settings = [sys.executable, HERE / "everyday.py", *cases], environment("proxy", target)
+    output = subprocess.check_output(command, input="\n\n" * len(cases), env=settings, text=True)
+    return [list(map(float, line.split())) for line in output.splitlines() if line]
+
+
 def peak_memory(pid):
     with open(f"/proc/{pid}/status") as status:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
@@ -290,6 +314,7 @@ def main():
         "split",
         "decode",
         "latency",
+        "trips",
         "sharing",
         "start",
         "memory",

@@ -45,7 +45,8 @@ class CallbackChannel:
         self._lock = threading.Lock()
         self._reading = threading.Lock()
         self._idle_threads = 0
-        # Posted calls, of which the first is running, and an event for each call behind them.
+        # Posted calls, of which the first is running. A call that is not posted puts an event in
+        # the line, and runs on its own thread once that is set.
         self._line = collections.deque[Any]()
         self._failures: dict[int, str] = {}  # Of posted calls, by execution.
         with self._lock:

@@ -12,6 +12,7 @@ import numpy as np
 
 from pathways_plugin.callbacks import wire_format
 from pathways_plugin.callbacks.stubs import Posted, Values
+from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, not_as_slice_loss
 from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import framing
@@ -49,6 +50,8 @@ class CallbackChannel:
         call.connection.widen(call, BULK_WINDOW)
         handler = Streaming(call, framing.MessageReader(self._receive, self._max_bytes))
         handler.cleanup.callback(self.close)
+        handler.cleanup.callback((closed := threading.Event()).set)
+        threads.start("callbacks", self._watch, closed, on_failure=call.connection.shut_down)
         return handler
 
     def functions(self, program_key: int) -> "ProgramFunctions":
@@ -65,10 +68,7 @@ class CallbackChannel:
             send(call.SerializeToString())
 
     def call(self, arguments: Values, **target: Any) -> Values:
-        answer = self.start(arguments, **target)
-        while not concurrent.futures.wait([answer], _STALL_SECONDS).done:
-            self._on_stall()
-        returned = answer.result()
+        returned = self.start(arguments, **target).result()
         if returned.HasField("error"):
             raise StatusError(Code.UNKNOWN, returned.error)
         return wire_format.load_values(returned.results)
@@ -86,6 +86,13 @@ class CallbackChannel:
             self._waiting[call_id] = answer
         send(data)
         return answer
+
+    def _watch(self, closed: threading.Event) -> None:
+        oldest = None
+        while not closed.wait(_STALL_SECONDS):
+            before, oldest = oldest, next(iter(self._waiting.copy()), None)
+            if oldest and oldest == before:
+                self._on_stall()
 
     def _receive(self, data: bytes) -> None:
         returned = messages.CallbackReturn.FromString(data)

@@ -53,15 +53,19 @@ class ClientFunctions(Protocol):
 
 class CallbackStubs:
     def __init__(
-        self, client: ClientFunctions, results: Mapping[int, ResultTypes], may_post: Container[int]
+        self,
+        client: ClientFunctions,
+        results: Mapping[int, ResultTypes],
+        may_post: Container[int],
+        nested: bool,
     ) -> None:
+        """The calls of a `nested` program wait for no posted call, which may be waiting for it."""
         self._client = client
         self._results = results
         self.posts = {i for i, kinds in results.items() if i in may_post and not any(kinds)}
         self.last_posted: Posted | None = None
-        self._execution, self._failed_execution = 1, 0
+        self._execution, self._failed_execution = int(not nested), 0
         self._posted_calls = self._posted_bytes = 0
-        self._nested: list[None] = []  # An item for each such execution that is under way.
         self._deferring = False
         self._failure: tuple[StatusError, float] | None = None
 
@@ -70,19 +74,10 @@ class CallbackStubs:
         return [functools.partial(self._call, index) for index in range(count)]
 
     def begin_execution(self) -> None:
-        """Of one in the session's order. The last has ended."""
+        """Gives the next execution a number of its own. The one before it must have ended."""
         if not self.last_posted or self.last_posted.done():
             self._posted_calls = self._posted_bytes = 0
         self._execution, self.last_posted = secrets.randbits(62) + 2, None
-
-    @contextlib.contextmanager
-    def nested(self) -> Iterator[None]:
-        """Around an execution that a posted call may be waiting for. Its calls skip the line."""
-        self._nested.append(None)
-        try:
-            yield
-        finally:
-            self._nested.pop()
 
     @contextlib.contextmanager
     def failing_at_the_end(self) -> Iterator[None]:
@@ -113,8 +108,8 @@ class CallbackStubs:
         return tuple(kind and _dummy(*kind, seconds) for kind in self._results[index])
 
     def _post_or_call(self, index: int, arguments: Values) -> Values:
-        execution = 0 if self._nested else self._execution
-        if execution and index in self.posts and execution != self._failed_execution:
+        execution = self._execution
+        if index in self.posts and execution != self._failed_execution:
             self._posted_calls += 1
             self._posted_bytes += sum(value.nbytes for value in arguments if value is not None)
             if self._posted_calls <= _MAX_POSTED_CALLS and self._posted_bytes <= _MAX_POSTED_BYTES:

@@ -14,13 +14,14 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from pathways_plugin.common import socket_folder, threads
 from pathways_plugin.link import endings
 from pathways_plugin.link.wire_format import Reply
 
-_OUTPUT = "output"
+_OUTPUT, _NEWEST_RELAY = "output", "relay"
 _OUTPUT_BYTES = 2**20  # What the server can print while no relay runs, before it has to wait.
 _READ_BYTES = 2**18
 _POLL_SECONDS = 0.01
@@ -45,7 +46,7 @@ def fork_server(socket_path: str) -> None:
             os.close(descriptor)
         return
     os.close(writer)
-    printing = _copy_on_a_thread(output, 2)
+    printing = _start_printing(folder, output)
     while printing.is_alive() and not (sock := _connect(socket_path)):
         time.sleep(_POLL_SECONDS)
     if printing.is_alive() and sock and _relay(sock, printing):
@@ -59,7 +60,7 @@ def reach_server(socket_path: str) -> NoReturn:
     folder = pathlib.Path(socket_path).parent
     with contextlib.suppress(FileNotFoundError):
         if socket_folder.is_private(folder):  # Once it has gone, another user could take its name.
-            printing = _copy_on_a_thread(_open_output(folder), 2)
+            printing = _start_printing(folder, _open_output(folder))
             if sock := _connect(socket_path):
                 _relay(sock, printing)
                 os._exit(0)
@@ -111,12 +112,23 @@ def _relay(sock: socket.socket, printing: threads.Thread) -> bool:
     return any(answered)
 
 
-def _copy_on_a_thread(source: int, target: int) -> threads.Thread:
-    return threads.start("relay", _copy, source, target, on_failure=threads.exit_process)
+def _start_printing(folder: pathlib.Path, output: int) -> threads.Thread:
+    """An older relay may linger with no client. It stops reading when it finds this one's mark."""
+    mark, ours = folder / _NEWEST_RELAY, str(os.getpid())
+    mark.write_text(ours)
+
+    def is_newest() -> bool:
+        select.select([output], [], [])
+        try:
+            return mark.read_text() == ours
+        except FileNotFoundError:  # The server is ending, and has removed its folder.
+            return True
+
+    return threads.start("relay", _copy, output, 2, is_newest, on_failure=threads.exit_process)
 
 
-def _copy(source: int, target: int) -> None:
+def _copy(source: int, target: int, goes_on: Callable[[], bool] = lambda: True) -> None:
     with contextlib.suppress(OSError):
-        while data := memoryview(os.read(source, _READ_BYTES)):
+        while goes_on() and (data := memoryview(os.read(source, _READ_BYTES))):
             while data:
                 data = data[os.write(target, data) :]

@@ -88,9 +88,11 @@ class Machine:
         with profiler.Span("pathways.compile") as span:
             program = self._compile(source, client)
             span.set_metadata(program=program.signature.name)
+        if program.has_callbacks and source.may_post:
+            program.for_nested_launches = threads.Lazy(lambda: self._compile(source, client, True))
         return program
 
-    def _compile(self, source: Source, client: ClientFunctions) -> Program:
+    def _compile(self, source: Source, client: ClientFunctions, nested: bool = False) -> Program:
         kernels.load_those_named_in(source.module)
         targets = [self._devices[i] for i in source.devices]
         if source.is_compiled:
@@ -103,9 +105,8 @@ class Machine:
             if calls.callback_results:
                 # Several devices' calls may wait for each other, so they cannot take turns.
                 alone = calls.callback_results if len(targets) == 1 else calls.on_one_device
-                stubs = CallbackStubs(
-                    client, calls.callback_results, alone if source.may_post else ()
-                )
+                may_post = alone if source.may_post and not nested else ()
+                stubs = CallbackStubs(client, calls.callback_results, may_post, nested)
         callbacks = stubs.callables() if stubs else []
 
         def compile_program() -> Program:

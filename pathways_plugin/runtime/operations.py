@@ -33,7 +33,8 @@ class Operation:
     )
 
     def __init__(self, cost: int = 0, ordered: bool = False, runs_ahead: bool = False) -> None:
-        self.runs_ahead = runs_ahead  # Of its inputs' confirmations, which become its own.
+        # Whether it runs without waiting for its inputs' confirmations, and inherits them instead.
+        self.runs_ahead = runs_ahead
         self.confirmation: Operation | None = None
         self.action: Callable[[], bool | None] | None = None
         self.on_end: OnEnd | None = None

@@ -8,6 +8,7 @@ from typing import Any
 from pathways_plugin.callbacks.stubs import CallbackStubs
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.common.specs import Attributes
+from pathways_plugin.common.threads import Lazy
 from pathways_plugin.compat import executables, profiler
 from pathways_plugin.compat.shards import Shards
 
@@ -65,6 +66,8 @@ class Program:
         self._locks = locks if len(devices) > 1 else None
         self.has_collectives = len(devices) > 1 and compiled.has_collectives
         self.has_callbacks = stubs is not None
+        # A second copy with stubs of its own, since a nested launch may overlap any other.
+        self.for_nested_launches: Lazy[Program] | None = None
         handlers = {spec: shards.result_handler(spec) for spec in set(self.signature.outputs)}
         self._handlers = [handlers[spec] for spec in self.signature.outputs]
         self._stubs, self._deferring_stubs = stubs, stubs if self.has_collectives else None
@@ -74,16 +77,15 @@ class Program:
     def launch(self, arguments: list[Any], with_completion: bool, nested: bool) -> list[Any]:
         """Starts the program. This blocks when XLA runs it inline, or has too many in flight."""
         _span = profiler.is_tracing() and profiler.Span(self._span_name)  # Ends as we return.
-        stubs = self._stubs
-        if not (stubs and (nested or stubs.posts)):
+        if nested and self.for_nested_launches:
+            return self.for_nested_launches.get().launch(arguments, with_completion, nested)
+        if not (self._stubs and self._stubs.posts):
             return self._start(arguments, with_completion, nested)
-        # XLA does not tell a stub which execution calls it, so this waits for each to end.
-        if not nested:
-            stubs.begin_execution()
-        with stubs.nested() if nested else contextlib.nullcontext():
-            outputs = self._start(arguments, True, nested)
-            outputs[-1].block_until_ready()
-            outputs[-1].posted = None if nested else stubs.last_posted
+        # XLA does not tell a stub which execution calls it, so each has to end before the next.
+        self._stubs.begin_execution()
+        outputs = self._start(arguments, True, nested)
+        outputs[-1].block_until_ready()
+        outputs[-1].posted = self._stubs.last_posted
         return outputs if with_completion else outputs[:-1]
 
     def _start(self, arguments: list[Any], with_completion: bool, nested: bool) -> list[Any]:

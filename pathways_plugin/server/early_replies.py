@@ -111,7 +111,8 @@ class EarlyReplies:
 
 @dataclasses.dataclass
 class PromisedProgram:
-    """It is most likely in the compile cache. Whatever needs it sooner waits for it."""
+    """A program that the client has been told is compiled, while that is still under way. A launch
+    waits for it, which is mostly the time of a hit in the compile cache."""
 
     signature: Signature
     compiled: Lazy[Executable]

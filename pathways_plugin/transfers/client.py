@@ -86,7 +86,7 @@ class TransferStream:
     """One stream, for one thread at a time."""
 
     def __init__(self, server: Endpoint, session_id: int, takes_spans: bool = False) -> None:
-        """With `takes_spans`, the server knows SHARED_SHARDS."""
+        """`takes_spans` is false for release 0.1, whose workers cannot copy from our memory."""
         metadata = {
             extensions.SESSION_HEADER: str(session_id),
             wire_format.CHALLENGE_HEADER: shared_memory.challenge()
@@ -98,14 +98,16 @@ class TransferStream:
         self._unread = memoryview(b"")
         greeting = self.next_answer()
         self.number, self.server_reads_our_memory = wire_format.GREETING.unpack_from(greeting)
-        self._server_process = shared_memory.readable_peer(
-            self._call.socket, greeting[wire_format.GREETING.size :].decode()
-        )
+        challenge = greeting[wire_format.GREETING.size :].decode()
+        self._server_process = shared_memory.readable_peer(self._call.socket, challenge)
+        # A server in a container may know its workers by other ids than we do.
+        self._has_our_process_ids = challenge.startswith(f"{self._server_process}:")
         self._workers_read_our_memory = takes_spans and self.server_reads_our_memory
         self.is_reusable = True  # False while an answer is outstanding.
 
     def fetch_program(self, devices: Sequence[int], shards: Sequence[int]) -> dict[str, Any]:
         fields = {"devices": {"device_ids": devices}, "may_lend": bool(self._server_process)}
+        fields["may_lend_workers"] = self._has_our_process_ids
         return {wire_format.FETCH_REQUEST: {"lane": self.number, "shards": shards, **fields}}
 
     def upload_program(

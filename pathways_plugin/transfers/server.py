@@ -190,9 +190,8 @@ class _StreamedUpload:
         def copy() -> None:
             is_copied = all(s.copy_from(pid, at) for s, (at, _) in zip(shards, spans, strict=True))
             with lock:
-                if (
-                    is_copied and not self.is_over
-                ):  # If it is, the client's memory may have changed.
+                # After an abort, the client may have reused its memory during the copy.
+                if is_copied and not self.is_over:
                     self._shards.clear()
                     self._end(None)
             self._queue.when_there_is_room(functools.partial(answer, bytes([is_copied])))
@@ -222,6 +221,7 @@ def fetch_program(session: Session, fields: Fields) -> PluginProgram:
     devices, shards = fields.devices(session.server.specs), fields.integers("shards")
     if not shards or shards != sorted(set(shards) & set(range(len(devices)))):
         raise invalid(f"{fields.path}.shards is {shards}, for {len(devices)} devices.")
+    may_share_workers = fields.get("may_lend_workers", bool, False)
     budget = min(_MAX_FETCH_BYTES, session.server.limits.max_transfer_size) // len(shards)
 
     def send(count: int, chosen: dict[int, Array], fetched: Fetched) -> None:
@@ -235,7 +235,10 @@ def fetch_program(session: Session, fields: Fields) -> PluginProgram:
                     large += parts
         stream.answer(b"".join([comes, *inline]))
         for shard in large:
-            stream.answer_download(host_buffers.as_download(shard), may_share)
+            data = host_buffers.as_download(shard)
+            stream.answer_download(
+                data, may_share if isinstance(data, Bytes) else may_share_workers
+            )
 
     def run(handles: list[int], thread: int) -> Outcome:
         try:

@@ -36,7 +36,7 @@ def readable_peer(sock: object, their_challenge: str) -> int | None:
 
     The id is the kernel's. If the peer could choose it, it could have us read another process.
     """
-    with contextlib.suppress(ValueError, OverflowError, OSError):
+    with contextlib.suppress(AttributeError, ValueError, OverflowError, OSError):
         claimed = int(their_challenge.partition(":")[0])
         if isinstance(sock, socket.socket) and (pid := sockets.peer_process(sock, claimed)):
             return readable(their_challenge, pid)

@@ -1,6 +1,8 @@
 """Callbacks with no results, which a program does not wait for."""
 
 import itertools
+import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +66,37 @@ def test_many_and_large_ones_all_arrive(remote):
         numbers, x = itertools.count(), jnp.ones(size)
         jax.lax.fori_loop(0, steps, lambda i, _, x=x: jax.debug.callback(check, i, x), None)
         assert next(numbers) == steps
+
+
+def test_another_threads_run_of_the_same_program_leaves_their_order_alone(remote):
+    seen, steps = [], {name: threading.Event() for name in ("posted", "overlaps", "second")}
+
+    def note(who, number):
+        if int(who) == 2:
+            return
+        if int(who) and not int(number):
+            steps["overlaps"].set()
+            assert steps["second"].wait(30)
+        elif not int(who) and not int(number):
+            steps["posted"].set()
+            assert steps["overlaps"].wait(30)
+            time.sleep(0.5)  # A second call that did not wait its turn would come meanwhile.
+        seen.append((int(who), int(number)))
+        if seen[-1] == (0, 1):
+            steps["second"].set()
+
+    @jax.jit
+    def run(who, turns):
+        io_callback(note, None, who, 0, ordered=True)
+        x = jax.lax.fori_loop(0, turns, lambda _, x: jnp.sin(x) + 1, jnp.ones(1000))
+        io_callback(note, None, who, 1 + (x[0] < 0), ordered=True)
+
+    run(2, 1)  # JAX makes other threads wait for the end of the first call.
+    other = threading.Thread(target=lambda: steps["posted"].wait(30) and run(1, 1))
+    other.start()
+    run(0, 50_000)
+    other.join()
+    assert seen == [(0, 0), (0, 1), (1, 0), (1, 1)]
 
 
 def test_one_can_run_a_program_that_has_its_own(remote):

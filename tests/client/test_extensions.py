@@ -171,8 +171,10 @@ def test_with_pathwaysutils_and_forked_data_loaders(launch, first):
 
 
 @pytest.mark.any_server
-def test_xlas_own_warnings_still_show(launch, server):
+def test_xlas_own_warnings_show_unless_the_server_may_vanish(launch, server):
     """Its client logs a warning for each failed reply."""
     code = "jax.jit(jnp.sin, compiler_options={'nonsense': 1})(1.0)"
-    program = launch.program(code, target=server.target).fails()
-    assert "rpc_helper.cc" in program.stderr
+    embedded, hidden = launch.program(code), launch.program(code, target=server.target)
+    asked_for = launch.program(code, target=server.target, TF_CPP_MIN_LOG_LEVEL=0)
+    shown = ["rpc_helper.cc" in each.fails().stderr for each in (embedded, hidden, asked_for)]
+    assert shown == [True, False, True]

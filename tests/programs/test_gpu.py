@@ -58,6 +58,20 @@ PROGRAMS = {
             jax.effects_barrier()
             print(result)
     """,
+    "callbacks with no results": """
+        seen = []
+        note = lambda x: seen.append(int(x))
+        step = jax.jit(lambda x: (jax.debug.callback(note, x, ordered=True), x + 1)[1])
+        x = jnp.int32(0)
+        for _ in range(100): x = step(x)
+        print(x, seen)
+    """,
+    "many reads": """
+        make = jax.jit(lambda x: [jnp.full(4**n, x + n, jnp.bfloat16) for n in range(13)])
+        together, ahead, behind = map(make, range(3))
+        jax.copy_to_host_async(behind)
+        print(jax.device_get(together), [np.asarray(x) for x in (*ahead, *behind)])
+    """,
     "memory kinds and dtypes": """
         host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
         for dtype in (jnp.bfloat16, jnp.float8_e4m3fn, jnp.int4, jnp.complex64, bool):
@@ -109,6 +123,18 @@ def test_a_program(launch, name):
     ours = launch.program(PROGRAMS[name], **ON_GPU).succeeds()
     assert ours.stdout == plain.succeeds().stdout != ""
     assert "using 1 gpu device" in ours.stderr
+
+
+def test_a_near_end_gives_the_gpus_own_layouts(launch):
+    code = """
+        (device,) = jax.devices()
+        for dtype in (bool, jnp.int4, jnp.bfloat16, jnp.float8_e4m3fn, "float32", "complex64"):
+            for shape in (), (3,), (2, 1, 3, 4):
+                print(device.client.get_default_layout(np.dtype(dtype), shape, device))
+    """
+    plain = launch.program(code, JAX_PLATFORMS="cuda", **ON_GPU)
+    server = launch.server("--platform", "cuda", "--tls-self-signed", "localhost", **ON_GPU)
+    assert launch.program(code, target=server.target).succeeds().stdout == plain.succeeds().stdout
 
 
 def test_the_training_example(launch):

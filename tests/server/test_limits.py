@@ -23,7 +23,7 @@ large = np.random.default_rng(0).random(2**24, np.float32)
 attempt(lambda: jax.ffi.ffi_call("any", jax.typeof(x))(table="x" * 2**26))
 attempt(lambda: jax.jit(lambda xs: xs[::-1], keep_unused=True)([x] * 600))
 attempt(lambda: jax.device_put(large))
-attempt(lambda: jax.device_get(jnp.zeros(2**22)))
+attempt(jnp.zeros(2**22)._single_device_array_to_np_array_did_copy)  # By jaxlib's own download.
 attempt(lambda: [jax.device_get(jax.device_put(large[: 2**20])) for _ in range(5)])
 """,
         target=server.target,

@@ -212,7 +212,7 @@ def test_a_client_whose_server_dies_gets_an_error(launch):
     )
     assert client.read_line() == "waiting"
     os.kill(server.pid, signal.SIGKILL)
-    assert "UNAVAILABLE: Connection to IFRT proxy server was terminated" in client.fails().stderr
+    assert "JaxRuntimeError: UNAVAILABLE: The connection to the server at" in client.fails().stderr
 
 
 def test_a_client_without_the_plugin(launch):

@@ -108,8 +108,27 @@ def test_another_thread_may_delete_what_is_being_fetched(remote):
 
 @pytest.mark.any_server
 def test_a_program_may_end_with_copies_under_way(launch, server):
-    code = "for i in range(200): jnp.full(2**16, i).copy_to_host_async()"
-    assert launch.program(code, target=server.target).succeeds().stderr.count("\n") == 1
+    code = """
+        import atexit, queue, threading
+        last = queue.Queue()
+        reader = threading.Thread(target=lambda: print(np.asarray(last.get())[0]), daemon=True)
+        reader.start()
+        atexit.register(lambda: (jax.copy_to_host_async(xs), last.put(xs[-1]), reader.join()))
+        xs = [jax.copy_to_host_async(jnp.full(2**16, i)) for i in range(200)]
+    """
+    program = launch.program(code, target=server.target).succeeds()
+    assert (program.stdout, program.stderr.count("\n")) == ("199\n", 1)
+
+
+def test_an_array_that_cannot_be_read_does_not_harm_its_neighbours(remote):
+    mesh = jax.sharding.Mesh(remote[:2], "x", axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        a, partial = jax.device_put(np.ones((2, 4)), jax.P(None, "x")), jax.P(unreduced={"x"})
+        step = jax.jit(
+            lambda a: (jnp.matmul(a, a.T, out_sharding=partial), a.sum(), a.max(), a.min())
+        )
+        _, *metrics = step(a)
+        assert list(map(float, metrics)) == [8, 1, 1]
 
 
 @pytest.mark.parametrize("size", [1, 2**15, 2**15 + 1, 2**18 + 1, 2**20 + 1, 2**27])

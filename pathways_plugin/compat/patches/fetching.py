@@ -1,5 +1,6 @@
 """One request for the values of arrays. reads.py and prefetching.py decide what to ask for."""
 
+import contextlib
 import dataclasses
 import math
 import threading
@@ -53,7 +54,10 @@ def plan(aval: Any, sharding: Any) -> tuple[Group, Tiling] | tuple[None, None]:
     shape, dtype = aval.shape, aval.dtype
     if not (server and server.fetches) or dtype.hasobject or not aval.size * dtype.itemsize:
         return None, None
-    tiles, holders, _ = distinct_tiles(sharding, shape)
+    try:
+        tiles, holders, _ = distinct_tiles(sharding, shape)
+    except NotImplementedError:  # Its shards are no tiles, but partial sums.
+        return None, None
     shard_shape = sharding.shard_shape(shape)
     tiling = Tiling(dtype, shape, shard_shape, math.prod(shard_shape) * dtype.itemsize, tiles)
     return _group(client, server, device_ids(sharding), tuple(holders)), tiling
@@ -64,14 +68,16 @@ def fetch(
     arrays: Sequence[Any],
     tilings: Sequence[Tiling],
     on_answer: Callable[[], object] = lambda: None,
+    in_jaxlib: contextlib.AbstractContextManager[Any] = deleting,
 ) -> list[HostArray | None]:
     """Waits for the first array. Gives its value, and those of the others that were ready by then.
 
-    It raises if the first has failed, or if any has been deleted.
+    It raises if the first has failed, or if any has been deleted. `in_jaxlib` is held while this
+    thread hands jaxlib the request.
     """
 
     def run_program() -> None:
-        with deleting:
+        with in_jaxlib, deleting:
             for array in filter(is_deleted, arrays):
                 array._check_if_deleted()
             _program(group, stream).start(*arrays)

@@ -34,8 +34,8 @@ class ReadAhead:
     """
 
     def __init__(self) -> None:
-        # It counts steps and deletions. After one, an array that we hold a value for may have died
-        # with an alias of its, which only the server knows.
+        # Counts steps and deletions. Either can free memory that an array shares with another, and
+        # only the server knows which, so values that were read ahead before it no longer count.
         self.version = self._version_read = 0
         self._reads = self._reads_before = 0  # In this version, and in the last that had any.
         self._live_arrays = 0
@@ -85,7 +85,10 @@ class ReadAhead:
 
 @dataclasses.dataclass
 class _Request:
-    arrays: dict[int, Any]  # By id. The server waits for the first.
+    group: Group
+    # By id. The server waits for the first.
+    arrays: dict[int, Any] = dataclasses.field(default_factory=dict)
+    tilings: list[Tiling] = dataclasses.field(default_factory=list)
     is_answered: bool = False
     has_ended: threading.Event = dataclasses.field(default_factory=threading.Event)
 
@@ -96,15 +99,15 @@ class Background:
     _is_running: bool
 
     def __init__(self) -> None:
+        self._has_stopped = False
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
-        # A thread that is inside jaxlib as Python exits aborts the process. This keeps it out.
-        atexit.register(fetching.deleting.acquire, timeout=_EXIT_SECONDS)
+        atexit.register(self._stop)
 
     def add(self, array: Any, group: Group, tiling: Tiling) -> None:
         with self._lock:
-            self._queue[id(array)] = array, group, tiling
-            if not self._is_running:
+            self._queue[id(array)] = weakref.ref(array), group, tiling
+            if not (self._is_running or self._has_stopped):
                 with contextlib.suppress(RuntimeError):  # Python 3.12 starts no threads at exit.
                     threads.start("pathways-fetch", self._run, on_failure=self._reset)
                     self._is_running = True
@@ -113,7 +116,7 @@ class Background:
         """Waits for an array that is on its way, or else leaves it to the caller."""
         while self._queue:
             with self._lock:
-                request = self._request
+                request = None if self._has_stopped else self._request
                 is_first = request and next(iter(request.arrays)) == id(array)
                 is_coming = request and request.is_answered and id(array) in request.arrays
                 if not (request and (is_first or is_coming)):
@@ -122,45 +125,52 @@ class Background:
             request.has_ended.wait()
 
     def _reset(self) -> None:
-        self._lock = threading.RLock()
-        self._queue: dict[int, tuple[Any, Group, Tiling]] = {}  # By id, oldest first.
+        self._lock, self._in_jaxlib = threading.RLock(), threading.Lock()
+        # By id, oldest first. An array that the program drops is not fetched.
+        self._queue: dict[int, tuple[weakref.ref[Any], Group, Tiling]] = {}
         self._request: _Request | None = None
         self._is_running = False
 
-    def _run(self) -> None:
-        while self._fetch_some():
-            pass
-
-    def _fetch_some(self) -> bool:
+    def _stop(self) -> None:
+        """Keeps our thread out of jaxlib for good. Python aborts if it exits with one there."""
         with self._lock:
-            self._queue = {
-                key: item
-                for key, item in self._queue.items()
-                if item[0]._npy_value is None and not fetching.is_deleted(item[0])
-            }
-            if not self._queue:
-                self._is_running = False
-                return False
-            group = next(iter(self._queue.values()))[1]
-            items = [item for item in self._queue.values() if item[1] is group]
-            arrays, _, tilings = zip(*items, strict=True)
-            self._request = request = _Request({id(array): array for array in arrays})
+            self._has_stopped = True
+            if self._request:
+                self._request.has_ended.set()
+        self._in_jaxlib.acquire(timeout=_EXIT_SECONDS)
 
+    def _run(self) -> None:
+        while request := self._next_request():
+            try:
+                self._fetch(request)
+            finally:
+                with self._lock:
+                    self._request = None
+                    self._queue.pop(next(iter(request.arrays)), None)
+                request.has_ended.set()
+            with self._in_jaxlib:  # Dropping an array enters it too.
+                request.arrays.clear()
+
+    def _next_request(self) -> _Request | None:
+        with self._lock:
+            request = None
+            for key, (reference, group, tiling) in list(self._queue.items()):
+                array = reference()
+                if array is None or array._npy_value is not None or fetching.is_deleted(array):
+                    del self._queue[key]
+                elif (request := request or _Request(group)).group is group:
+                    request.arrays[key] = array
+                    request.tilings.append(tiling)
+            self._request, self._is_running = request, request is not None
+            return request
+
+    def _fetch(self, request: _Request) -> None:
         def on_answer() -> None:
             request.is_answered = True
 
-        try:
-            with contextlib.suppress(RuntimeError):
-                keep(arrays, fetching.fetch(group, arrays, tilings, on_answer))
-        finally:
-            with self._lock:
-                self._request = None
-                self._queue.pop(id(arrays[0]), None)
-            request.has_ended.set()
-        with fetching.deleting:  # Dropping an array enters jaxlib too.
-            request.arrays.clear()
-            del arrays, items
-        return True
+        arrays, tilings = list(request.arrays.values()), request.tilings
+        with contextlib.suppress(RuntimeError):
+            keep(arrays, fetching.fetch(request.group, arrays, tilings, on_answer, self._in_jaxlib))
 
 
 def keep(arrays: Any, values: list[HostArray | None]) -> None:
