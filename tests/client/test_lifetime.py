@@ -38,7 +38,8 @@ def test_child_processes_outlive_a_jobs_signals_and_the_loss_of_their_folder(lau
         target=target,
     )
     assert program.read_line() == "ready"
-    (child,) = program.children()
+    (child,) = psutil.Process(program.pid).children()
+    everyone = program.children()  # A near end has a child of its own, outside the job's group.
     for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "XCPU"):
         child.send_signal(signal.Signals[f"SIG{name}"])
     program.resume()
@@ -46,7 +47,7 @@ def test_child_processes_outlive_a_jobs_signals_and_the_loss_of_their_folder(lau
     mode, folder = last.split()
     assert (reads, callback, mode) == ("[1.0, 2.0, 3.0]", "[-1. -2. -3. -4.]", "0o40700")
     assert not os.path.exists(folder)
-    wait_until(lambda: is_gone(child))
+    wait_until(lambda: all(map(is_gone, everyone)))
 
 
 def test_it_lives_for_as_long_as_a_descendant_uses_it(launch, tmp_path):
