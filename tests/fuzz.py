@@ -32,6 +32,7 @@ from peer import Peer
 from pathways_plugin.common import address, credentials, sizes
 from pathways_plugin.common.errors import Code, SetupError, StatusError
 from pathways_plugin.common.storage import Roots
+from pathways_plugin.common.users import Users
 from pathways_plugin.front import service
 from pathways_plugin.link import wire_format as link_format
 from pathways_plugin.link.far_end import Links
@@ -190,7 +191,7 @@ def fuzz_link(randomness, server):
         number = randomness.choice([0, 0, 0, 1, 30, randomness.choice(EXTREMES) % 2**64])
         contents = randomness.randbytes(min(number, 30)) * (kind is link_format.Kind.DATA)
         data += sometimes(link_format.frame(kind, randomness.randrange(3), number) + contents)
-    links = Links(types.SimpleNamespace(adopt=lambda sock, link: sock.close()), TOKEN, 3)
+    links = Links(types.SimpleNamespace(adopt=lambda sock, link: sock.close()), server.users, 3)
     near, far = socket.socketpair()
     with near:
         near.sendall(data[1:])
@@ -390,7 +391,7 @@ def main():
         limits = Limits(
             max_message_size=2**12, max_transfer_size=2**24, session_memory=2**24, link_timeout=0.02
         )
-        server = Server(machine, limits, token=TOKEN)
+        server = Server(machine, limits, users=Users(TOKEN))
         server.folder, readings, deadline = folder, [], time.monotonic() + flags.seconds
         for seed in range(flags.seed, flags.seed + flags.rounds):
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)

@@ -87,7 +87,8 @@ def _start_local_workers(
     arguments = ["--head", str(private.address), "--log-format", flags.log_format]
     arguments += ["--cache-dir", str(flags.cache_dir)] * bool(flags.cache_dir)
     # The head is running now, so a worker that cannot reach it need not wait long.
-    environment = {**os.environ, config.TOKEN: server.token, config.CONNECTION_TIMEOUT: "15"}
+    token = server.users.worker_token
+    environment = {**os.environ, config.TOKEN: token, config.CONNECTION_TIMEOUT: "15"}
     workers = []
     for rank in range(flags.local_workers):
         workers.append(Restarter([*arguments, "--rank", str(rank)], environment))

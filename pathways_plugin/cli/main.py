@@ -57,9 +57,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def about_a_server(name: str, text: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=text)
-        command.add_argument(
-            "target", nargs="?", metavar="TARGET", help="default: $JAX_BACKEND_TARGET"
-        )
+        _add_target(command)
         return command
 
     status = about_a_server("status", "show a server's devices and sessions")
@@ -79,4 +77,27 @@ def _parser() -> argparse.ArgumentParser:
         "--seconds", type=values.seconds(0.001), default=5, metavar="N", help="default: 5"
     )
     profile.add_argument("--out", required=True, metavar="DIR", help="where to write the profile")
+
+    _add_token(commands.add_parser("token", help="add, revoke and list a server's users"))
     return parser
+
+
+def _add_target(command: argparse.ArgumentParser) -> None:
+    command.add_argument("target", nargs="?", metavar="TARGET", help="default: $JAX_BACKEND_TARGET")
+
+
+def _add_token(token: argparse.ArgumentParser) -> None:
+    from pathways_plugin.cli import values
+    from pathways_plugin.common import users_file
+
+    actions = token.add_subparsers(dest="action", required=True, metavar="ACTION")
+    add = actions.add_parser("add", help="let a user in, and print their token")
+    revoke = actions.add_parser("revoke", help="shut a user out, and end their sessions")
+    name = values.matching(users_file.NAME_PATTERN, users_file.NAME_RULE)
+    for action in (add, revoke):
+        action.add_argument("name", type=name, metavar="NAME")
+    add.add_argument(
+        "--admin", action="store_true", help="with all the rights of the server's token"
+    )
+    for action in (add, revoke, actions.add_parser("list", help="show the users")):
+        _add_target(action)

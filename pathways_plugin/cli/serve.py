@@ -15,7 +15,7 @@ from pathways_plugin.common import address, config, exit_handlers, logs, socket_
 from pathways_plugin.common.address import Address, TcpAddress, UnixAddress
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.front import relay
-from pathways_plugin.front.security import Security
+from pathways_plugin.front.security import Security, check_security
 from pathways_plugin.front.shutdown import Shutdown
 from pathways_plugin.link.far_end import Links
 from pathways_plugin.protocol import extensions
@@ -43,20 +43,24 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
     listen = address.parse_listening(flags.listen, "--listen")
     limits = Limits(**{f.name: getattr(flags, f.name) for f in dataclasses.fields(Limits)})
     shutdown = _start_private(flags, listen, limits, on_exit) or Shutdown(on_exit)
-    security = Security(flags, listen)
-    listener = Listener(listen, limits.timeout_without_resuming, security.tls("h2"))
-    links = Links(listener, security.token, limits.timeout_to_resume)
+    check_security(flags, listen)
+    listener = Listener(listen, limits.timeout_without_resuming)
     on_exit.callback(listener.close)
+    security = Security(flags, listen, listener.address)
+    security.protect(listener, "h2")
+    links = Links(listener, security.users, limits.timeout_to_resume)
     tcp = listener.address if isinstance(listener.address, TcpAddress) else None
     metrics = None
     if flags.metrics_port is not None:
         from pathways_plugin.front.metrics import MetricsServer
 
         at = TcpAddress(tcp.host if tcp else "127.0.0.1", flags.metrics_port)
-        metrics = MetricsServer(at, security.tls("http/1.1"))
+        metrics = MetricsServer(at, security.tcp_users)
+        security.protect(metrics, "http/1.1")
         tcp = tcp or metrics.address
     if tcp:
         security.publish(tcp, on_exit)
+    shutdown.on_hangup(security.reload)
     listener.listen()  # After `publish`, so that a client that can connect can find the token.
 
     from pathways_plugin.front import startup
@@ -68,7 +72,7 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
         cache_dir=flags.cache_dir,
         storage_roots=flags.storage_root,
         allow_python=flags.allow_python,
-        token=security.token,
+        users=security.users,
         limits=limits,
     )
     if flags.workers or flags.local_workers:
@@ -78,7 +82,7 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
     else:
         server = startup.serve(listener, startup.open_machine(options), options, links)
     if metrics:
-        metrics.start(server, security.tcp_token)
+        metrics.start(server)
         logging.info("Serving metrics at %s", metrics.url)
     platform = server.runtime.platform
     logging.info(
@@ -107,7 +111,7 @@ def _start_private(
         raise SetupError(f"Cannot make a folder for the socket: {error}") from None
     if flags.resumable:
         relay.fork_server(listen.path)
-    shutdown = Shutdown(on_exit)
+    shutdown = Shutdown(on_exit, is_private=True)
     on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
     on_exit.callback(socket_folder.keep(listen.path))
     on_exit.callback(exit_handlers.run)

@@ -105,6 +105,12 @@ def _add_security(group: argparse._ArgumentGroup) -> None:
         metavar="FILE",
         help=f"default: ${config.TOKEN}, or else a new token",
     )
+    group.add_argument(
+        "--users-file",
+        type=_path,
+        metavar="FILE",
+        help="where `pathways token` keeps users; default: in the state folder, one for each port",
+    )
     group.add_argument("--no-auth", action="store_true", help="let in anyone who can connect")
     group.add_argument("--tls-cert", type=_path, metavar="FILE", help="a PEM certificate chain")
     group.add_argument("--tls-key", type=_path, metavar="FILE", help="its PEM key")
@@ -151,6 +157,12 @@ def _add_limits(group: argparse._ArgumentGroup) -> None:
             metavar=metavar,
             help=f"{text}; default: {show(default) if default else 'no limit'}",
         )
+    group.add_argument(
+        "--max-share",
+        type=values.number(1, config.SHARES[1]),  # Less would refuse a client that sets none.
+        metavar="N",
+        help=f"the highest ${config.SHARE} that a client may have; default: {config.SHARES[1]:g}",
+    )
     group.add_argument(
         "--link-timeout",
         type=values.seconds(*config.LINK_TIMEOUTS),

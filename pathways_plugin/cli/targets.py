@@ -15,13 +15,13 @@ TIMEOUT_SECONDS = 10
 
 
 @contextlib.contextmanager
-def named_in(arguments: argparse.Namespace) -> Iterator[Endpoint]:
+def named_in(arguments: argparse.Namespace, command: str = "") -> Iterator[Endpoint]:
     """The server that the command names. A call to it that fails becomes a clear `SetupError`."""
     text = arguments.target or os.environ.get(config.TARGET)
     if not text:
         raise SetupError(
-            f"Name a server, as in `pathways {arguments.command} localhost:29000`, or set "
-            f"{config.TARGET}."
+            f"Name a server, as in `pathways {command or arguments.command} localhost:29000`, or "
+            f"set {config.TARGET}."
         )
     target = address.parse_target(text, "The target")
     if isinstance(target, address.SshTarget):

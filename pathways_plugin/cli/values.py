@@ -18,6 +18,10 @@ def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
 
 
 def seconds(lowest: float, highest: float = 86400) -> Callable[[str], float]:
+    return number(lowest, highest)
+
+
+def number(lowest: float, highest: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         with contextlib.suppress(ValueError):
             if lowest <= float(text) <= highest:

@@ -15,6 +15,7 @@ import jax
 from pathways_plugin.common import address, config, threads, versions
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import SetupError
+from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import proxy
 from pathways_plugin.protocol import extensions
 
@@ -36,21 +37,43 @@ def to_target(target: address.Target) -> tuple[Any, Endpoint]:
     timeout = config.connection_timeout()
     deadline = time.monotonic() + timeout
     if isinstance(target, address.SshTarget):
-        server = routes.through_ssh(target, proxy.configured_cpu_devices())
-    else:
-        probe.wait_for_listener(address.listener_of(target), timeout)
-        server = routes.to_running_server(target, timeout, for_session=True)
+        return _to_server(routes.through_ssh(target, proxy.configured_cpu_devices()), deadline)
+    probe.wait_for_listener(address.listener_of(target), timeout)
+    has_said = False
+    while True:
+        try:  # This finds the token and the certificate afresh, as a successor may have others.
+            return _to_server(routes.to_running_server(target, timeout, for_session=True), deadline)
+        except probe.Draining:
+            if not has_said:
+                logger.warning(
+                    "the server at %s is shutting down; waiting up to %g s for the next one (%s)",
+                    *(target, timeout, config.CONNECTION_TIMEOUT),
+                )
+            has_said = True
+        if problem := probe.wait_for_successor(target, deadline):
+            raise SetupError(
+                f"The server at {target} was shutting down, and no other was ready in its place "
+                f"within {timeout:g} s. Start one, or raise {config.CONNECTION_TIMEOUT}. {problem}"
+            )
+
+
+def _to_server(server: Endpoint, deadline: float) -> tuple[Any, Endpoint]:
+    from pathways_plugin.client import probe
+    from pathways_plugin.link import routes
+
     try:
         if not (server.address.is_local or server.token or config.plaintext_allowed()):
             return _with_alts(server, deadline), server
         probe.check_server(server, deadline)
         routes.warn_if_exposed(server)
-        if probe.check_welcome(server, deadline):
-            server = routes.with_link(server, timeout)
+        if probe.check_welcome(server, deadline, config.share()):
+            server = routes.with_link(server, config.connection_timeout())
         routes.announce_session(server)
         return in_plaintext(server), server
-    except BaseException:
+    except BaseException as error:
         server.close()
+        if extensions.DRAINING in str(error):  # It began to drain after its welcome.
+            raise probe.Draining(str(error)) from None
         raise
 
 

@@ -3,11 +3,12 @@
 That client retries every failure in silence for two minutes, and waits for a silent peer forever.
 """
 
+import contextlib
 import dataclasses
 import time
 
 from pathways_plugin.common import config, versions
-from pathways_plugin.common.address import Address, Endpoint, TcpAddress
+from pathways_plugin.common.address import Address, Endpoint, TcpAddress, TlsTarget
 from pathways_plugin.common.errors import Code, SetupError, StatusError
 from pathways_plugin.common.logs import logger
 from pathways_plugin.protocol import extensions, messages
@@ -24,6 +25,38 @@ _ANY_VERSION = messages.GetVersionRequest(
     min_version={"protocol_version": 1},
     max_version={"protocol_version": 2**20, "ifrt_serdes_version_number": 2**20},
 ).SerializeToString()
+
+
+class Draining(SetupError):
+    """The server is shutting down, and another may take its place."""
+
+
+def wait_for_successor(target: Address | TlsTarget, deadline: float) -> str:
+    """Gives nothing once a server there takes sessions, or else the last problem.
+
+    An open port is no proof of one: a proxy's stays open between servers.
+    """
+    from pathways_plugin.link import routes
+
+    problem = "It has not stopped yet."
+    while time.monotonic() < deadline:
+        try:
+            with contextlib.closing(routes.to_running_server(target, _ANSWER_SECONDS)) as server:
+                while time.monotonic() < deadline:
+                    time.sleep(_RETRY_SECONDS)
+                    if _is_serving(server):
+                        return ""
+                    problem = "What is there now is still stopping, or starting."
+        except (SetupError, StatusError, messages.DecodeError) as error:
+            problem = f"The last try gave: {error}"
+            time.sleep(_RETRY_SECONDS)
+    return problem
+
+
+def _is_serving(server: Endpoint) -> bool:
+    anonymous = dataclasses.replace(server, token="")  # Anyone may take the port next.
+    reply = rpc.call(anonymous, messages.HEALTH_CHECK, b"", _ANSWER_SECONDS)
+    return bool(messages.HealthResponse.FromString(reply).status == messages.SERVING)
 
 
 def wait_for_listener(server: Address, timeout: float) -> None:
@@ -80,16 +113,18 @@ def check_server(server: Endpoint, deadline: float) -> None:
             warned = True
 
 
-def check_welcome(server: Endpoint, deadline: float) -> bool:
+def check_welcome(server: Endpoint, deadline: float, share: float = 1.0) -> bool:
     """Raises if our server would refuse a session. Gives False for another maker's server."""
-    said = ""
+    said, hello = "", messages.HelloRequest(share=share).SerializeToString()
     while True:
         try:
-            rpc.call(server, extensions.HELLO_METHOD, b"", _WELCOME_SECONDS)
+            rpc.call(server, extensions.HELLO_METHOD, hello, _WELCOME_SECONDS)
             return True
         except StatusError as error:
             if error.code == Code.UNIMPLEMENTED:
                 return False
+            if error.message == extensions.DRAINING:
+                raise Draining(f"The server at {server} is shutting down.") from None
             if error.code != Code.ABORTED:
                 raise SetupError(f"The server at {server} refused this client: {error}") from None
             if time.monotonic() >= deadline:

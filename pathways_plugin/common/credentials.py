@@ -8,21 +8,49 @@ go to whoever has the port now.
 import contextlib
 import dataclasses
 import fcntl
-import hmac
 import os
 import pathlib
 import re
+import secrets
 import shutil
 import socket
+import tempfile
 
 from pathways_plugin.common import config
 from pathways_plugin.common.address import TcpAddress
-from pathways_plugin.common.errors import Code, SetupError, StatusError
+from pathways_plugin.common.errors import SetupError
 
 TOKEN_HEADER, TOKEN_PREFIX = "authorization", "Bearer "
 
 _TOKEN = re.compile(r"[!-~]{1,1024}")  # It has to fit in a header.
 _TOKEN_FILE, _CERTIFICATE_FILE = "token", "certificate.pem"
+
+
+@dataclasses.dataclass(frozen=True)
+class Caller:
+    """Who a token stands for. The server's own token has no name, and is an admin's."""
+
+    name: str
+    is_admin: bool
+    digest: str = dataclasses.field(default="", repr=False)  # Empty where no token is needed.
+
+    @property
+    def role(self) -> str:
+        return "admin" if self.is_admin else "user"
+
+    def is_same_user(self, other: "Caller") -> bool:
+        return self.name == other.name
+
+    def __str__(self) -> str:
+        return repr(self.name) if self.name else "the admin"
+
+
+NOBODY = Caller("", is_admin=False)  # Has shown no token.
+ADMIN = Caller("", is_admin=True)  # Anyone, on a server that needs no token.
+
+
+def new_token() -> str:
+    return secrets.token_urlsafe(24)
 
 
 def checked_token(text: str, source: str) -> str:
@@ -65,8 +93,12 @@ class Record:
         if certificate:
             (self._folder / _CERTIFICATE_FILE).write_bytes(certificate)
         self._lock = os.open(self.token_file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        os.write(self._lock, f"{token}\n".encode())
+        self.set_token(token)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def set_token(self, token: str) -> None:
+        """In place, as the lock is on this very file."""
+        os.ftruncate(self._lock, os.pwrite(self._lock, f"{token}\n".encode(), 0))
 
     def remove(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -75,6 +107,11 @@ class Record:
 def _folder(server: TcpAddress) -> pathlib.Path:
     """A record's folder. Its name includes this machine's, as machines may share a home folder."""
     return config.state_folder() / f"{socket.gethostname()}-{server.host}-{server.port}"
+
+
+def kept_file(server: TcpAddress, kind: str) -> pathlib.Path:
+    """A file that, unlike a record, is left for the next server on that port."""
+    return config.state_folder() / "servers" / f"{socket.gethostname()}-{server.port}.{kind}"
 
 
 def _hosts_that_serve(server: TcpAddress) -> list[str]:
@@ -89,16 +126,21 @@ def as_headers(token: str) -> dict[str, str]:
     return {TOKEN_HEADER: TOKEN_PREFIX + token} if token else {}
 
 
-def check_token(token: str, given: bytes) -> None:
-    """Raises unless a caller gave the server's token. A server with none lets everyone in."""
-    if token and not hmac.compare_digest(given, token.encode()):
-        problem = "The token is wrong" if given else "The server wants a token"
-        raise StatusError(
-            Code.UNAUTHENTICATED,
-            f"{problem}. Set {config.TOKEN} to the contents of the file that the server named "
-            "when it started.",
-        )
+def token_in(header: bytes) -> bytes:
+    return header.removeprefix(TOKEN_PREFIX.encode())
 
 
-def check_header(token: str, header: bytes) -> None:
-    check_token(token, header.removeprefix(TOKEN_PREFIX.encode()))
+def write_privately(file: pathlib.Path, text: str) -> None:
+    """All at once, so that a crash leaves the old contents or the new."""
+    file = file.resolve()  # Or a symbolic link would be replaced.
+    file.parent.mkdir(0o700, parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(prefix=f"{file.name}.", dir=file.parent)
+    try:
+        with open(descriptor, "w") as opened:
+            opened.write(text)
+            opened.flush()
+            os.fsync(descriptor)
+        os.replace(draft, file)
+    except OSError:
+        os.unlink(draft)
+        raise

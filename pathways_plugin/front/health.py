@@ -8,15 +8,14 @@ from pathways_plugin.rpc.connection import Call
 from pathways_plugin.rpc.handlers import Unary
 from pathways_plugin.server.session import Server
 
-CHECK, WATCH = "/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"
+CHECK, WATCH = messages.HEALTH_CHECK, "/grpc.health.v1.Health/Watch"
 
 _SERVICES = ("", messages.SESSION.split("/")[1])
-_SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 
 
 def _state(server: Server, service: str) -> bytes:
-    known = _NOT_SERVING if server.is_draining or server.is_starting else _SERVING
-    status = known if service in _SERVICES else _SERVICE_UNKNOWN
+    known = messages.NOT_SERVING if server.is_draining or server.is_starting else messages.SERVING
+    status = known if service in _SERVICES else messages.SERVICE_UNKNOWN
     return bytes(messages.HealthResponse(status=status).SerializeToString())
 
 

@@ -1,4 +1,4 @@
-"""Prometheus metrics: the status report in another form, behind the same token and TLS."""
+"""Prometheus metrics: the status report in another form, behind the same tokens and TLS."""
 
 import http.server
 import socket
@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 from pathways_plugin.common import credentials, threads
 from pathways_plugin.common.address import TcpAddress
 from pathways_plugin.common.errors import SetupError, StatusError
+from pathways_plugin.common.users import Users
 from pathways_plugin.front import status
 from pathways_plugin.server.session import Server
 
@@ -60,7 +61,7 @@ class MetricsServer(socketserver.ThreadingTCPServer):
 
     allow_reuse_address = daemon_threads = True
 
-    def __init__(self, address: TcpAddress, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, address: TcpAddress, users: Users) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
             super().__init__((address.host, address.port), _Handler)
@@ -69,16 +70,23 @@ class MetricsServer(socketserver.ThreadingTCPServer):
                 f"Cannot serve metrics on {address}: {error}. Choose another --metrics-port."
             ) from None
         self.address = TcpAddress(address.host, self.server_address[1])
-        self.url = f"http{'s' * bool(tls)}://{self.address}/metrics"
-        self.registry, self.token = prometheus_client.CollectorRegistry(), ""
+        self.registry, self.users = prometheus_client.CollectorRegistry(), users
+        self.tls: ssl.SSLContext | None = None  # Replacing it affects later connections.
         self._peers = threading.Semaphore(_MAX_PEERS)
-        if tls:
-            self.socket = tls.wrap_socket(self.socket, True, do_handshake_on_connect=False)
 
-    def start(self, server: Server, token: str) -> None:
+    @property
+    def url(self) -> str:
+        return f"http{'s' * bool(self.tls)}://{self.address}/metrics"
+
+    def start(self, server: Server) -> None:
         self.registry.register(_Report(server))
-        self.token = token
         threads.start("metrics", self.serve_forever, on_failure=self.server_close)
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        sock, peer = super().get_request()
+        if self.tls:
+            sock = self.tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
+        return sock, peer
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return self._peers.acquire(blocking=False)
@@ -99,9 +107,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         try:
             given = self.headers.get("Authorization", "").encode(errors="replace")
-            credentials.check_header(self.server.token, given)
+            self.server.users.identify(credentials.token_in(given))
         except StatusError:
-            self.send_error(HTTPStatus.UNAUTHORIZED, "Send the server's token as a bearer token.")
+            self.send_error(HTTPStatus.UNAUTHORIZED, "Send your token as a bearer token.")
             return
         if self.path.partition("?")[0] != "/metrics":
             self.send_error(HTTPStatus.NOT_FOUND, "The only route is /metrics.")

@@ -1,18 +1,19 @@
-"""Decides who `pathways serve` lets in and how, from its flags."""
+"""Decides who `pathways serve` lets in and how, from its flags, and reloads their files."""
 
 import argparse
 import contextlib
 import pathlib
-import secrets
 import socket
 import ssl
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
 
 from absl import logging
 
 from pathways_plugin.common import address, config, credentials
 from pathways_plugin.common.address import Address, TcpAddress
 from pathways_plugin.common.errors import SetupError
+from pathways_plugin.common.users import Users
 
 if TYPE_CHECKING:
     from pathways_plugin.link.certificates import Certificate
@@ -22,14 +23,36 @@ _SHORTEST_GOOD_TOKEN = 16
 _MAX_TOKEN_FILE_BYTES = 2**16
 
 
+class _Port(Protocol):
+    tls: ssl.SSLContext | None
+
+
 class Security:
-    def __init__(self, flags: argparse.Namespace, listen: Address) -> None:
-        _check(flags, listen)
+    def __init__(self, flags: argparse.Namespace, listen: Address, bound: Address) -> None:
+        """The flags have passed `check_security`. `bound` is `listen` with its real port."""
         self._names: list[str] | None = flags.tls_self_signed
+        self._token_file: pathlib.Path | None = flags.token_file
         self._given = "" if flags.no_auth else _given_token(flags.token_file)
-        self.tcp_token = "" if flags.no_auth else self._given or secrets.token_urlsafe(24)
+        self._token = "" if flags.no_auth else self._given or credentials.new_token()
+        self._kept_token: pathlib.Path | None = None
+        self._record: credentials.Record | None = None
+        self._ports: dict[str, _Port] = {}  # By protocol.
+        users_file = None
+        if isinstance(bound, TcpAddress) and self._token:
+            users_file = flags.users_file or credentials.kept_file(bound, "users")
+        if (
+            isinstance(listen, TcpAddress)
+            and self._names is not None
+            and self._token != self._given
+        ):
+            self._kept_token = credentials.kept_file(listen, "token")
+            self._token = _kept_token(self._kept_token)
+        self.tcp_users = Users(self._token, users_file)
+        if count := len(self.tcp_users.listed()):
+            logging.info("Users in %s: %d.", users_file, count)
         # A Unix socket is open to its owner alone.
-        self.token = self.tcp_token if flags.token_file or isinstance(listen, TcpAddress) else ""
+        needs_token = flags.token_file or isinstance(bound, TcpAddress)
+        self.users = self.tcp_users if needs_token else Users()
         self._certificate: Certificate | None = None
         if flags.tls_cert or self._names is not None:
             from pathways_plugin.link import certificates
@@ -37,12 +60,57 @@ class Security:
             if self._names is None:
                 self._certificate = certificates.Certificate(flags.tls_cert, flags.tls_key)
             else:
-                host = getattr(listen, "host", "")
+                host = getattr(bound, "host", "")
                 own = [] if host in _EVERY_ADDRESS else [host]
                 self._certificate = certificates.self_signed([*self._names, *own])
 
-    def tls(self, protocol: str) -> ssl.SSLContext | None:
+    def _tls(self, protocol: str) -> ssl.SSLContext | None:
         return self._certificate.context(protocol) if self._certificate else None
+
+    def protect(self, port: _Port, protocol: str) -> None:
+        """Gives it the certificate, if there is one, now and at each reload."""
+        port.tls, self._ports[protocol] = self._tls(protocol), port
+
+    def reload(self) -> None:
+        """Each of the three stays as it is if its file is bad."""
+        parts: dict[str, Callable[[], None]] = {
+            "token": self._reload_token,
+            "users": self._reload_users,
+            "certificate": self._reload_certificate,
+        }
+        for name, reload in parts.items():
+            try:
+                reload()
+            except (SetupError, OSError) as error:
+                logging.error("Keeping the old %s. %s", name, error)
+        logging.info("Reloaded, after SIGHUP.")
+
+    def _reload_token(self) -> None:
+        token = self._token
+        if self._token_file:
+            token = _given_token(self._token_file)
+        elif self._kept_token:
+            token = _kept_token(self._kept_token)
+        if token != self._token:
+            if self._record:
+                self._record.set_token(token)
+            self.tcp_users.set_token(token)
+            self._token = token
+            logging.info("The server's token has changed. Its open sessions and workers go on.")
+
+    def _reload_users(self) -> None:
+        before = set(self.users.listed())
+        self.users.reload()
+        after = set(self.users.listed())
+        for users, change in ((before - after, "no longer"), (after - before, "now")):
+            for user in users:
+                logging.info("The users file %s has the %s %s.", change, user.role, user)
+
+    def _reload_certificate(self) -> None:
+        if self._names is None:  # Clients hold copies of a self-signed one, so that stays.
+            contexts = {protocol: self._tls(protocol) for protocol in self._ports}
+            for protocol, port in self._ports.items():
+                port.tls = contexts[protocol]
 
     def publish(self, server: TcpAddress, on_exit: contextlib.ExitStack) -> None:
         """Stores the token and certificate for this user's clients, and logs what others need."""
@@ -52,11 +120,11 @@ class Security:
                 "Other machines need a copy of %s, named in %s. Its SHA-256 fingerprint is %s.",
                 *(own.file, config.CA_FILE, own.fingerprint()),
             )
-        if not self.tcp_token and not own:
+        if not self._token and not own:
             return
         try:
-            record = credentials.Record(
-                server, self.tcp_token, own.file.read_bytes() if own else None
+            self._record = record = credentials.Record(
+                server, self._token, own.file.read_bytes() if own else None
             )
         except OSError as error:
             problem = f"Cannot keep the token in {config.state_folder()}: {error}."
@@ -65,10 +133,11 @@ class Security:
             logging.warning("%s Your own clients need %s too.", problem, config.TOKEN)
             return
         on_exit.callback(record.remove)
-        if self.tcp_token:
+        if self._token:
             logging.info(
-                "Other users and machines need %s set to the contents of %s.",
-                *(config.TOKEN, record.token_file),
+                "`pathways token add` lets a user in. To be the admin elsewhere, set %s to the "
+                "contents of %s.",
+                *(config.TOKEN, self._kept_token or record.token_file),
             )
 
     def target(self, server: Address) -> str:
@@ -79,7 +148,8 @@ class Security:
         return str(address.TlsTarget(server)) if self._certificate else address.url(server)
 
 
-def _check(flags: argparse.Namespace, listen: Address) -> None:
+def check_security(flags: argparse.Namespace, listen: Address) -> None:
+    """Before anything is bound."""
     self_signed = flags.tls_self_signed is not None
     has_tls = bool(flags.tls_cert or self_signed)
     if bool(flags.tls_cert) != bool(flags.tls_key):
@@ -88,6 +158,8 @@ def _check(flags: argparse.Namespace, listen: Address) -> None:
         raise SetupError("Give either --tls-cert or --tls-self-signed, not both.")
     if flags.no_auth and flags.token_file:
         raise SetupError("Give either --token-file or --no-auth, not both.")
+    if flags.users_file and (flags.no_auth or not isinstance(listen, TcpAddress)):
+        raise SetupError("--users-file is for a server on a HOST:PORT, without --no-auth.")
     if has_tls and not isinstance(listen, TcpAddress):
         raise SetupError("TLS is for a HOST:PORT. Only you can use a Unix socket in any case.")
     if not listen.is_local and (flags.no_auth or not has_tls):
@@ -114,15 +186,25 @@ def _given_token(file: pathlib.Path | None) -> str:
     return token
 
 
-def _read_token(file: pathlib.Path) -> str:
+def _kept_token(file: pathlib.Path) -> str:
+    """A self-signed server's. It is made if it is not there."""
+    try:
+        if not file.exists():
+            credentials.write_privately(file, f"{credentials.new_token()}\n")
+    except OSError as error:
+        raise SetupError(
+            f"Cannot keep the token in {file}: {error}. Set XDG_STATE_HOME, or use --token-file."
+        ) from None
+    return _read_token(file, "the server's token file")
+
+
+def _read_token(file: pathlib.Path, what: str = "--token-file") -> str:
     try:
         with open(file, "rb") as opened:
             data = opened.read(_MAX_TOKEN_FILE_BYTES)
         if file.stat().st_mode & 0o004:
             logging.warning("Every user can read %s. Run `chmod o-r` on it.", file)
     except OSError as error:
-        raise SetupError(f"Cannot read --token-file {str(file)!r}: {error.strerror}.") from None
+        raise SetupError(f"Cannot read {what} {str(file)!r}: {error.strerror}.") from None
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return credentials.checked_token(
-        data.decode(encoding, "replace"), f"--token-file {str(file)!r}"
-    )
+    return credentials.checked_token(data.decode(encoding, "replace"), f"{what} {str(file)!r}")

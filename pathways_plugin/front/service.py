@@ -6,10 +6,8 @@ from typing import Any
 
 from absl import logging
 
-from pathways_plugin.cluster.wire_format import JOIN_METHOD, OLD_JOIN_METHOD, WORK_METHOD
-from pathways_plugin.common import credentials
 from pathways_plugin.common.errors import Code, StatusError, invalid
-from pathways_plugin.front import health, status
+from pathways_plugin.front import access, health, status, tokens
 from pathways_plugin.profiling.server import ProfileCall
 from pathways_plugin.protocol import extensions, handshake, messages
 from pathways_plugin.rpc import framing
@@ -24,16 +22,25 @@ Method = Callable[[Server, Call], Handler]
 
 
 def route(server: Server, call: Call, for_workers: Mapping[str, Router] | None = None) -> Handler:
-    """`for_workers` has a head's methods, on a listener that its workers use."""
+    """`for_workers` has a head's methods, on a listener that its workers use. Handlers find out
+    who is calling from `call.caller`."""
     if call.method not in _OPEN and call.method not in _CHECK_FOR_THEMSELVES:
-        given = call.header(credentials.TOKEN_HEADER, required=False)
-        credentials.check_header(server.token, given)
+        call.caller = access.identify(server, call)
         call.connection.admit()
+    if call.method in _FOR_ADMINS:
+        access.check_admin(call, "manage tokens")
+    elif call.method in access.WORKER_METHODS:
+        access.check_admin(call, "join as a worker")
+    handler = _handler(server, call, for_workers)
+    return access.UntilRevoked(server.users, call, handler) if call.caller.name else handler
+
+
+def _handler(server: Server, call: Call, for_workers: Mapping[str, Router] | None) -> Handler:
     if call.method in METHODS:
         return METHODS[call.method](server, call)
     if for_workers and call.method in for_workers:
         return for_workers[call.method](call)
-    if call.method in (JOIN_METHOD, OLD_JOIN_METHOD, WORK_METHOD):
+    if call.method in access.WORKER_METHODS:
         raise StatusError(
             Code.FAILED_PRECONDITION, "This server takes no workers. Start it with `--workers N`."
         )
@@ -52,6 +59,7 @@ def _of_session(
 
     def method(server: Server, call: Call) -> Handler:
         session = server.session(call.header(extensions.SESSION_HEADER))
+        access.check_owner(call, [session], "use")
         handler = start(session, call)
 
         def hang_up() -> None:
@@ -70,6 +78,7 @@ def _get_version(server: Server, call: Call, request: Any) -> None:
 
 
 def _hello(server: Server, call: Call, request: Any) -> None:
+    server.limits.check_share(request.share)
     server.check_room()
     call.reply(b"")
 
@@ -82,8 +91,10 @@ def _kill(server: Server, call: Call, request: Any) -> None:
     sessions = {session.number: session for session in server.sessions.copy().values()}
     if (number := request.session_number) not in sessions:
         raise invalid(f"There is no session {number}. `pathways status` lists them.")
-    logging.info("Session %d is being killed.", number)
-    sessions[number].end("This session was ended with `pathways kill`.")
+    access.check_owner(call, [session := sessions[number]], "kill")
+    logging.info("Session %d is being killed by %s.", number, call.who)
+    by = f", by {call.caller}" if call.caller.name else ""
+    session.end(f"This session was ended with `pathways kill`{by}.")
     call.reply(b"")
 
 
@@ -101,20 +112,26 @@ _OPEN: dict[str, Method] = {
     health.WATCH: health.Watch,
 }
 
-# jaxlib's client cannot send a token header. Its session's call has the token in its own metadata,
-# and its other calls have the session's secret id.
+# jaxlib's client cannot send a token with these. They have the session's secret id.
 _CHECK_FOR_THEMSELVES: dict[str, Method] = {
-    messages.SESSION: SessionCall,
     messages.STORE: jaxlib_calls.Store,
     messages.LOOKUP: _unary(messages.HostBufferName, jaxlib_calls.lookup),
     messages.DELETE: _unary(messages.HostBufferName, jaxlib_calls.delete),
     messages.READ_FROM_DISK: _unary(messages.ReadFromDiskRequest, jaxlib_calls.read_from_disk),
 }
 
+_FOR_ADMINS: dict[str, Method] = {
+    extensions.ADD_TOKEN_METHOD: _unary(messages.User, tokens.add),
+    extensions.REVOKE_TOKEN_METHOD: _unary(messages.User, tokens.revoke),
+    extensions.USERS_METHOD: _unary(messages.Empty, tokens.list_users),
+}
+
 METHODS: dict[str, Method] = {
     **_OPEN,
     **_CHECK_FOR_THEMSELVES,
-    extensions.HELLO_METHOD: _unary(messages.Empty, _hello),
+    **_FOR_ADMINS,
+    messages.SESSION: SessionCall,
+    extensions.HELLO_METHOD: _unary(messages.HelloRequest, _hello),
     extensions.STATUS_METHOD: _unary(messages.Empty, _status),
     extensions.KILL_METHOD: _unary(messages.KillRequest, _kill),
     extensions.PROFILE_METHOD: ProfileCall,

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import os
+import queue
 import select
 import signal
 import sys
@@ -25,11 +26,27 @@ _FIRST_LINK_SECONDS = 30.0
 
 
 class Shutdown:
-    def __init__(self, on_exit: contextlib.ExitStack) -> None:
+    def __init__(self, on_exit: contextlib.ExitStack, is_private: bool = False) -> None:
+        """SIGHUP stops only a private server. For any other, see `on_hangup`."""
         self._on_exit = on_exit
+        self._signals = [signal.SIGTERM, signal.SIGINT]
+        self._hangups = queue.SimpleQueue[int]()
+        if not is_private:
+            signal.signal(signal.SIGHUP, lambda number, frame: self._hangups.put(number))
+        elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            self._signals.append(signal.SIGHUP)
         self._stopping = threading.RLock()
         faulthandler.enable()
         self._on_signals(lambda number: self._stop())
+
+    def on_hangup(self, reload: Callable[[], None]) -> None:
+        """On a thread, so that a slow file holds up no other signal."""
+
+        def reload_each_time() -> None:
+            while self._hangups.get():
+                reload()
+
+        threads.start("reload", reload_each_time, on_failure=threads.exit_process)
 
     def stop_after(self, links: "Links") -> None:
         """For a private server, which ends with its client's link, or if none comes."""
@@ -65,7 +82,7 @@ class Shutdown:
             number = (
                 os.read(signals, 1)[0] if select.select([signals], [], [], timeout)[0] else None
             )
-            return number if number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) else None
+            return number if number in self._signals else None
 
         def wait_for_sessions(seconds: float) -> None:
             deadline = time.monotonic() + seconds
@@ -86,8 +103,7 @@ class Shutdown:
         self._stop()
 
     def _on_signals(self, handle: Callable[[int], None]) -> None:
-        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        for number in (signal.SIGTERM, signal.SIGINT, *[signal.SIGHUP] * (not under_nohup)):
+        for number in self._signals:
             signal.signal(number, lambda number, frame: handle(number))
 
     def _stop(self) -> NoReturn:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from absl import flags
 
 from pathways_plugin.common.storage import Roots
+from pathways_plugin.common.users import Users
 from pathways_plugin.compat import devices
 from pathways_plugin.front import service
 from pathways_plugin.link.far_end import Links
@@ -30,7 +31,7 @@ class Options:
     storage_roots: Sequence[str] = ()
     allow_python: bool = False
     private: bool = False  # Embedded in one program.
-    token: str = dataclasses.field(default="", repr=False)
+    users: Users = dataclasses.field(default_factory=Users)
     limits: Limits = dataclasses.field(default_factory=Limits)
 
 
@@ -44,7 +45,7 @@ def open_machine(options: Options) -> Machine:
 
 
 def new_server(runtime: Runtime, options: Options) -> Server:
-    server = Server(runtime, options.limits, options.allow_python, options.private, options.token)
+    server = Server(runtime, options.limits, options.allow_python, options.private, options.users)
     gc.freeze()  # Or every full collection would walk all of JAX's modules.
     gc.enable()
     return server

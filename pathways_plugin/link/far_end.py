@@ -10,9 +10,11 @@ from collections.abc import Callable
 
 from absl import logging
 
-from pathways_plugin.common import config, credentials
+from pathways_plugin.common import config
 from pathways_plugin.common.address import TcpAddress
+from pathways_plugin.common.credentials import Caller
 from pathways_plugin.common.errors import StatusError
+from pathways_plugin.common.users import Users, log_refusal, revoked
 from pathways_plugin.link import endings, wire_format
 from pathways_plugin.link.channel import Channel
 from pathways_plugin.link.multiplexer import Multiplexer
@@ -25,11 +27,12 @@ _REMEMBERED_ENDINGS = 4096
 _NO_SESSION_SECONDS = 30.0  # How long a link that is down is kept if it has no session.
 _MIN_SECRET_CHARACTERS = 32
 _MARGIN_SECONDS = 2.0  # So that the near end, which knows why, is the first to time out.
+_NOTICE_SECONDS = 2.0  # For a user who is revoked to hear of it through the link's channels.
 
 
 class Links:
-    def __init__(self, listener: Listener, token: str, timeout: float) -> None:
-        self.listener, self._token, self._timeout = listener, token, timeout
+    def __init__(self, listener: Listener, users: Users, timeout: float) -> None:
+        self.listener, self.users, self._timeout = listener, users, timeout
         self.on_end: Callable[[], object] = lambda: None  # Of any link.
         self._instance = secrets.token_hex(8)
         self._lock = threading.Lock()
@@ -67,10 +70,15 @@ class Links:
             return Reply(peer=str(TcpAddress(*sockets.host_and_port(peer))) if peer else "")
         if request.intent != Intent.OPEN and request.instance != self._instance:
             return Reply(refusal=endings.RESTARTED)  # Before the token, which a restart may change.
+        link = self._links.get(request.secret)
+        origin = sockets.describe_peer(transport.socket.getpeername())
         try:
-            credentials.check_token(self._token, request.token.encode(errors="replace"))
+            token = request.token.encode(errors="replace")
+            caller = self.users.identify(token, link.caller if link else None)
         except StatusError as error:
-            return Reply(refusal=error.message)
+            log_refusal(origin, error)
+            # Whoever knows the secret of a link that has ended may know why, whatever the token.
+            return Reply(refusal=self._endings.get(request.secret) or error.message)
         with self._lock:
             link = self._links.get(request.secret)
             if request.intent == Intent.OPEN:
@@ -78,24 +86,29 @@ class Links:
                 is_good = len(request.secret) >= _MIN_SECRET_CHARACTERS and not link
                 if not (is_good and lowest <= request.timeout <= highest):
                     raise ProtocolError("its secret or its timeout is unfit")
-                link = FarEnd(self, request.secret, min(self._timeout, request.timeout))
+                link = FarEnd(self, request.secret, min(self._timeout, request.timeout), caller)
                 self._links[request.secret] = link
         if not link:
             return Reply(refusal=self._endings.get(request.secret) or endings.UNKNOWN)
+        if not caller.is_same_user(link.caller):
+            logging.info("Refused to let %s from %s use another user's link.", caller, origin)
+            return Reply(refusal="This link is another user's.")
         if request.intent == Intent.END:
             link.call(link.end, "")
             return Reply()
-        link.call(link.resume, transport, request, self._instance)
+        link.call(link.resume, transport, origin, request, self._instance)
         return None
 
 
 class FarEnd(Multiplexer):
-    def __init__(self, links: Links, secret: str, timeout: float) -> None:
-        self._links, self._secret = links, secret
+    def __init__(self, links: Links, secret: str, timeout: float, caller: Caller) -> None:
+        self._links, self._secret, self.caller = links, secret, caller
+        self.peer = ""  # Where its latest connection came from.
         self._attempt = -1
         self._session = 0  # Its number, while it lasts.
         self._ending = ""
         super().__init__(timeout)
+        self._stop_watching = links.users.watch(caller, self._on_revoked)
 
     @property
     def detached_seconds(self) -> float | None:
@@ -108,20 +121,24 @@ class FarEnd(Multiplexer):
         self._session, self._ending = 0, reason
         self.call(self._end_if_down)
 
+    def _on_revoked(self) -> None:
+        """Meanwhile its channels are of no use, as each call on them is checked by itself."""
+        self.call(self.loop.call_later, _NOTICE_SECONDS, self.end, revoked(self.caller))
+
     def _end_if_down(self) -> None:
         """If it is up, the client hears of the ending through its channels."""
         if not self.transport:
             self.end(self._ending)
 
-    def resume(self, transport: Transport, request: Request, instance: str) -> None:
+    def resume(self, transport: Transport, peer: str, request: Request, instance: str) -> None:
         if self._ending:  # The near end dials again, and is then told why.
             self.end(self._ending)
         if self._ending or request.attempt <= self._attempt:
             transport.close()
             return
         if self._session:
-            logging.info("Session %d has resumed.", self._session)
-        self._attempt = request.attempt
+            logging.info("Session %d has resumed, from %s.", self._session, peer)
+        self._attempt, self.peer = request.attempt, peer
         reply = Reply(
             timeout=float(self.timeout),
             instance=instance,
@@ -153,4 +170,5 @@ class FarEnd(Multiplexer):
             self.end(self._ending or endings.timed_out(limit))
 
     def on_end(self, reason: str) -> None:
+        self._stop_watching()
         self._links.forget(self._secret, reason)

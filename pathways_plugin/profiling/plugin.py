@@ -1,14 +1,14 @@
 """pathwaysutils' way to trace the workers: a program that is run to start, and again to stop."""
 
-import contextlib
 import threading
 
 import numpy as np
 
 from pathways_plugin.common import storage, threads
-from pathways_plugin.common.errors import StatusError, invalid
+from pathways_plugin.common.errors import StatusError, as_status, invalid
 from pathways_plugin.common.specs import STRING, ArraySpec
 from pathways_plugin.profiling import traces
+from pathways_plugin.profiling.privacy import PrivateTrace
 from pathways_plugin.profiling.tracer import TraceOptions
 from pathways_plugin.protocol.plugin_text import Fields
 from pathways_plugin.runtime.operations import run_on
@@ -47,6 +47,8 @@ class _Trace:
         self._folder = self._last = ""  # Of the current trace, if any, and of the latest.
         self._timer: threads.Timer | None = None
         self._captured: list[traces.Trace] = []
+        self._trace = PrivateTrace(session.server, session.caller, f"session {session.number}")
+        self._failure: StatusError | None = None  # Why the current trace has been lost.
         self._lock = threading.Lock()
         self._in_order = threads.Pool("profile", 1, session.fail)
 
@@ -65,35 +67,34 @@ class _Trace:
         return [name], [completion]
 
     def abandon(self) -> None:
-        self._in_order.submit(self._try_to_end_capture)
+        self._in_order.submit(self._end_capture)
         self._in_order.close()
 
     def _start(self) -> None:
         runtime = self._session.server.runtime
         folder = runtime.roots.admit(traces.run_folder(self._location, self._run))
-        runtime.tracer.start(self, self._options)
+        self._trace.start(self._options)
         self._folder = self._last = folder
         self._session.state(_Running).add(self)
         if self._seconds:
-            self._timer = threads.call_later(
-                self._seconds, self._try_to_end_capture, threads.carry_on
-            )
+            self._timer = threads.call_later(self._seconds, self._end_capture, threads.carry_on)
 
     def _end_capture(self) -> None:
         with self._lock:
             if self._timer:
                 self._timer.cancel()
-            if captured := self._session.server.runtime.tracer.stop(self):
-                self._captured = captured
-                self._session.state(_Running).discard(self)
-
-    def _try_to_end_capture(self) -> None:
-        with contextlib.suppress(StatusError):  # Workers were lost, and their traces with them.
-            self._end_capture()
+            try:
+                self._captured = self._trace.stop() or self._captured
+            except StatusError as error:  # It is withheld, or workers were lost.
+                self._failure = as_status(error)
+            self._session.state(_Running).discard(self)
 
     def _stop(self) -> None:
         self._end_capture()
         folder, captured, self._folder, self._captured = self._folder, self._captured, "", []
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
         try:
             traces.write_run(folder, captured)
         except (OSError, ValueError) as error:

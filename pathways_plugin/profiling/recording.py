@@ -59,10 +59,14 @@ class Recording:
 
     def _start_workers(self, server: Endpoint, session: int) -> WorkerTraces | None:
         options = {**self._fields, "session": session, "may_chunk": self._chunks}
+        headers = {extensions.SESSION_HEADER: str(session)}
         try:
-            return WorkerTraces(rpc.Stream(server, extensions.PROFILE_METHOD, {}), options)
+            return WorkerTraces(rpc.Stream(server, extensions.PROFILE_METHOD, headers), options)
         except StatusError as error:
             if error.code == Code.ALREADY_EXISTS:  # pathwaysutils is tracing them for us.
+                return None
+            if error.code == Code.PERMISSION_DENIED:  # Another user's arrival is no reason to fail.
+                logger.warning("this profile will lack the workers' traces: %s", error.message)
                 return None
             raise RuntimeError(f"Cannot trace the Pathways workers: {error.message}") from None
 

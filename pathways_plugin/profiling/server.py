@@ -8,6 +8,7 @@ from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.compat import profiler
 from pathways_plugin.profiling.plugin import is_tracing
+from pathways_plugin.profiling.privacy import PrivateTrace
 from pathways_plugin.profiling.tracer import TraceOptions
 from pathways_plugin.protocol.plugin_text import Fields
 from pathways_plugin.rpc import framing
@@ -23,6 +24,7 @@ class ProfileCall(Streaming):
     def __init__(self, server: Server, call: Call) -> None:
         super().__init__(call, framing.MessageReader(self._take, _MAX_OPTIONS_BYTES))
         self._server = server
+        self._trace = PrivateTrace(server, call.caller, call.connection.peer)
         self._in_order = threads.Pool("profile", 1, call.connection.shut_down)
         self._messages, self._in_pieces = 0, False
 
@@ -30,7 +32,7 @@ class ProfileCall(Streaming):
         self._later(self._call.finish)
 
     def on_close(self) -> None:
-        self._later(lambda: self._server.runtime.tracer.stop(self))
+        self._later(self._trace.stop)
         self._in_order.close()
 
     def _take(self, message: bytes) -> None:
@@ -57,11 +59,11 @@ class ProfileCall(Streaming):
         return TraceOptions(told, self._in_pieces and fields.get("may_chunk", bool, False))
 
     def _start(self, options: TraceOptions) -> None:
-        self._server.runtime.tracer.start(self, options)
+        self._trace.start(options)
         self._call.send(b"%d" % time.time_ns())
 
     def _stop(self) -> None:
-        traces = self._server.runtime.tracer.stop(self)
+        traces = self._trace.stop()
         about, pieces = dict[str, object](), list[memoryview]()
         for trace in traces:
             data, size = memoryview(trace.xspace), len(trace.xspace)

@@ -8,9 +8,13 @@ import struct
 STATUS_METHOD = "/pathways_plugin.Server/Status"
 CALLBACKS_METHOD = "/pathways_plugin.Server/Callbacks"
 KILL_METHOD = "/pathways_plugin.Server/Kill"
+ADD_TOKEN_METHOD = "/pathways_plugin.Server/AddToken"
+REVOKE_TOKEN_METHOD = "/pathways_plugin.Server/RevokeToken"
+USERS_METHOD = "/pathways_plugin.Server/Users"
 # Fails if a session would be refused, which jaxlib's client would retry for minutes. ABORTED
 # means that the cluster is still forming.
 HELLO_METHOD = "/pathways_plugin.Server/Hello"
+DRAINING = "The server is shutting down."  # Its refusal then. Clients know it by these words.
 # Answers each message with JSON: for each kind of slow work under way, its seconds, the bytes done
 # and the bytes in all. It ends with ABORTED when the session does.
 WATCH_METHOD = "/pathways_plugin.Server/Watch"

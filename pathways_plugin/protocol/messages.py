@@ -19,6 +19,9 @@ LOOKUP = _IFRT_SERVICE + "HostBufferLookup"
 DELETE = _IFRT_SERVICE + "HostBufferDelete"
 READ_FROM_DISK = _IFRT_SERVICE + "HostBufferReadFromDisk"
 
+HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+SERVING, NOT_SERVING, SERVICE_UNKNOWN = 1, 2, 3  # Its answers.
+
 SESSION_HEADER = "ifrt-proxy-grpc-ifrt-session-metadata-bin"
 STORE_HEADER = "ifrt-proxy-grpc-host-buffer-store-metadata-bin"
 

@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 from google.protobuf.message import DecodeError
 
-from pathways_plugin.common import threads
+from pathways_plugin.common import credentials, threads
 from pathways_plugin.common.errors import StatusError, as_status, invalid
 from pathways_plugin.common.logs import logger
 from pathways_plugin.rpc import framing, http2
@@ -63,12 +63,18 @@ class Call:
         self.id = stream_id
         self._headers = dict(headers)
         self.method = self._headers.get(b":path", b"").decode(errors="replace")
+        self.caller = credentials.NOBODY  # The router sets it, if the call has a token.
         self.handler: Handler | None = None
         self.unsent: list[bytes] = []
         self.responded = False
         self.finished = False
         self.unacknowledged = 0
         self.awaits_room = False
+
+    @property
+    def who(self) -> str:
+        """For the log."""
+        return f"{self.caller} from {self.connection.peer}"
 
     def header(self, name: str, required: bool = True) -> bytes:
         value = self._headers.get(name.encode(), None if required else b"")
@@ -121,6 +127,8 @@ class Call:
 class Link(Protocol):
     """What a connection that is a channel of a link (link/far_end.py) knows of that link."""
 
+    peer: str
+
     @property
     def detached_seconds(self) -> float | None: ...
     def session_began(self, number: int) -> None: ...
@@ -148,6 +156,7 @@ class Connection:
         """It needs a watchdog only if a handler uses `after_batch`."""
         self.socket = sock
         self.link: Link | None = None
+        self.peer = ""  # Where it comes from, for the log. The listener sets it.
         self._route = route
         self._watchdog = watchdog
         self._lock = threading.Lock()  # Guards _h2, and keeps its output in order on the socket.

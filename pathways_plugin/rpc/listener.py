@@ -28,12 +28,11 @@ class Listener:
     """Binds at once, so that a bad address fails before the devices start. Connections wait from
     `listen`, and are served from `start`."""
 
-    def __init__(
-        self, address: Address, keepalive_seconds: float, tls: ssl.SSLContext | None = None
-    ) -> None:
+    def __init__(self, address: Address, keepalive_seconds: float) -> None:
         with _explained(address):
             self._socket, self.address = _bind(address)
-        self._keepalive_seconds, self._tls = keepalive_seconds, tls
+        self._keepalive_seconds = keepalive_seconds
+        self.tls: ssl.SSLContext | None = None  # Replacing it affects later connections.
         self._watchdog = Watchdog()
         self._closed = False
 
@@ -48,7 +47,7 @@ class Listener:
     def adopt(self, sock: socket.socket, link: Link) -> None:
         """Serves a channel of a link, which has shown its credential."""
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)
-        connection = self._add(sock)
+        connection = self._add(sock, link.peer)
         connection.link = link
         connection.admit()
         connection.start_reader()
@@ -75,16 +74,18 @@ class Listener:
                     if not TcpAddress(*peer[:2]).is_local:
                         sockets.enable_keepalive(sock, self._keepalive_seconds)
                 self._drop_unauthenticated()
-                self._add(TlsSocket(sock, self._tls) if self._tls else sock).start_reader(divert)
+                stream = TlsSocket(sock, self.tls) if self.tls else sock
+                self._add(stream, sockets.describe_peer(peer)).start_reader(divert)
             except (OSError, RuntimeError) as error:  # Out of descriptors or threads, for now.
                 if not self._closed:
                     logging.log_every_n_seconds(logging.WARNING, "Cannot accept: %s", 10, error)
                     time.sleep(_ACCEPT_RETRY_SECONDS)
 
-    def _add(self, stream: socket.socket | TlsSocket) -> Connection:
+    def _add(self, stream: socket.socket | TlsSocket, peer: str) -> Connection:
         self._watchdog.connections.add(
             connection := Connection(stream, self._route, self._watchdog)
         )
+        connection.peer = peer
         return connection
 
     def _drop_unauthenticated(self) -> None:

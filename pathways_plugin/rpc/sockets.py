@@ -5,7 +5,7 @@ import struct
 import sys
 from typing import Any
 
-from pathways_plugin.common.address import Address, Endpoint, UnixAddress
+from pathways_plugin.common.address import Address, Endpoint, TcpAddress, UnixAddress
 from pathways_plugin.common.errors import Code, StatusError
 
 _KEEPALIVE_PROBES = 18
@@ -55,6 +55,11 @@ def enable_keepalive(sock: socket.socket, seconds: float) -> None:
 def host_and_port(name: tuple[Any, ...]) -> tuple[str, int]:
     """Of one end of a TCP socket. An IPv6 socket may carry IPv4, as gRPC's do."""
     return name[0].removeprefix("::ffff:"), name[1]
+
+
+def describe_peer(name: tuple[Any, ...] | str | bytes) -> str:
+    """For the log, from what `accept` or `getpeername` gave."""
+    return str(TcpAddress(*host_and_port(name))) if isinstance(name, tuple) else "a Unix socket"
 
 
 def peer_process(sock: socket.socket, hint: int) -> int | None:

@@ -16,7 +16,8 @@ _RATE_SECONDS = 1.0
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """What a client says about itself. A client without the plugin says nothing."""
+    """What a client says about itself. A client without the plugin says nothing. A user's token
+    overrides `user`."""
 
     user: str = ""
     program: str = ""

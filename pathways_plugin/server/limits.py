@@ -17,6 +17,7 @@ class Limits:
     max_transfer_size: int = HOST_MEMORY_BYTES
     max_queued_steps: int = 1024
     session_memory: int | None = None
+    max_share: float | None = None
     link_timeout: float | None = None
 
     @property
@@ -26,6 +27,14 @@ class Limits:
     @property
     def timeout_without_resuming(self) -> float:
         return self.link_timeout or config.TIMEOUT_WITHOUT_RESUMING
+
+    def check_share(self, share: float) -> None:
+        if self.max_share and share > self.max_share:
+            raise StatusError(
+                Code.RESOURCE_EXHAUSTED,
+                f"This client's share is {share:g}, and this server's --max-share is "
+                f"{self.max_share:g}. Lower {config.SHARE}, or ask an admin to raise that limit.",
+            )
 
     def refusal(self, name: str, what: str, advice: str) -> StatusError:
         limit = getattr(self, name)

@@ -1,12 +1,13 @@
 """The call that carries a session's requests, and the one table from each kind to its handler."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from absl import logging
 
-from pathways_plugin.common import credentials, sizes
+from pathways_plugin.common import sizes, users
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.common.specs import Attributes
 from pathways_plugin.compat import devices
@@ -132,28 +133,40 @@ def handle(session: Session, data: bytes) -> None:
         session.replies.fail(op_id, messages.as_status(error))
 
 
+def _introduction(call: Call) -> tuple[Any, dict[str, bytes]]:
+    """The version and the `initialization_data` of a session's call."""
+    header = call.header(messages.SESSION_HEADER, required=False)
+    metadata = messages.SessionMetadata.FromString(header)
+    attributes = metadata.initialization_data.attributes
+    return metadata.version, {key: value.string_value for key, value in attributes.items()}
+
+
+def token_of(call: Call) -> bytes:
+    """jaxlib's client cannot send a token header, so a session's call has it in its own."""
+    return _introduction(call)[1].get(extensions.TOKEN_KEY, b"")
+
+
 class SessionCall(Handler):
     """jaxlib's `IfrtSession` call. The session lasts as long as it does."""
 
     def __init__(self, server: Server, call: Call) -> None:
-        header = call.header(messages.SESSION_HEADER, required=False)
-        metadata = messages.SessionMetadata.FromString(header)
-        data = {k: v.string_value for k, v in metadata.initialization_data.attributes.items()}
-        credentials.check_token(server.token, data.get(extensions.TOKEN_KEY, b""))
-        call.connection.admit()
-        handshake.agree_on_version(metadata.version, metadata.version)
+        (version, data), caller = _introduction(call), call.caller
+        handshake.agree_on_version(version, version)
         identity = Identity.read(data)
+        identity = dataclasses.replace(identity, user=caller.name or identity.user)
+        server.limits.check_share(identity.share)
         with server.admission_lock:
             server.check_room()
-            self._session = session = Session(server, call.send, identity, call.connection.link)
+            link = call.connection.link
+            self._session = session = Session(server, call.send, identity, link, caller)
             session.hang_up = lambda: call.abort(
                 StatusError(Code.UNAVAILABLE, session.ending), _NOTICE_SECONDS
             )
         if call.header(early_replies.HEADER, required=False):
             platform = server.runtime.platform.name
-            session.early_replies = EarlyReplies(
-                server.recent_programs, identity.user, platform, call.send
-            )
+            # A name that a client only states never stands for the user who has that token.
+            user = f"token {caller.name}" if caller.name else f"stated {identity.user}"
+            session.early_replies = EarlyReplies(server.recent_programs, user, platform, call.send)
         self._call = call
         self._reader = framing.MessageReader(
             functools.partial(handle, session),
@@ -162,7 +175,12 @@ class SessionCall(Handler):
         )
         self.when_ready_for_more = session.dispatcher.queue.when_there_is_room  # type: ignore[method-assign]
         logging.info(
-            "Session %d began: %r, of %r.", session.number, identity.program, identity.user
+            "Session %d began: %r, of %r%s, from %s.",
+            *(session.number, identity.program, identity.user),
+            *("" if caller.name else " as the admin", call.connection.peer),
+        )
+        self._stop_watching = server.users.watch(
+            caller, lambda: session.end(f"This session was ended. {users.revoked(caller)}")
         )
 
     def on_data(self, data: bytes) -> None:
@@ -174,6 +192,7 @@ class SessionCall(Handler):
         self._call.finish()
 
     def on_close(self) -> None:
+        self._stop_watching()
         self._session.close()
         self._call.connection.after_batch(self._session.run)
         logging.info("Session %d ended.", self._session.number)

@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 
 from pathways_plugin.callbacks.server import CallbackChannel
 from pathways_plugin.common import threads
+from pathways_plugin.common.credentials import ADMIN, Caller
 from pathways_plugin.common.errors import Code, StatusError, as_status
+from pathways_plugin.common.users import Users, revoked
 from pathways_plugin.protocol import extensions
 from pathways_plugin.protocol.arrays import SpecReader
 from pathways_plugin.rpc.connection import Link
@@ -46,9 +48,9 @@ class Server:
         limits: Limits,
         allows_python: bool = False,
         is_private: bool = False,
-        token: str = "",
+        users: Users | None = None,
     ) -> None:
-        self.token = token
+        self.users = users or Users()
         self.allows_python = allows_python
         self.is_private = is_private
         self.runtime = runtime
@@ -59,6 +61,7 @@ class Server:
         self.admission_lock = threading.Lock()  # Held from `check_room` until the session exists.
         self.is_draining = False
         self.on_health: set[Callable[[], None]] = set()
+        self.on_session: set[Callable[[Session], None]] = set()  # Before it has run anything.
 
     @functools.cached_property
     def specs(self) -> SpecReader:
@@ -75,7 +78,7 @@ class Server:
             joined = sum(worker["state"] != "absent" for worker in workers)
             raise StatusError(Code.ABORTED, f"{joined} of its {len(workers)} workers have joined")
         if self.is_draining:
-            raise StatusError(Code.UNAVAILABLE, "The server is shutting down.")
+            raise StatusError(Code.UNAVAILABLE, extensions.DRAINING)
         if (count := len(self.sessions)) >= self.limits.max_sessions:
             advice = "Wait, end one with `pathways kill`"
             raise self.limits.refusal("max_sessions", f"{count} sessions are open", advice)
@@ -92,9 +95,12 @@ class Server:
     def session(self, session_id: int | bytes) -> "Session":
         """The id comes as a number in a message, or as digits in a header."""
         try:
-            return self.sessions[int(session_id)]
+            session = self.sessions[int(session_id)]
         except (KeyError, ValueError):
             raise StatusError(Code.UNAUTHENTICATED, "There is no such session.") from None
+        if self.users.is_revoked(session.caller):  # It is still ending.
+            raise StatusError(Code.UNAVAILABLE, revoked(session.caller))
+        return session
 
     def memory_stats(self, device: int) -> dict[str, int]:
         """The platform's own figures, or else our accounts of the arrays that sessions hold."""
@@ -107,7 +113,12 @@ class Server:
 
 class Session:
     def __init__(
-        self, server: Server, send: Send, identity: Identity, link: Link | None = None
+        self,
+        server: Server,
+        send: Send,
+        identity: Identity,
+        link: Link | None = None,
+        caller: Caller = ADMIN,
     ) -> None:
         # The id is a secret, as it is the only credential in jaxlib's transfer calls. Logs and
         # `pathways status` show the number instead.
@@ -117,7 +128,7 @@ class Session:
         self.server = server
         self.replies = Replies(send)
         self.early_replies: EarlyReplies | None = None
-        self.identity, self._link = identity, link
+        self.identity, self.caller, self._link = identity, caller, link
         limits = server.limits
         self.arrays = ArrayTable(limits)
         admit = self.arrays.admit if limits.session_memory else None
@@ -150,6 +161,8 @@ class Session:
         self.hang_up: Callable[[], None] = self.close  # The transport replaces this.
         self.on_close: set[Callable[[], None]] = set()
         server.sessions[self.id] = self
+        for callback in server.on_session.copy():
+            callback(self)
         if link:
             link.session_began(self.number)
 

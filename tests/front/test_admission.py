@@ -113,7 +113,10 @@ def test_health_and_draining(launch):
             stub.Check(health_pb2.HealthCheckRequest(service="other"))
         server.popen.terminate()
         assert next(watch).status == stub.Check(everything).status == states.NOT_SERVING
-    assert "shutting down" in launch.program(SUM, target=server.target).fails().stderr
+    late = launch.program(SUM, target=server.target, PATHWAYS_PROXY_CONNECTION_TIMEOUT_SECS=1)
+    assert (
+        "was shutting down, and no other was ready in its place within 1 s" in late.fails().stderr
+    )
     client.resume()
     assert client.succeeds().stdout == "42\n"
     server.succeeds()

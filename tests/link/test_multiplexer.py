@@ -11,6 +11,7 @@ import types
 import pytest
 from processes import wait_until
 
+from pathways_plugin.common.users import Users
 from pathways_plugin.link import endings, multiplexer, wire_format
 from pathways_plugin.link.channel import Channel
 from pathways_plugin.link.far_end import Links
@@ -28,7 +29,7 @@ class Server:
 
     def __init__(self, stack):
         self._stack, self.channels = stack, queue.SimpleQueue()
-        self.links = Links(self, "sesame", 60)
+        self.links = Links(self, Users("sesame"), 60)
 
     def adopt(self, sock, link):
         sock.settimeout(30)
