@@ -32,9 +32,12 @@ class ForwardedPort:
         with contextlib.suppress(OSError):
             while True:
                 self._sockets.append(near := listener.accept()[0])
-                self._sockets.append(
-                    far := socket.create_connection(self.server.address.split(":"))
-                )
+                try:
+                    far = socket.create_connection(self.server.address.split(":"))
+                except ConnectionRefusedError:
+                    near.shutdown(socket.SHUT_RDWR)
+                    continue
+                self._sockets.append(far)
                 for ends in ((near, far), (far, near)):
                     threading.Thread(target=self._carry, args=ends, daemon=True).start()
 

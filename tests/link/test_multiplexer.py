@@ -166,6 +166,18 @@ def test_only_its_own_client_can_resume_or_end_a_link(ends, intent):
     assert (receive(far, 11), client.resumed) == (b"undisturbed", 0)
 
 
+@pytest.mark.parametrize("intent", ["resume", "end"])
+def test_another_user_cannot_resume_or_end_a_link_even_with_its_secret(ends, intent, tmp_path):
+    client, server = ends
+    near, far = client.open()
+    server.links.users.file = tmp_path / "users"
+    token = server.links.users.add("bob", is_admin=True)
+    request = dataclasses.replace(client.request, intent=intent, attempt=5, token=token)
+    assert server.dial(request)[1].refusal == "This link is another user's."
+    near.sendall(b"undisturbed")
+    assert (receive(far, 11), client.resumed) == (b"undisturbed", 0)
+
+
 @pytest.mark.parametrize(
     ("frames", "problem"),
     [

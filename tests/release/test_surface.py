@@ -60,6 +60,8 @@ COMMANDS = {
         "--max-queued-steps": 1024,
         "--session-memory": None,
         "--link-timeout": None,  # It was 90, and still is for a client that cannot resume.
+        "--users-file": None,
+        "--max-share": None,
     },
     "worker": {"--head": REQUIRED, "--rank": None, "--address": None, **DEVICE_FLAGS},
     "kubernetes": {
@@ -72,15 +74,21 @@ COMMANDS = {
     "status": {"TARGET": None, "--json": False, "--watch": False},
     "kill": {"TARGET": None, "SESSION": REQUIRED},
     "profile": {"TARGET": None, "--seconds": 5, "--out": REQUIRED},
+    "token add": {"NAME": REQUIRED, "TARGET": None, "--admin": False},
+    "token revoke": {"NAME": REQUIRED, "TARGET": None},
+    "token list": {"TARGET": None},
 }
 
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_commands_and_flags(command):
-    (commands,) = [a for a in _parser()._actions if isinstance(a, argparse._SubParsersAction)]
+    parser = _parser()
+    for word in command.split():
+        (commands,) = [a for a in parser._actions if isinstance(a, argparse._SubParsersAction)]
+        parser = commands.choices[word]
     found = {
         name: REQUIRED if action.required else action.default
-        for action in commands.choices[command]._actions
+        for action in parser._actions
         for name in action.option_strings or [action.metavar]
     }
     released = COMMANDS[command]
@@ -201,7 +209,10 @@ SERVER_METHODS = {
         *("GetVersion", "IfrtSession", "HostBufferStore", "HostBufferLookup", "HostBufferDelete"),
         "HostBufferReadFromDisk",
     ],
-    "pathways_plugin.Server": ["Callbacks", "Hello", "Kill", "Lane", "Profile", "Status", "Watch"],
+    "pathways_plugin.Server": [
+        *("Callbacks", "Hello", "Kill", "Lane", "Profile", "Status", "Watch"),
+        *("AddToken", "RevokeToken", "Users"),
+    ],
     "grpc.health.v1.Health": ["Check", "Watch"],
 }
 PROFILER_METHODS = {
