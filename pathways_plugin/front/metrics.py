@@ -16,8 +16,9 @@ from prometheus_client.registry import Collector
 from pathways_plugin.common import credentials, threads
 from pathways_plugin.common.address import TcpAddress
 from pathways_plugin.common.errors import SetupError, StatusError
-from pathways_plugin.common.users import Users
+from pathways_plugin.common.users import Users, log_refusal
 from pathways_plugin.front import status
+from pathways_plugin.rpc import sockets
 from pathways_plugin.server.session import Server
 
 _PEER_PATIENCE_SECONDS = 10
@@ -108,7 +109,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         try:
             given = self.headers.get("Authorization", "").encode(errors="replace")
             self.server.users.identify(credentials.token_in(given))
-        except StatusError:
+        except StatusError as error:
+            log_refusal(sockets.describe_peer(self.client_address), error)
             self.send_error(HTTPStatus.UNAUTHORIZED, "Send your token as a bearer token.")
             return
         if self.path.partition("?")[0] != "/metrics":
