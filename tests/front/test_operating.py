@@ -105,7 +105,8 @@ def test_workers_go_on_after_the_token_has_changed(launch, tmp_path, kind):
 
 
 def test_tokens_survive_a_restart_and_a_client_waits_for_the_next_server(launch, tmp_path):
-    flags, listen = ("--tls-self-signed", "localhost"), f"127.0.0.1:{free_port()}"
+    flags = "--tls-self-signed", "localhost", "--drain-seconds", 100
+    listen = f"127.0.0.1:{free_port()}"
     first = launch.server(*flags, listen=listen)
     ann = launch.pathways("token", "add", "ann", first.target).succeeds().stdout
     holder = launch.program(f"{SUM}; input()", target=first.target)
@@ -137,6 +138,15 @@ def test_tokens_survive_a_restart_and_a_client_waits_for_the_next_server(launch,
     reload(second)
     assert second.find(second.target).token != first.token
     assert "devices" in second.status()
+
+
+def test_a_client_gives_up_if_no_server_follows_a_draining_one(launch):
+    server = launch.server("--drain-seconds", 100)
+    launch.program(f"{SUM}; input()", target=server.target).read_line()
+    server.popen.terminate()
+    wait_until(lambda: "Waiting up to" in server.stderr)
+    late = launch.program(SUM, target=server.target, PATHWAYS_PROXY_CONNECTION_TIMEOUT_SECS=3)
+    assert "no other was ready in its place within 3 s" in late.fails().stderr
 
 
 def test_sighup_still_stops_a_private_server(launch):

@@ -39,7 +39,7 @@ ROOTS = {
     "JaxDebugOptions": ".xla.DebugOptions",
 }
 OURS_ALONE = {"StatusReport", "HostValue", "CallbackCall", "CallbackReturn", "KillRequest"}
-OURS_ALONE |= {"EarlyReplies"}
+OURS_ALONE |= {"EarlyReplies", "HelloRequest", "User", "UserList", "NewToken"}
 OURS_ALONE |= {"HealthRequest", "HealthResponse"}  # Tested against gRPC's own client.
 NEWER_THAN_OLDEST_JAXLIB = re.compile(
     "cancel_execution|hash_values|deserialize_loaded|total_allocation|indefinite_|peak_unpadded"

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import sshd
-from processes import PATHWAYS, REPOSITORY, is_gone, wait_until
+from processes import PATHWAYS, REPOSITORY, free_port, is_gone, wait_until
 
 import pathways_plugin
 
@@ -152,6 +152,35 @@ def test_over_ssh(launch, tmp_path, released, current, old_side):
     program.resume()
     assert ("is an older release" in program.succeeds().stderr) == (old_side == "server")
     wait_until(lambda: all(map(is_gone, everyone)))
+
+
+def test_the_releases_client_works_with_a_users_token(launch, released, current):
+    server = current.server(launch, "--cpu-devices", 2, "--allow-python")
+    token = current.pathways(launch, "token", "add", "ann", server.target).strip()
+    settings = {"PATHWAYS_TOKEN": token, "ENABLE_PATHWAYS_PERSISTENCE": 1}
+    program = released.program(launch, EVERY_FEATURE, target=server.target, **settings)
+    program.read_line()
+    assert [session["user"] for session in server.status()["sessions"]] == ["ann"]
+    current.pathways(launch, "token", "revoke", "ann", server.target)
+    wait_until(lambda: not server.status()["sessions"])
+    program.resume()
+    assert "The token of 'ann' was revoked" in program.fails().stderr
+
+
+def test_a_client_waits_while_the_releases_server_is_upgraded(launch, released, current):
+    listen, code = f"127.0.0.1:{free_port()}", "print(jnp.add(20, 22)); input()"
+    old = released.server(launch, "--drain-seconds", 200, listen=listen)
+    assert "has no tokens for users" in launch.pathways("token", "list", listen).fails().stderr
+    holder = released.program(launch, code, target=listen)
+    holder.read_line()
+    old.popen.terminate()
+    wait_until(lambda: "Waiting up to" in old.stderr)
+    waiting = current.program(launch, code, target=listen)
+    wait_until(lambda: "is shutting down; waiting" in waiting.stderr)
+    holder.resume()
+    old.succeeds()
+    current.server(launch, listen=listen)
+    assert waiting.read_line() == "42"
 
 
 SAVE_OR_RESTORE = """
