@@ -14,9 +14,9 @@ from typing import Any
 
 import jax
 
-from pathways_plugin.checkpoints.wire_format import StorageFault, StoredArray
+from pathways_plugin.checkpoints.wire_format import Denial, StorageFault, StoredArray
 from pathways_plugin.client import servers
-from pathways_plugin.common import storage
+from pathways_plugin.common import permissions, storage
 from pathways_plugin.compat.plugin_executable import (
     PluginExecutable,
     client_of,
@@ -42,10 +42,18 @@ class Workers:
         self._timeout = {"seconds": int(seconds), "nanos": int(fraction * 1e9)}
 
     def check_folder(self, folder: str, sharding: Any) -> None:
-        """Raises unless the workers of that sharding's server see the folder that we see."""
+        """Raises unless the workers of that sharding's server see the folder that we see, and can
+        be let in to write it."""
         client = _our_client(sharding)
         with _fresh_sentinel(folder) as sentinel:
-            self._check_shared(client, folder, sentinel)
+            try:
+                self._check(client, folder, sentinel, permissions.WRITE)
+            except Denial as denial:
+                # Orbax has yet to make the folder, so only the way to it can be opened now.
+                if not sentinel or not _let_through(denial, sentinel.parent):
+                    raise _refused(denial) from None
+                with contextlib.suppress(Denial):  # Compares the sentinel, which it may now reach.
+                    self._check(client, folder, sentinel, permissions.READ)
 
     def capture(self, arrays: Sequence[Any]) -> Write:
         """Has the workers copy the arrays' present values to their host memory."""
@@ -68,6 +76,8 @@ class Workers:
         def write(stored: list[StoredArray], max_bytes: float | None) -> None:
             items = [{**positions[i], **dataclasses.asdict(one)} for i, one in enumerate(stored)]
             try:
+                for folder in {one.location for one in stored if not storage.is_url(one.location)}:
+                    self._get_access(client, folder, None, permissions.WRITE)
                 self._run(client, extensions.SAVE_REQUEST, items, max_bytes)
             finally:
                 snapshots.clear()
@@ -79,7 +89,7 @@ class Workers:
     ) -> list[Any]:
         """`wanted` has a ShapeDtypeStruct with a sharding for each array."""
         client, folder = _our_client(wanted[0].sharding), stored[0].location
-        self._check_shared(client, folder, _existing_sentinel(folder))
+        self._get_access(client, folder, _existing_sentinel(folder), permissions.READ)
         items = [
             {**dataclasses.asdict(one), **describe_array(w.shape, w.dtype, w.sharding)}
             for one, w in zip(stored, wanted, strict=True)
@@ -105,12 +115,46 @@ class Workers:
                 raise
         raise fault
 
-    def _check_shared(self, client: Any, folder: str, sentinel: pathlib.Path | None) -> None:
-        request: dict[str, Any] = {"location": folder, "timeout": self._timeout}
+    def _get_access(
+        self, client: Any, folder: str, sentinel: pathlib.Path | None, access: int
+    ) -> None:
+        """Lets in each account that a worker runs under, if it cannot use the folder already."""
+        path, admitted = pathlib.Path(folder), set()
+        while True:
+            try:
+                return self._check(client, folder, sentinel, access)
+            except Denial as denial:
+                if denial.uid in admitted or not _let_through(denial, path):
+                    raise _refused(denial) from None
+                admitted.add(denial.uid)
+                shared = pathlib.Path(denial.writable)
+                for ours in filter(None, (path, sentinel)):
+                    permissions.let_in(denial.uid, shared, ours.resolve(), access)
+
+    def _check(self, client: Any, folder: str, sentinel: pathlib.Path | None, access: int) -> None:
+        request: dict[str, Any] = {"location": folder, "timeout": self._timeout, "access": access}
         if sentinel:
             digest = hashlib.sha256(sentinel.read_bytes()).hexdigest()
             request["witness"] = {"path": str(sentinel), "sha256": digest}
-        PluginExecutable(client, {extensions.CHECK_FOLDER_REQUEST: request}).run()
+        try:
+            PluginExecutable(client, {extensions.CHECK_FOLDER_REQUEST: request}).run()
+        except jax.errors.JaxRuntimeError as error:
+            if (denial := Denial.from_message(str(error))) is None:
+                raise
+            raise denial from None
+
+
+def _let_through(denial: Denial, folder: pathlib.Path) -> bool:
+    shared = pathlib.Path(denial.writable)
+    return bool(denial.writable) and permissions.let_through(denial.uid, shared, folder.resolve())
+
+
+def _refused(denial: Denial) -> ValueError:
+    """Of the type that Orbax raises for a missing permission."""
+    return ValueError(
+        f"PERMISSION_DENIED: {denial.text} Without ENABLE_PATHWAYS_PERSISTENCE, arrays go through "
+        "the client and the server needs no access."
+    )
 
 
 def _our_client(sharding: Any) -> Any:
@@ -128,10 +172,7 @@ def _fresh_sentinel(folder: str) -> Iterator[pathlib.Path | None]:
     if storage.is_url(folder):
         yield None
         return
-    path = pathlib.Path(folder).absolute()
-    # Not in one of Orbax's temporary folders, which it may be making or removing meanwhile.
-    stable = (p for p in (path, *path.parents) if ".orbax-checkpoint-tmp" not in str(p))
-    home = next(p for p in stable if p.is_dir())
+    home = permissions.lasting_folder(pathlib.Path(folder).absolute())
     with tempfile.NamedTemporaryFile("w", dir=home, prefix=".pathways-") as file:
         print(secrets.token_hex(), file=file, flush=True)
         pathlib.Path(file.name).chmod(0o644)  # The server may be another user's.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from pathways_plugin.checkpoints import tasks
 from pathways_plugin.checkpoints.wire_format import StoredArray
-from pathways_plugin.common import storage
+from pathways_plugin.common import permissions, storage
 from pathways_plugin.common.errors import invalid
 from pathways_plugin.common.specs import ArraySpec
 from pathways_plugin.protocol import arrays, messages
@@ -129,8 +129,15 @@ def check_folder(session: Session, fields: Fields) -> PluginProgram:
         witness.get("path", str, ""),
         witness.get("sha256", str, ""),
         fields.timeout(),
+        _access(fields),
     )
     return PluginProgram(run=lambda handles, thread: _run_task(session, task))
+
+
+def _access(fields: Fields) -> int:
+    if (access := fields.get("access", int, 0)) not in (0, permissions.READ, permissions.WRITE):
+        raise invalid(f"{fields.path}.access must be 5 to read or 7 to write, not {access}.")
+    return access
 
 
 def snapshot(session: Session, fields: Fields) -> PluginProgram:

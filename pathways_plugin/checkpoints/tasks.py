@@ -6,6 +6,8 @@ import dataclasses
 import functools
 import hashlib
 import math
+import os
+import pathlib
 import posixpath
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from pathways_plugin.checkpoints.wire_format import StorageFault, StoredArray
-from pathways_plugin.common import storage
+from pathways_plugin.checkpoints.wire_format import Denial, StorageFault, StoredArray
+from pathways_plugin.common import permissions, storage
 from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.common.specs import ArraySpec, HostArray, aligned_bytes
 from pathways_plugin.compat import profiler, shards
@@ -52,11 +54,22 @@ class CheckFolder:
     sentinel: str  # That file's path, or empty for an object store.
     sha256: str
     timeout: float
+    access: int = 0  # `permissions.READ` or `WRITE`, from a client that understands a `Denial`.
 
     def __call__(self, context: TaskContext, values: list[Any]) -> list[Any]:
-        context.roots.admit(self.location)
-        if not self.sentinel:
+        if storage.is_url(location := context.roots.admit(self.location)):
             return []
+        folder = pathlib.Path(location)
+        if self.sentinel:  # First, as permissions say nothing if it is another folder.
+            sentinel = pathlib.Path(storage.resolve(self.sentinel))
+            if self.access and not permissions.may(sentinel, permissions.READ):
+                raise self._deny(folder)
+            self._compare(context)
+        if self.access and not permissions.may(folder, self.access):
+            raise self._deny(folder)
+        return []
+
+    def _compare(self, context: TaskContext) -> None:
         with _Operation(context, Options(self.timeout), "look at") as operation:
             operation.subject = repr(self.location)
             path = storage.kvstore(storage.resolve(self.sentinel))
@@ -69,7 +82,13 @@ class CheckFolder:
                 "shared folder, mounted at the same path on both, (2) use an object store, such as "
                 "gs:// or s3://, or (3) unset the variable, so that arrays go through the client.",
             )
-        return []
+
+    def _deny(self, folder: pathlib.Path) -> StatusError:
+        text, writable = (
+            permissions.refusal(folder, self.access),
+            permissions.writable_above(folder),
+        )
+        return Denial(text, os.geteuid(), str(writable or "")).to_status()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +109,10 @@ class Write:
 
     def __call__(self, context: TaskContext, values: list[Any]) -> list[Any]:
         with profiler.Span("pathways.save"), _Operation(context, self.options, "save") as operation:
-            for batch in self._batches(values):
-                self._write(operation, batch)
+            ours = [stored for (_, stored), tiles in zip(self.arrays, values, strict=True) if tiles]
+            with permissions.inheriting(operation.folders_to_write(ours)):
+                for batch in self._batches(values):
+                    self._write(operation, batch)
         return []
 
     def _batches(self, snapshots: list[Tiles | None]) -> Iterator[dict[int, Tiles]]:
@@ -273,14 +294,29 @@ class _Operation(contextlib.AbstractContextManager["_Operation"]):
             return spec
         return {"driver": "cast", "dtype": writes.dtype.name, "base": spec}
 
-    def _kvstore(self, stored: StoredArray, writes: ArraySpec | None) -> dict[str, Any]:
+    def folders_to_write(self, arrays: Iterable[StoredArray]) -> list[pathlib.Path]:
+        """The local ones. Raises if this account may not write one."""
+        folders: dict[str, None] = {}
+        for stored in arrays:
+            self.subject, folder = stored, self._folder(stored, writes=True)
+            if not storage.is_url(folder) and folder not in folders:
+                storage.check_writable(folder)
+                folders |= dict.fromkeys([folder, f"{folder}d"] if stored.ocdbt else [folder])
+        return list(map(pathlib.Path, folders))
+
+    def _folder(self, stored: StoredArray, writes: bool) -> str:
         if stored.location not in self._folders:
             self._folders[stored.location] = self._task.roots.admit_tree(stored.location)
         folder = self._folders[stored.location]
         if not stored.ocdbt:
-            return storage.kvstore(posixpath.join(folder, _relative(stored.name), ""))
+            return posixpath.join(folder, _relative(stored.name), "")
         # Orbax merges every ocdbt.process_* folder when it finalises a checkpoint.
-        base = storage.kvstore(f"{folder}/" + f"ocdbt.process_{self._task.name}/" * bool(writes))
+        return f"{folder}/" + f"ocdbt.process_{self._task.name}/" * writes
+
+    def _kvstore(self, stored: StoredArray, writes: ArraySpec | None) -> dict[str, Any]:
+        base = storage.kvstore(self._folder(stored, bool(writes)))
+        if not stored.ocdbt:
+            return base
         kvstore: dict[str, Any] = {"driver": "ocdbt", "base": base, "path": stored.name}
         if writes and base["driver"] == "file":  # Data files have unique names, and need no locks.
             kvstore |= {"base": {**base, "file_io_locking": {"mode": "non_atomic"}}}

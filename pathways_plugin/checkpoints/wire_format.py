@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pathways_plugin.common import storage
-from pathways_plugin.common.errors import StatusError
+from pathways_plugin.common.errors import Code, StatusError
 
 _FAULT_PREFIX = "\npathways_plugin fault: "
+_DENIAL_PREFIX = "\npathways_plugin denial: "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +45,7 @@ class StorageFault(Exception):
         """Only text reaches the client, so the fault travels as JSON at the end of the message."""
         status = storage.failure(action, self.error)
         kind = next(kind.__name__ for kind in storage.ERRORS if isinstance(self.error, kind))
-        details = json.dumps([kind, str(self.error), self.array, self.tile])
+        details = json.dumps([kind, storage.error_text(self.error), self.array, self.tile])
         return StatusError(status.code, status.message + _FAULT_PREFIX + details)
 
     @classmethod
@@ -54,6 +55,24 @@ class StorageFault(Exception):
         if not prefix:
             return None
         (kind, text, array, tile), _ = json.JSONDecoder().raw_decode(details)
-        error = {kind.__name__: kind for kind in storage.ERRORS}[kind](text)
+        error = {kind.__name__: kind for kind in storage.ERRORS}[kind](storage.error_text(text))
         error.add_note(f"A Pathways worker raised this. {summary}")
         return cls(error, array, tile)
+
+
+@dataclasses.dataclass(eq=False)
+class Denial(Exception):
+    """A worker's account may not use a folder. The client may be able to let it in."""
+
+    text: str  # For the user, if it cannot.
+    uid: int
+    writable: str  # The nearest folder above it that the worker can write, if any.
+
+    def to_status(self) -> StatusError:
+        details = json.dumps(dataclasses.astuple(self))
+        return StatusError(Code.PERMISSION_DENIED, self.text + _DENIAL_PREFIX + details)
+
+    @classmethod
+    def from_message(cls, message: str) -> "Denial | None":
+        _, prefix, details = message.rpartition(_DENIAL_PREFIX)
+        return cls(*json.JSONDecoder().raw_decode(details)[0]) if prefix else None

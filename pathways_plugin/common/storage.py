@@ -1,12 +1,13 @@
 """Checks the locations of checkpoints and profiles: absolute paths, or URLs in an object store."""
 
 import os
+import pathlib
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pathways_plugin.common import config
+from pathways_plugin.common import config, permissions
 from pathways_plugin.common.errors import Code, SetupError, StatusError, invalid
 
 _URL = re.compile(r"(\w+)://([^/]*)(.*)", re.DOTALL)
@@ -30,6 +31,13 @@ def resolve(location: str) -> str:
     if not os.path.isabs(location) or "\0" in location:
         raise invalid(f"{location!r} is not an absolute path.")
     return os.path.realpath(location)
+
+
+def check_writable(location: str) -> None:
+    """Raises as TensorStore would if the server may not write there, but says how to let it."""
+    if not is_url(location) and not permissions.may(pathlib.Path(location), permissions.WRITE):
+        refusal = permissions.refusal(pathlib.Path(location), permissions.WRITE)
+        raise ValueError(f"PERMISSION_DENIED: {refusal}")
 
 
 def kvstore(location: str) -> dict[str, Any]:
@@ -94,11 +102,21 @@ def _checked_root(root: str) -> str:
     return resolved
 
 
+def error_text(error: object) -> str:
+    """TensorStore writes NUL bytes for the slashes in a folder that it could not make. It escapes
+    them, and any hexadecimal digits that follow."""
+
+    def unescaped(run: re.Match[str]) -> str:
+        return bytes.fromhex(run[0].replace(r"\x", "")).decode().replace("\0", "/")
+
+    return re.sub(r"\\x00(\\x[0346][0-9a-f])*", unescaped, str(error)).replace("\0", "/")
+
+
 def failure(action: str, error: Exception) -> StatusError:
     """Drops most of TensorStore's codes: elastic training takes NOT_FOUND for a lost slice."""
-    name, _, reason = str(error).partition(": ")
+    name, _, reason = error_text(error).partition(": ")
     if name not in Code.__members__:
-        name, reason = "", str(error)
+        name, reason = "", error_text(error)
     kept = name in ("PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "INVALID_ARGUMENT")
     reason = re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", reason)[0]
     return StatusError(

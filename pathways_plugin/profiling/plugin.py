@@ -1,10 +1,11 @@
 """pathwaysutils' way to trace the workers: a program that is run to start, and again to stop."""
 
+import pathlib
 import threading
 
 import numpy as np
 
-from pathways_plugin.common import storage, threads
+from pathways_plugin.common import permissions, storage, threads
 from pathways_plugin.common.errors import StatusError, as_status, invalid
 from pathways_plugin.common.specs import STRING, ArraySpec
 from pathways_plugin.profiling import traces
@@ -73,6 +74,10 @@ class _Trace:
     def _start(self) -> None:
         runtime = self._session.server.runtime
         folder = runtime.roots.admit(traces.run_folder(self._location, self._run))
+        try:
+            storage.check_writable(folder)
+        except ValueError as error:
+            raise storage.failure("write a profile", error) from None
         self._trace.start(self._options)
         self._folder = self._last = folder
         self._session.state(_Running).add(self)
@@ -96,7 +101,8 @@ class _Trace:
         if failure:
             raise failure
         try:
-            traces.write_run(folder, captured)
+            with permissions.inheriting([] if storage.is_url(folder) else [pathlib.Path(folder)]):
+                traces.write_run(folder, captured)
         except (OSError, ValueError) as error:
             raise storage.failure(f"write the profile to {folder!r}", error) from None
 
