@@ -128,8 +128,10 @@ class Workers:
                     raise _refused(denial) from None
                 admitted.add(denial.uid)
                 shared = pathlib.Path(denial.writable)
-                for ours in filter(None, (path, sentinel)):
-                    permissions.let_in(denial.uid, shared, ours.resolve(), access)
+                permissions.let_in(denial.uid, shared, path.resolve(), access)
+                if sentinel:  # It may be in the folder above.
+                    file = sentinel.parent.resolve() / sentinel.name
+                    permissions.let_in(denial.uid, shared, file, access)
 
     def _check(self, client: Any, folder: str, sentinel: pathlib.Path | None, access: int) -> None:
         request: dict[str, Any] = {"location": folder, "timeout": self._timeout, "access": access}

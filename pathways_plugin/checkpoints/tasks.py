@@ -300,13 +300,15 @@ class _Operation(contextlib.AbstractContextManager["_Operation"]):
         for stored in arrays:
             self.subject, folder = stored, self._folder(stored, writes=True)
             if not storage.is_url(folder) and folder not in folders:
-                storage.check_writable(folder)
+                storage.check_access(folder, permissions.WRITE)
                 folders |= dict.fromkeys([folder, f"{folder}d"] if stored.ocdbt else [folder])
         return list(map(pathlib.Path, folders))
 
     def _folder(self, stored: StoredArray, writes: bool) -> str:
         if stored.location not in self._folders:
             self._folders[stored.location] = self._task.roots.admit_tree(stored.location)
+            if not writes:
+                storage.check_access(self._folders[stored.location], permissions.READ)
         folder = self._folders[stored.location]
         if not stored.ocdbt:
             return posixpath.join(folder, _relative(stored.name), "")

@@ -29,6 +29,8 @@ def may(path: pathlib.Path, access: int) -> bool:
         return access == READ or may(path.parent, access)
     except (OSError, ValueError) as error:
         return not isinstance(error, PermissionError)
+    if access == READ:  # Reading a checkpoint lists no folder.
+        access = os.X_OK if stat.S_ISDIR(status.st_mode) else os.R_OK
     return os.access(path, _fitted(access, status), effective_ids=True)
 
 
@@ -130,6 +132,7 @@ def inheriting(folders: Iterable[pathlib.Path]) -> Iterator[None]:
     """The server's half: what it puts in these folders gets the permissions of the folder above,
     whose owner can then read and delete it. They are made first, in case the server is killed."""
     folders = list(folders)
+    earlier = {_version(entry) for f in filter(_is_shared, folders) for entry, _ in _own_entries(f)}
     for folder in folders:
         with contextlib.suppress(OSError, ValueError):
             _make(folder)
@@ -138,8 +141,13 @@ def inheriting(folders: Iterable[pathlib.Path]) -> Iterator[None]:
     finally:
         for folder in filter(_is_shared, folders):
             for descriptor, parent in _own_entries(folder):
-                if parent is not None:
+                if parent is not None and _version(descriptor) not in earlier:
                     _inherit(descriptor, parent)
+
+
+def _version(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_ino, status.st_mtime_ns
 
 
 def _make(folder: pathlib.Path) -> None:

@@ -33,10 +33,10 @@ def resolve(location: str) -> str:
     return os.path.realpath(location)
 
 
-def check_writable(location: str) -> None:
-    """Raises as TensorStore would if the server may not write there, but says how to let it."""
-    if not is_url(location) and not permissions.may(pathlib.Path(location), permissions.WRITE):
-        refusal = permissions.refusal(pathlib.Path(location), permissions.WRITE)
+def check_access(location: str, access: int) -> None:
+    """Raises as TensorStore would if the server may not use a folder, but says how to let it."""
+    if not is_url(location) and not permissions.may(pathlib.Path(location), access):
+        refusal = permissions.refusal(pathlib.Path(location), access)
         raise ValueError(f"PERMISSION_DENIED: {refusal}")
 
 

@@ -75,7 +75,7 @@ class _Trace:
         runtime = self._session.server.runtime
         folder = runtime.roots.admit(traces.run_folder(self._location, self._run))
         try:
-            storage.check_writable(folder)
+            storage.check_access(folder, permissions.WRITE)
         except ValueError as error:
             raise storage.failure("write a profile", error) from None
         self._trace.start(self._options)

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 
 import accounts
 import processes
@@ -32,6 +33,16 @@ def train(folder, **format):
         manager.wait_until_finished()
     assert os.listdir(folder) == ["2"]
     restore(f"{folder}/2/default")
+def train_with_googles_handler(folder):
+    from orbax.checkpoint._src.serialization import cloud_pathways_array_handler as google
+    handler = jax.Array, google.CloudPathwaysArrayHandler()
+    registry = ocp.type_handlers.create_type_handler_registry(handler)
+    train(folder, use_ocdbt=False, type_handler_registry=registry)
+def with_v1(folder):
+    from orbax.checkpoint import v1
+    v1.save(folder, state)
+    assert (v1.load(folder, state)["x"] == values).all()
+    shutil.rmtree(folder)
 def start_saving(folder):
     ocp.CheckpointManager(folder).save(1, args=ocp.args.StandardSave(state))
 def restore(folder):
@@ -119,6 +130,39 @@ def test_saving_restoring_and_deleting_in_a_folder_of_both(run, disk, mode, umas
         assert not any(can(COLLEAGUE, "test", "-w", path) for path in paths)
         assert umask != 0o077 or not any(can(COLLEAGUE, "test", "-r", path) for path in paths)
     assert can(USER, "rm", "-r", lab / "mine")
+
+
+def test_orbax_v1(run, disk):
+    assert run(f"with_v1('{make(disk / 'lab', 0o770)}/run/c')", 0o077) == ""
+
+
+@pytest.mark.skipif(not shutil.which("setfacl"), reason="needs setfacl")
+@pytest.mark.parametrize("disk", ["with ACLs"], indirect=True)
+def test_googles_handler_works_after_the_cure(run, disk):
+    folder = make(disk / "lab", 0o770) / "run"
+    assert can(USER, "sh", "-c", cure(run(f"train_with_googles_handler('{folder}')")))
+    assert run(f"train_with_googles_handler('{folder}')") == ""
+
+
+def test_what_a_killed_server_leaves_can_be_deleted(disk):
+    lab = make(disk / "lab", 0o770, USER)
+    code = f"""
+import os, pathlib
+from pathways_plugin.common import permissions
+os.umask(0o077)
+with permissions.inheriting([folder := pathlib.Path("{lab}/x/d")]):
+    (folder / "chunk").touch()
+    os._exit(0)
+"""
+    assert can(SERVER, sys.executable, "-c", code)
+    assert can(USER, "rm", "-rf", lab / "x")
+
+
+def test_what_the_server_had_in_a_folder_stays_private(run, disk):
+    lab = make(disk / "lab", 0o770)
+    private = make(make(lab / "x", 0o770) / "private", 0o700, SERVER, SERVER)
+    assert run(f"write('{lab}')") == ""
+    assert not can(USER, "test", "-r", private)
 
 
 def test_a_folder_like_tmp_is_not_opened_to_everyone(run, disk):
