@@ -47,7 +47,7 @@ def fetch_program(session, fields):
             stream.answer_download(data, may_share=True)
         return [], []
 
-    return PluginProgram(fields.devices(session.server.specs), run)
+    return PluginProgram(fields.devices(session.allotment.specs), run)
 
 
 def acknowledge(kind):

@@ -10,6 +10,7 @@ from peer import Peer
 
 from pathways_plugin.runtime.cache import ProgramCache
 from pathways_plugin.runtime.machine import Machine
+from pathways_plugin.server.allotment import Allotment, Allotments
 from pathways_plugin.server.limits import Limits
 from pathways_plugin.server.session import Server
 
@@ -148,7 +149,7 @@ def connect(machine):
     peers = []
 
     def connect(on=machine, **limits):
-        peers.append(Peer(Server(on, Limits(**limits))))
+        peers.append(Peer(Server(Allotments(Allotment(on)), Limits(**limits))))
         return peers[-1]
 
     yield connect

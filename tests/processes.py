@@ -238,7 +238,11 @@ class Server(Process):
         return [worker["state"] for worker in self.status()["workers"]]
 
     def memory(self):
-        return psutil.Process(self.pid).memory_info().rss
+        processes = [psutil.Process(self.pid), *self.children()]
+        return sum(info.rss for process in processes if (info := ask(process, "memory_info")))
+
+    def device_processes(self):
+        return [p for p in self.children() if "device_process" in " ".join(ask(p, "cmdline"))]
 
 
 class Launcher:
@@ -255,6 +259,10 @@ class Launcher:
         return self.command(*PATHWAYS, *arguments, **variables)
 
     def server(self, *arguments, listen="127.0.0.1:0", **settings):
+        """With `setup`, it is a single process unless it is a cluster, so that `setup` reaches the
+        devices."""
+        if settings.get("setup") and "--local-workers" not in arguments:
+            arguments = (*arguments, "--single-process")
         return self._serve("--listen", listen, *arguments, **settings).wait_until_ready()
 
     def _serve(self, *arguments, setup="", under=(), fork=True, **variables):

@@ -12,7 +12,7 @@ import numpy as np
 
 from pathways_plugin.callbacks import wire_format
 from pathways_plugin.callbacks.stubs import Posted, Values
-from pathways_plugin.common import threads
+from pathways_plugin.common import config, threads
 from pathways_plugin.common.errors import Code, StatusError, not_as_slice_loss
 from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import framing
@@ -27,10 +27,22 @@ _NO_CHANNEL = (
     "The program calls Python functions in the client, but the client is gone or does not have "
     "pathways-plugin installed."
 )
+_OVERDUE = (
+    "A host callback held the devices while others waited for them, for longer than the server's "
+    f"{{}} of {{:g}} s. Make it return sooner, or get devices of your own with {config.DEVICES}."
+)
 
 
 class CallbackChannel:
-    def __init__(self, on_stall: Callable[[], None], max_bytes: int) -> None:
+    def __init__(
+        self,
+        on_stall: Callable[[], None],
+        max_bytes: int,
+        limit: Callable[[], tuple[str, float] | None],
+    ) -> None:
+        """While others are waiting for the devices, `limit` gives a flag and its seconds."""
+        self._limit = limit
+        self._overdue = ""  # The error for every call, until the client answers one again.
         self._on_stall, self._max_bytes = on_stall, min(max_bytes, framing.MAX_MESSAGE_BYTES)
         self.takes_posts = False
         self._lock = threading.Lock()
@@ -83,29 +95,42 @@ class CallbackChannel:
         with self._lock:
             if not (send := self._send):
                 raise StatusError(Code.FAILED_PRECONDITION, _NO_CHANNEL)
+            if self._overdue:
+                answer.set_result(messages.CallbackReturn(error=self._overdue))
+                return answer
             self._waiting[call_id] = answer
         send(data)
         return answer
 
     def _watch(self, closed: threading.Event) -> None:
-        oldest = None
+        oldest, others_waited = None, 0.0
         while not closed.wait(_STALL_SECONDS):
             before, oldest = oldest, next(iter(self._waiting.copy()), None)
-            if oldest and oldest == before:
+            is_stalled = oldest is not None and oldest == before
+            if is_stalled:
                 self._on_stall()
+            limit = self._limit() if is_stalled else None
+            others_waited = others_waited + _STALL_SECONDS if limit else 0
+            if limit and others_waited >= limit[1]:
+                self._fail_all(_OVERDUE.format(*limit))
+
+    def _fail_all(self, reason: str) -> None:
+        with self._lock:
+            self._overdue, waiting, self._waiting = reason, self._waiting, {}
+        for answer in waiting.values():
+            answer.set_result(messages.CallbackReturn(error=reason))
 
     def _receive(self, data: bytes) -> None:
         returned = messages.CallbackReturn.FromString(data)
         with self._lock:
-            answer = self._waiting.pop(returned.call_id, None)
+            self._overdue, answer = "", self._waiting.pop(returned.call_id, None)
         if answer:
             answer.set_result(returned)
 
     def close(self) -> None:
         with self._lock:
-            self._send, waiting, self._waiting = None, self._waiting, {}
-        for answer in waiting.values():
-            answer.set_result(messages.CallbackReturn(error=_NO_CHANNEL))
+            self._send = None
+        self._fail_all(_NO_CHANNEL)
 
 
 class ProgramFunctions:

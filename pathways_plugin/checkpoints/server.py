@@ -68,7 +68,7 @@ def write_bulk(session: Session, fields: Fields) -> PluginProgram:
 
 
 def _write_all(session: Session, name: str, requests: list[Fields]) -> PluginProgram:
-    specs = [r.placed(session.server.specs, r.shape("shape"), tiling=_TILING) for r in requests]
+    specs = [r.placed(session.allotment.specs, r.shape("shape"), tiling=_TILING) for r in requests]
     stored = [
         tasks.plain_zarr(*_location_and_name(request), spec.shard_shape, spec.shape)
         for request, spec in zip(requests, specs, strict=True)
@@ -108,7 +108,7 @@ def _array_to_read(session: Session, fields: Fields) -> ArraySpec:
         described, kind = fields.child("shape"), "xla_primitive_type_str"
         dtype = described.check(kind, lambda: arrays.dtype_with_xla_name(described.get(kind, str)))
         shape = described.shape("dimensions") if "dimensions" in described else ()
-    return fields.placed(session.server.specs, shape, dtype, _TILING)
+    return fields.placed(session.allotment.specs, shape, dtype, _TILING)
 
 
 def _shortest_timeout(requests: list[Fields]) -> tasks.Options:
@@ -142,7 +142,7 @@ def _access(fields: Fields) -> int:
 
 def snapshot(session: Session, fields: Fields) -> PluginProgram:
     """Copies its arguments to host memory, and keeps them until the client drops this program."""
-    specs = [array.array(session.server.specs) for array in fields.children("arrays")]
+    specs = [array.array(session.allotment.specs) for array in fields.children("arrays")]
     held = session.state(_Snapshots)[fields.get("number", int)] = Snapshot(())
 
     def run(handles: list[int], thread: int) -> Outcome:
@@ -171,7 +171,7 @@ def _from_snapshot(session: Session, fields: Fields) -> Array:
 
 
 def restore(session: Session, fields: Fields) -> PluginProgram:
-    items = [(r.array(session.server.specs), _stored(r)) for r in fields.children("arrays")]
+    items = [(r.array(session.allotment.specs), _stored(r)) for r in fields.children("arrays")]
     return _reader(session, items, _options(fields))
 
 

@@ -1,6 +1,7 @@
-"""The part of `pathways serve` that makes it the head of a cluster."""
+"""The part of `pathways serve` that makes it a head, whose devices are in other processes."""
 
 import argparse
+import concurrent.futures
 import contextlib
 import functools
 import os
@@ -8,11 +9,13 @@ import shutil
 
 from absl import logging
 
+from pathways_plugin.allotments.manager import Manager
 from pathways_plugin.cluster.head import worker_calls
-from pathways_plugin.cluster.head.cluster import Cluster
 from pathways_plugin.cluster.head.membership_service import Settings
-from pathways_plugin.common import config, socket_folder
-from pathways_plugin.common.address import TcpAddress, UnixAddress
+from pathways_plugin.cluster.worker.host import Host
+from pathways_plugin.cluster.worker.supervisor import Options
+from pathways_plugin.common import config, socket_folder, threads
+from pathways_plugin.common.address import Endpoint, TcpAddress, UnixAddress
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.storage import Roots
 from pathways_plugin.deploy.restarts import Restarter
@@ -24,6 +27,8 @@ from pathways_plugin.rpc.listener import Listener
 from pathways_plugin.server.session import Server
 
 _POLL_SECONDS = 0.1
+_PATIENCE_SECONDS = 15  # The head is running by then, so a local worker need not wait long for it.
+_STOP_SECONDS = 10.0
 
 
 def start(
@@ -35,7 +40,7 @@ def start(
     on_exit: contextlib.ExitStack,
 ) -> Server:
     """Returns once every worker is ready."""
-    count, at = flags.workers or flags.local_workers, listener.address
+    count, at = flags.workers or flags.local_workers or 1, listener.address
     settings = Settings(
         workers=count,
         slices=flags.slices,
@@ -46,16 +51,21 @@ def start(
         cpu_devices=options.cpu_devices,
         preload=options.preload,
         local_workers=flags.local_workers or 0,
+        is_elastic=bool(flags.workers or flags.local_workers),
     )
-    cluster = Cluster(settings)
-    methods, local = worker_calls.methods(cluster), []
-    server = startup.serve(listener, cluster, options, links, methods if flags.workers else None)
+    manager = Manager(settings, options.limits)
+    cluster, methods, local = manager.cluster, worker_calls.methods(manager.cluster_of), []
+    server = startup.serve(listener, manager, options, links, methods if flags.workers else None)
+    own_host = concurrent.futures.Future[None]()
     if flags.workers:
         logging.info(
             "Waiting for %d workers: pathways worker --head %s", count, security.target(at)
         )
+    elif flags.local_workers:
+        local = _start_local_workers(flags, _listen_privately(server, methods, on_exit), on_exit)
     else:
-        local = _start_local_workers(flags, server, methods, on_exit)
+        _start_own_host(flags, _listen_privately(server, methods, on_exit), own_host, on_exit)
+    on_exit.callback(manager.stop)
 
     def kill_if_local(pid: int) -> None:
         for worker in local:
@@ -63,19 +73,21 @@ def start(
 
     cluster.membership.on_silence = kill_if_local
     while not cluster.ready.wait(_POLL_SECONDS):
+        if own_host.done():
+            own_host.result()
         if any(worker.exits for worker in local):
             raise SetupError("A local worker could not start. Its own message is above.")
+    if problem := manager.why_impossible(flags.default_devices or 0):
+        raise SetupError(f"--default-devices is {flags.default_devices}, but {problem}.")
+    manager.start()
     server.report_health()
     return server
 
 
-def _start_local_workers(
-    flags: argparse.Namespace,
-    server: Server,
-    methods: dict[str, Router],
-    on_exit: contextlib.ExitStack,
-) -> list[Restarter]:
-    """Local workers reach the head on a private Unix socket, so they need no TLS."""
+def _listen_privately(
+    server: Server, methods: dict[str, Router], on_exit: contextlib.ExitStack
+) -> Endpoint:
+    """Workers on this machine reach the head on a private Unix socket, so they need no TLS."""
     folder = socket_folder.make("pathways-head-")
     on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
     private = Listener(
@@ -84,13 +96,43 @@ def _start_local_workers(
     private.listen()
     on_exit.callback(socket_folder.keep(os.path.join(folder, "socket")))
     private.start(functools.partial(service.route, server, for_workers=methods))
-    arguments = ["--head", str(private.address), "--log-format", flags.log_format]
+    return Endpoint(private.address, server.users.worker_token)
+
+
+def _start_local_workers(
+    flags: argparse.Namespace, head: Endpoint, on_exit: contextlib.ExitStack
+) -> list[Restarter]:
+    arguments = ["--head", str(head.address), "--log-format", flags.log_format]
     arguments += ["--cache-dir", str(flags.cache_dir)] * bool(flags.cache_dir)
-    # The head is running now, so a worker that cannot reach it need not wait long.
-    token = server.users.worker_token
-    environment = {**os.environ, config.TOKEN: token, config.CONNECTION_TIMEOUT: "15"}
+    patience = str(_PATIENCE_SECONDS)
+    environment = {**os.environ, config.TOKEN: head.token, config.CONNECTION_TIMEOUT: patience}
     workers = []
     for rank in range(flags.local_workers):
         workers.append(Restarter([*arguments, "--rank", str(rank)], environment))
         on_exit.callback(workers[-1].stop)
     return workers
+
+
+def _start_own_host(
+    flags: argparse.Namespace,
+    head: Endpoint,
+    failure: concurrent.futures.Future[None],
+    on_exit: contextlib.ExitStack,
+) -> None:
+    """On one machine the head supervises the device processes itself, on threads."""
+    cache_dir = flags.cache_dir and str(flags.cache_dir)
+    options = Options(
+        head.address, head.token, "127.0.0.1", "127.0.0.1", 0, cache_dir=cache_dir, is_quiet=True
+    )
+    host = Host(head, options, _PATIENCE_SECONDS)
+
+    def run() -> None:
+        try:
+            host.run(rejoins_after=SetupError)
+        except SetupError as error:
+            failure.set_exception(error)
+
+    on_exit.callback(
+        threads.start("host", run, on_failure=threads.exit_process).join, _STOP_SECONDS
+    )
+    on_exit.callback(host.stop)

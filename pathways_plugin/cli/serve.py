@@ -40,6 +40,12 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
     check_slices(flags.workers or flags.local_workers or 1, flags.slices)
     if flags.workers and flags.cache_dir:
         raise SetupError("A head compiles nothing. Give --cache-dir to each `pathways worker`.")
+    is_one_process = flags.single_process or flags.attached or flags.resumable
+    is_one_process &= not (flags.workers or flags.local_workers)
+    if flags.single_process and (flags.default_devices or flags.max_devices):
+        raise SetupError(
+            "--single-process has no allotments, so it takes no --default-devices or --max-devices."
+        )
     listen = address.parse_listening(flags.listen, "--listen")
     limits = Limits(**{f.name: getattr(flags, f.name) for f in dataclasses.fields(Limits)})
     shutdown = _start_private(flags, listen, limits, on_exit) or Shutdown(on_exit)
@@ -68,6 +74,7 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
     options = startup.Options(
         platform=flags.platform,
         cpu_devices=flags.cpu_devices,
+        device_count=flags.default_devices,
         preload=[*config.preloaded_modules(), *flags.preload],
         cache_dir=flags.cache_dir,
         storage_roots=flags.storage_root,
@@ -75,12 +82,12 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
         users=security.users,
         limits=limits,
     )
-    if flags.workers or flags.local_workers:
+    if is_one_process:
+        server = startup.serve(listener, startup.open_machine(options), options, links)
+    else:
         from pathways_plugin.cli import head
 
         server = head.start(flags, listener, links, security, options, on_exit)
-    else:
-        server = startup.serve(listener, startup.open_machine(options), options, links)
     if metrics:
         metrics.start(server)
         logging.info("Serving metrics at %s", metrics.url)

@@ -39,6 +39,7 @@ def add_to_serve(serve: argparse.ArgumentParser) -> None:
     serve.add_argument("--attached", action="store_true", help=argparse.SUPPRESS)
     _add_cluster(serve.add_argument_group("cluster"))
     _add_security(serve.add_argument_group("security"))
+    _add_allotments(serve.add_argument_group("allotments"))
     _add_limits(serve.add_argument_group("limits"))
 
 
@@ -86,6 +87,11 @@ def _add_cluster(group: argparse._ArgumentGroup) -> None:
     count, either = values.whole_number(1, MAX_WORKERS), group.add_mutually_exclusive_group()
     either.add_argument("--workers", type=count, metavar="N", help="be the head of N workers")
     either.add_argument("--local-workers", type=count, metavar="N", help="also start them, here")
+    either.add_argument(
+        "--single-process",
+        action="store_true",
+        help="open the devices in this process: faster reads, no allotments, a crash ends it",
+    )
     group.add_argument(
         "--slices", type=count, default=1, metavar="K", help="groups that fail together"
     )
@@ -96,6 +102,33 @@ def _add_cluster(group: argparse._ArgumentGroup) -> None:
         metavar="SECONDS",
         help="after which a silent worker is lost; default: %(default)s",
     )
+
+
+def _add_allotments(group: argparse._ArgumentGroup) -> None:
+    count = values.whole_number(1, 10**6)
+    group.add_argument(
+        "--default-devices",
+        type=count,
+        metavar="N",
+        help=f"of its own, for a client that sets no ${config.DEVICES}; default: all, shared",
+    )
+    group.add_argument(
+        "--max-devices",
+        type=count,
+        metavar="N",
+        help="that one user's sessions may have as their own",
+    )
+    for name, text in (
+        ("idle_timeout", "after which an idle session gives its devices to one that waits"),
+        ("callback_timeout", "for which a host callback may keep other sessions waiting"),
+    ):
+        group.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=values.seconds(1),
+            default=getattr(Limits, name),
+            metavar="SECONDS",
+            help=f"{text}; default: %(default)s",
+        )
 
 
 def _add_security(group: argparse._ArgumentGroup) -> None:

@@ -13,6 +13,7 @@ from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import grpcio_client
 
 _WATCH_SECONDS = 1.0
+_MAX_NAMES = 3
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -34,6 +35,37 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _describe(report: dict[str, Any]) -> str:
+    # An older server, or one that is a single process, reports no allotments.
+    by_number = {session["number"]: session for session in report["sessions"]}
+    holders = {
+        device: _holder(allotment, by_number)
+        for allotment in report.get("allotments", ())
+        for device in allotment["devices"]
+    }
+    free = {"HELD BY": "-", "FOR": "-"} if report.get("allotments") else {}
+    allotments = [
+        {
+            "ALLOTMENT": "shared" if allotment["shared"] else allotment["number"],
+            "STATE": allotment["state"],
+            "FOR": _age(allotment["seconds"]),
+            "DEVICES": _numbers(allotment["devices"]),
+            "SESSIONS": _numbers(allotment["sessions"]),
+            "": allotment["stays_because"] and f"Idle, but {allotment['stays_because']}.",
+        }
+        for allotment in report.get("allotments", ())
+        if allotment["sessions"] or not allotment["shared"]
+    ]
+    queue = [
+        {
+            "PLACE": place,
+            "USER": request["user"] or "-",
+            "PROGRAM": request["program"] or "-",
+            "WANTS": f"{request['devices']}{', shared' * request['shared']}"
+            + ", again" * request["resumes"],
+            "WAITED": _age(request["seconds"]),
+        }
+        for place, request in enumerate(report.get("queue", ()), 1)
+    ]
     devices = [
         {
             "DEVICE": device["id"],
@@ -41,6 +73,7 @@ def _describe(report: dict[str, Any]) -> str:
             "KIND": device["kind"],
             "IN USE": _size(device["bytes_in_use"]),
             "OF": _size(device["bytes_limit"]),
+            **holders.get(device["id"], free),
         }
         for device in report["devices"]
     ]
@@ -76,11 +109,28 @@ def _describe(report: dict[str, Any]) -> str:
             *([_table(devices)] if devices else []),
             *([_table(workers)] if len(workers) > 1 or not devices else []),
             _table(sessions) if sessions else "No sessions.",
+            *map(_table, filter(None, (allotments, queue))),
             "Compilations: {hits} from the cache, {misses} compiled.".format(
                 **report["compilations"]
             ),
         ]
     )
+
+
+def _holder(allotment: Mapping[str, Any], sessions: Mapping[int, Any]) -> dict[str, str]:
+    own = [sessions[number] for number in allotment["sessions"] if number in sessions]
+    if not own:
+        return {"HELD BY": "-" if allotment["shared"] else allotment["state"], "FOR": "-"}
+    names = ", ".join(f"{s['program'] or '-'} ({s['user'] or '-'})" for s in own[:_MAX_NAMES])
+    more = f" and {len(own) - _MAX_NAMES} more" * (len(own) > _MAX_NAMES)
+    seconds = min(allotment["seconds"], max(session["age_seconds"] for session in own))
+    return {"HELD BY": names + more, "FOR": _age(seconds)}
+
+
+def _numbers(numbers: Sequence[int]) -> str:
+    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"{numbers[0]}-{numbers[-1]}"
+    return ",".join(map(str, numbers)) or "-"
 
 
 def _table(rows: Sequence[Mapping[str, object]]) -> str:
@@ -90,7 +140,7 @@ def _table(rows: Sequence[Mapping[str, object]]) -> str:
 
 
 def _size(count: int | None) -> str:
-    return "unknown" if count is None else sizes.show(count)
+    return "-" if count is None else sizes.show(count)
 
 
 def _link(detached_seconds: float | None) -> str:

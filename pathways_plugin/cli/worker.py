@@ -7,8 +7,8 @@ import sys
 import time
 
 from pathways_plugin.client import probe
+from pathways_plugin.cluster.worker.host import Host
 from pathways_plugin.cluster.worker.supervisor import Options
-from pathways_plugin.cluster.worker.supervisor_io import SupervisorIo
 from pathways_plugin.common import address, config, logs
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.link import routes
@@ -39,7 +39,10 @@ def run(flags: argparse.Namespace) -> None:
             preload=[*config.preloaded_modules(), *flags.preload],
             cache_dir=flags.cache_dir and str(flags.cache_dir),
         )
-        SupervisorIo(head, options, patience).run()
+        host = Host(head, options, patience)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: host.stop())
+        host.run()
         sys.exit(128 + signal.SIGTERM)  # Kubernetes would not restart it after a status of 0.
     finally:
         head.close()

@@ -15,6 +15,7 @@ from pathways_plugin.compat import proxy, settings
 def make_client() -> Any:
     config.features()  # A bad value is reported before anything has started.
     config.share()
+    config.devices()
     config.link_timeout()
     versions.warn_if_untested(jax.__version__)
     target = config.target(proxy.configured_target())

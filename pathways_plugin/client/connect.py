@@ -37,14 +37,17 @@ def to_target(target: address.Target) -> tuple[Any, Endpoint]:
     timeout = config.connection_timeout()
     deadline = time.monotonic() + timeout
     if isinstance(target, address.SshTarget):
-        return _to_server(routes.through_ssh(target, proxy.configured_cpu_devices()), deadline)
+        # That server is private, and was told how many devices to open.
+        return _to_server(routes.through_ssh(target, proxy.configured_cpu_devices()), deadline, 0)
     probe.wait_for_listener(address.listener_of(target), timeout)
     has_said = False
     while True:
         try:  # This finds the token and the certificate afresh, as a successor may have others.
-            return _to_server(routes.to_running_server(target, timeout, for_session=True), deadline)
+            server = routes.to_running_server(target, timeout, for_session=True)
+            return _to_server(server, deadline, config.devices())
         except probe.Draining:
             if not has_said:
+                deadline = time.monotonic() + timeout  # Any time in the queue does not count.
                 logger.warning(
                     "the server at %s is shutting down; waiting up to %g s for the next one (%s)",
                     *(target, timeout, config.CONNECTION_TIMEOUT),
@@ -57,19 +60,27 @@ def to_target(target: address.Target) -> tuple[Any, Endpoint]:
             )
 
 
-def _to_server(server: Endpoint, deadline: float) -> tuple[Any, Endpoint]:
+def _to_server(server: Endpoint, deadline: float, devices: int) -> tuple[Any, Endpoint]:
+    from pathways_plugin.allotments import client as queue
     from pathways_plugin.client import probe
     from pathways_plugin.link import routes
 
     try:
         if not (server.address.is_local or server.token or config.plaintext_allowed()):
+            _refuse_own_devices(server, devices)
             return _with_alts(server, deadline), server
         probe.check_server(server, deadline)
         routes.warn_if_exposed(server)
-        if probe.check_welcome(server, deadline, config.share()):
+        if (welcome := probe.check_welcome(server, deadline, config.share(), devices)) is not None:
             server = routes.with_link(server, config.connection_timeout())
-        routes.announce_session(server)
-        return in_plaintext(server), server
+        with contextlib.ExitStack() as stack:
+            ticket = ""
+            if welcome is not None and welcome.must_queue:
+                ticket = stack.enter_context(queue.ticket(server, _user_name(), _program_name()))
+            else:
+                _refuse_own_devices(server, devices)
+            routes.announce_session(server)
+            return in_plaintext(server, ticket), server
     except BaseException as error:
         server.close()
         if extensions.DRAINING in str(error):  # It began to drain after its welcome.
@@ -77,13 +88,21 @@ def _to_server(server: Endpoint, deadline: float) -> tuple[Any, Endpoint]:
         raise
 
 
-def in_plaintext(server: Endpoint) -> Any:
+def _refuse_own_devices(server: Endpoint, devices: int) -> None:
+    if devices:
+        raise SetupError(
+            f"{config.DEVICES} is {devices}, but the server at {server} cannot give a session "
+            "devices of its own. Unset that, or run a newer pathways-plugin there."
+        )
+
+
+def in_plaintext(server: Endpoint, ticket: str = "") -> Any:
     """Hardly retries, so the server has to be up already."""
     environment = {config.INSECURE: "true"}
     if isinstance(at := server.address, address.TcpAddress):
         # Our own calls ignore $http_proxy, so gRPC must too.
         environment["no_grpc_proxy"] = at.host
-    return _open(server, environment, retry_seconds=1)
+    return _open(server, environment, retry_seconds=1, ticket=ticket)
 
 
 def _with_alts(server: Endpoint, deadline: float) -> Any:
@@ -99,31 +118,41 @@ def _with_alts(server: Endpoint, deadline: float) -> Any:
         raise SetupError(f"{error} {_CREDENTIAL_CHOICES}") from None
 
 
-def _introduction(server: Endpoint) -> dict[str, bytes]:
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):  # A container's user may have no name.
-        user = str(os.getuid())
+def _introduction(server: Endpoint, ticket: str) -> dict[str, bytes]:
     data = {
         extensions.TOKEN_KEY: server.token,
-        extensions.USER_KEY: user[:_MAX_NAME_CHARACTERS],
-        extensions.PROGRAM_KEY: _program_name()[:_MAX_NAME_CHARACTERS],
+        extensions.TICKET_KEY: ticket,
+        extensions.USER_KEY: _user_name(),
+        extensions.PROGRAM_KEY: _program_name(),
         extensions.SHARE_KEY: str(config.share()),
         extensions.JAX_KEY: jax.__version__,
     }
     return {key: value.encode(errors="replace") for key, value in data.items()}
 
 
+def _user_name() -> str:
+    try:
+        return _as_name(getpass.getuser())
+    except (KeyError, OSError):  # A container's user may have no name.
+        return str(os.getuid())
+
+
 def _program_name() -> str:
     """Without its arguments, which may hold secrets."""
     if module := getattr(sys.modules.get("__main__"), "__spec__", None):
-        return str(module.name).removesuffix(".__main__")
+        return _as_name(str(module.name).removesuffix(".__main__"))
     name = os.path.basename(sys.argv[0]) if sys.argv else ""
-    return "python" if name in ("", "-", "-c") else name
+    return "python" if name in ("", "-", "-c") else _as_name(name)
 
 
-def _open(server: Endpoint, environment: Mapping[str, str], retry_seconds: float) -> Any:
-    url, introduction = address.url(server.address), _introduction(server)
+def _as_name(text: str) -> str:
+    return text[:_MAX_NAME_CHARACTERS].encode(errors="replace").decode()
+
+
+def _open(
+    server: Endpoint, environment: Mapping[str, str], retry_seconds: float, ticket: str = ""
+) -> Any:
+    url, introduction = address.url(server.address), _introduction(server, ticket)
     client: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
     def attempt() -> None:

@@ -47,9 +47,13 @@ def wait_for_ending() -> str:
 class _Monitor:
     def __init__(self, server: Server, timeout: float) -> None:
         self._server, self._timeout = server, timeout
-        session = {extensions.SESSION_HEADER: str(server.session_id)}
+        session = {
+            extensions.SESSION_HEADER: str(server.session_id),
+            extensions.WAITING_HEADER: "1",
+        }
         self._stream = rpc.Stream(server.endpoint, extensions.WATCH_METHOD, session)
         self._reported: dict[str, float] = {}  # For each kind of work, its age when last shown.
+        self._note = ""  # Its place in the queue, after it has given way.
         self.ending, self.has_ended = "", threading.Event()
 
     def run(self, shows_progress: bool) -> None:
@@ -57,8 +61,13 @@ class _Monitor:
         with contextlib.closing(self._stream):
             try:
                 while (answer := self._ask()) is not None:
+                    progress = json.loads(answer)
+                    note = progress.pop(extensions.WAITING_HEADER, "")
+                    if note and note != self._note:
+                        logger.warning("%s", note)
+                    self._note = note
                     if shows_progress:
-                        self._show(json.loads(answer))
+                        self._show(progress)
                     self._listen()  # Sleeps for a tick, but notices the session's end.
                 self.ending = (
                     f"The server at {server.endpoint} has not answered for {self._timeout:g} s "

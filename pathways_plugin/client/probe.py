@@ -6,6 +6,7 @@ That client retries every failure in silence for two minutes, and waits for a si
 import contextlib
 import dataclasses
 import time
+from typing import Any
 
 from pathways_plugin.common import config, versions
 from pathways_plugin.common.address import Address, Endpoint, TcpAddress, TlsTarget
@@ -113,16 +114,17 @@ def check_server(server: Endpoint, deadline: float) -> None:
             warned = True
 
 
-def check_welcome(server: Endpoint, deadline: float, share: float = 1.0) -> bool:
-    """Raises if our server would refuse a session. Gives False for another maker's server."""
-    said, hello = "", messages.HelloRequest(share=share).SerializeToString()
+def check_welcome(server: Endpoint, deadline: float, share: float = 1.0, devices: int = 0) -> Any:
+    """Raises if our server would refuse a session. Gives its `HelloReply`, or None for another
+    maker's server."""
+    said, hello = "", messages.HelloRequest(share=share, devices=devices).SerializeToString()
     while True:
         try:
-            rpc.call(server, extensions.HELLO_METHOD, hello, _WELCOME_SECONDS)
-            return True
+            reply = rpc.call(server, extensions.HELLO_METHOD, hello, _WELCOME_SECONDS)
+            return messages.HelloReply.FromString(reply)
         except StatusError as error:
             if error.code == Code.UNIMPLEMENTED:
-                return False
+                return None
             if error.message == extensions.DRAINING:
                 raise Draining(f"The server at {server} is shutting down.") from None
             if error.code != Code.ABORTED:

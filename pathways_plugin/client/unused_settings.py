@@ -6,6 +6,7 @@ from typing import Any
 from pathways_plugin.common import config
 from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import proxy, settings
+from pathways_plugin.protocol import extensions
 
 _OWN_CACHE = "the server has a compile cache of its own"
 # For each setting: a predicate for the values that have no effect, and the reason to give.
@@ -59,7 +60,8 @@ def check_at_start(client: Any, is_embedded: bool) -> None:
 
 
 def _check_devices_of_a_running_server(client: Any) -> None:
-    if flags := config.xla_flags():
+    has_own_devices = getattr(client, extensions.OWN_DEVICES_ATTRIBUTE, 0)
+    if not has_own_devices and (flags := config.xla_flags()):
         logger.warning(
             "the server does not see this program's XLA_FLAGS (%s). Set them where "
             "`pathways serve` runs, or pass them to jax.jit as compiler_options.",
@@ -71,7 +73,10 @@ def _check_devices_of_a_running_server(client: Any) -> None:
         for name in (*changed, *config.accelerator_variables()):
             warn(name, "the server opened its own devices. Set it where `pathways serve` runs")
     elif wanted not in (None, count) and not proxy.cpu_is_local(client):
-        warn(f"jax_num_cpu_devices={wanted}", f"the server has {count}, from its --cpu-devices")
+        reason = f"the server has {count}, from its --cpu-devices"
+        if has_own_devices:
+            reason = f"this session has {count} of its own. Set {config.DEVICES} instead"
+        warn(f"jax_num_cpu_devices={wanted}", reason)
 
 
 def check_at_compile(cache_in_use: str | None) -> None:

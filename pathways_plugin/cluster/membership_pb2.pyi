@@ -7,34 +7,40 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FromSupervisor(_message.Message):
-    __slots__ = ("hello", "register", "heartbeat", "standby", "goodbye")
+    __slots__ = ("hello", "register", "heartbeat", "standby", "goodbye", "vacated")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REGISTER_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     STANDBY_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    VACATED_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     register: Register
     heartbeat: Heartbeat
     standby: Standby
     goodbye: Goodbye
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., standby: _Optional[_Union[Standby, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ...) -> None: ...
+    vacated: Vacated
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., standby: _Optional[_Union[Standby, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., vacated: _Optional[_Union[Vacated, _Mapping]] = ...) -> None: ...
 
 class ToSupervisor(_message.Message):
-    __slots__ = ("settings", "welcome", "heartbeat", "prepare_next", "reset", "form")
+    __slots__ = ("settings", "welcome", "heartbeat", "lend", "stop", "prepare_next", "reset", "form")
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    LEND_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
     PREPARE_NEXT_FIELD_NUMBER: _ClassVar[int]
     RESET_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
     settings: Settings
     welcome: Welcome
     heartbeat: Heartbeat
+    lend: Lend
+    stop: Stop
     prepare_next: PrepareNext
     reset: Reset
     form: Form
-    def __init__(self, settings: _Optional[_Union[Settings, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., prepare_next: _Optional[_Union[PrepareNext, _Mapping]] = ..., reset: _Optional[_Union[Reset, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ...) -> None: ...
+    def __init__(self, settings: _Optional[_Union[Settings, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., prepare_next: _Optional[_Union[PrepareNext, _Mapping]] = ..., reset: _Optional[_Union[Reset, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ()
@@ -94,6 +100,26 @@ class Goodbye(_message.Message):
     reason: str
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
+class Vacated(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Lend(_message.Message):
+    __slots__ = ("allotment", "rank", "device_count", "xla_flags")
+    ALLOTMENT_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_COUNT_FIELD_NUMBER: _ClassVar[int]
+    XLA_FLAGS_FIELD_NUMBER: _ClassVar[int]
+    allotment: int
+    rank: int
+    device_count: int
+    xla_flags: str
+    def __init__(self, allotment: _Optional[int] = ..., rank: _Optional[int] = ..., device_count: _Optional[int] = ..., xla_flags: _Optional[str] = ...) -> None: ...
+
+class Stop(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class PrepareNext(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -105,7 +131,7 @@ class Reset(_message.Message):
     def __init__(self, keeps_arrays: _Optional[bool] = ...) -> None: ...
 
 class Form(_message.Message):
-    __slots__ = ("ticket", "secret", "coordinator_port", "peers", "workers", "storage_roots")
+    __slots__ = ("ticket", "secret", "coordinator_port", "peers", "device_counts", "storage_roots", "local_devices")
     class Peer(_message.Message):
         __slots__ = ("rank", "address", "port")
         RANK_FIELD_NUMBER: _ClassVar[int]
@@ -119,12 +145,14 @@ class Form(_message.Message):
     SECRET_FIELD_NUMBER: _ClassVar[int]
     COORDINATOR_PORT_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
-    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_COUNTS_FIELD_NUMBER: _ClassVar[int]
     STORAGE_ROOTS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_DEVICES_FIELD_NUMBER: _ClassVar[int]
     ticket: str
     secret: str
     coordinator_port: int
     peers: _containers.RepeatedCompositeFieldContainer[Form.Peer]
-    workers: int
+    device_counts: _containers.RepeatedScalarFieldContainer[int]
     storage_roots: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, ticket: _Optional[str] = ..., secret: _Optional[str] = ..., coordinator_port: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[Form.Peer, _Mapping]]] = ..., workers: _Optional[int] = ..., storage_roots: _Optional[_Iterable[str]] = ...) -> None: ...
+    local_devices: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ticket: _Optional[str] = ..., secret: _Optional[str] = ..., coordinator_port: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[Form.Peer, _Mapping]]] = ..., device_counts: _Optional[_Iterable[int]] = ..., storage_roots: _Optional[_Iterable[str]] = ..., local_devices: _Optional[_Iterable[int]] = ...) -> None: ...

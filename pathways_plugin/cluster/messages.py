@@ -285,6 +285,27 @@ class GetDefaultLayout(Call[str]):
 
 
 @dataclass
+class Drain(Call[None]):
+    """Is answered when the session's programs on those devices have ended, well or not."""
+
+    session: int
+    devices: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Activity:
+    is_busy: bool
+    host: str
+    spill_bytes: int
+    free_bytes: int  # Of host memory.
+
+
+@dataclass
+class GetActivity(Call[Activity]):
+    """Tells whether a `Spill` now would lose nothing."""
+
+
+@dataclass
 class GetMemoryStats(Call[dict[str, int] | None]):
     device: int
 
@@ -304,6 +325,7 @@ ToWorker = (
     | Fail | Free | CloseSession | Lost | Spill | JobOpened | Reply
     | Wait | Fetch | ReadStaged | WriteStaged | CopyStaged | RunTask | Compile | GetCostAnalysis
     | GetProgramText | CheckFunction | GetDefaultLayout | GetMemoryStats | StartTrace | StopTrace
+    | Drain | GetActivity
 )  # fmt: skip
 
 
@@ -364,7 +386,7 @@ class ClaimObject(Query[None]):
 
 @dataclass
 class NeedsNewJob:
-    """This process's devices are stuck, its connections are broken, or it has abandoned work."""
+    """This process's devices are stuck, its connections are broken, or it has work to abandon."""
 
     lost: Lost | None = None  # For the head to pass on, if some workers must not be waited for.
 

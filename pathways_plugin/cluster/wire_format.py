@@ -19,6 +19,7 @@ JOIN_METHOD = "/pathways_plugin.Membership/Join"
 OLD_JOIN_METHOD = "/pathways_plugin.Cluster/Join"  # A worker of version 0.1 is told to upgrade.
 WORK_METHOD = "/pathways_plugin.Cluster/Work"
 TICKET_HEADER = "pathways-ticket"  # `Form.ticket`
+ALLOTMENT_HEADER = "pathways-allotment"  # `Lend.allotment`, or 0 for the shared one.
 
 HEARTBEAT_SECONDS = 0.5
 

@@ -37,9 +37,9 @@ def prepare(session: Session, data: bytes) -> Callable[[], PluginProgram]:
         raise StatusError(Code.UNIMPLEMENTED, f"This server cannot run a {program.type[:80]!r}.")
     name, _, told = program.name.partition(extensions.PYTHON_SETTINGS_MARK)
     settings = _checked_settings(told)
-    devices = server.specs.checked_devices(program.devices.device_ids)
-    inputs = [server.specs.read_message(spec) for spec in program.input_specs]
-    outputs = [server.specs.read_message(spec) for spec in program.output_specs]
+    devices = session.allotment.specs.checked_devices(program.devices.device_ids)
+    inputs = [session.allotment.specs.read_message(spec) for spec in program.input_specs]
+    outputs = [session.allotment.specs.read_message(spec) for spec in program.output_specs]
     source = FunctionSource(
         name,
         settings.get("key", str, uuid.uuid4().hex),

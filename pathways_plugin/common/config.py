@@ -16,6 +16,7 @@ CA_FILE = "PATHWAYS_CA_FILE"
 SSH_COMMAND = "PATHWAYS_SSH_COMMAND"
 SSH_INSTALL = "PATHWAYS_SSH_INSTALL"
 SHARE = "PATHWAYS_SHARE"
+DEVICES = "PATHWAYS_DEVICES"
 PRELOAD = "PATHWAYS_PRELOAD"
 TARGET = "JAX_BACKEND_TARGET"
 INSECURE = "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"
@@ -36,7 +37,7 @@ LINK_TIMEOUTS = 3, 86400
 SHARES = 0.01, 100
 
 # These decide which devices an embedded server has, and how it compiles for them.
-_DEVICE_VARIABLES = ("XLA_FLAGS", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", PRELOAD)
+_DEVICE_VARIABLES = ("XLA_FLAGS", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", PRELOAD, DEVICES)
 _FOR_ACCELERATORS = re.compile("XLA_(PYTHON_)?CLIENT_|(CUDA|HIP)_VISIBLE_DEVICES|LIBTPU_INIT_ARGS")
 
 
@@ -52,6 +53,16 @@ def link_timeout() -> float | None:
 
 def share() -> float:
     return _number(SHARE, 1, *SHARES, "")
+
+
+def devices() -> int:
+    """How many devices of its own the program asks for. 0 if it does not ask."""
+    text = os.environ.get(DEVICES, "").strip()
+    if text and not (re.fullmatch("[0-9]{1,6}", text) and int(text)):
+        raise SetupError(
+            f"{DEVICES} is {text!r}. Set it to a number of devices, such as 1, or unset it."
+        )
+    return int(text or 0)
 
 
 def _number(name: str, default: float, lowest: float, highest: float, unit: str) -> float:
@@ -123,6 +134,17 @@ def xla_flags() -> list[str]:
     """The names of the flags. XLA also takes the path of a file of flags, which is kept whole."""
     text = os.environ.get("XLA_FLAGS", "").strip()
     return re.findall(r"(?:^|\s)(--?\w+)", text) or ([text] if text else [])
+
+
+def xla_flags_text() -> str:
+    """The flags themselves, read from their file if XLA_FLAGS names one."""
+    text = os.environ.get("XLA_FLAGS", "").strip()
+    try:
+        return text if text.startswith("--") or not text else pathlib.Path(text).read_text().strip()
+    except (OSError, ValueError) as error:
+        raise SetupError(
+            f"XLA_FLAGS is {text!r}, which is neither --flags nor a file of them: {error}"
+        ) from None
 
 
 def device_variables() -> dict[str, str]:

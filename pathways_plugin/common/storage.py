@@ -49,6 +49,9 @@ def kvstore(location: str) -> dict[str, Any]:
     return {"driver": "s3", "bucket": bucket, "path": path.lstrip("/"), **options}
 
 
+_NAMES_A_FILE = re.compile("_(to|from|dir|directory|file|path)$")  # Matches XLA options' names.
+
+
 class Roots:
     """The locations that `--storage-root` allows. Without any, every location is allowed."""
 
@@ -71,6 +74,10 @@ class Roots:
         """For a path that XLA will open, which may be relative to the server's working folder."""
         if self.locations:
             self.admit(path if is_url(path) else os.path.join(os.getcwd(), path))
+
+    def admit_xla_option(self, name: str, value: str) -> None:
+        if _NAMES_A_FILE.search(name) and value not in ("", "-"):
+            self.admit_for_xla(value)
 
     def admit_tree(self, location: str) -> str:
         """Like `admit`, but also checks every link inside the folder, which can take a while."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import compiler
 from jax._src.lib import _jax, xla_client
 from jax._src.lib import version as jaxlib_version
@@ -48,6 +49,14 @@ def configure(platform: str | None, cpu_devices: int | None) -> None:
     settings.reset_for_a_server()
     proxy.is_server = True
     _jax.set_tracebacks_enabled(False)
+
+
+def show_only_first(count: int) -> None:
+    """Of the GPUs that JAX would open. Call it before `open_backend`."""
+    for name in ("jax_cuda_visible_devices", "jax_rocm_visible_devices"):
+        visible = settings.value(name)
+        ids = range(count) if visible == "all" else visible.split(",")[:count]
+        jax.config.update(name, ",".join(map(str, ids)))
 
 
 def colocated_cpus(backend: Any) -> list[Any]:
@@ -108,6 +117,16 @@ def default_compile_options() -> bytes:
     for name in settings.debug_options_set_by_jax(options):
         setattr(ours, name, getattr(stock, name))
     return bytes(options.SerializeAsString())
+
+
+def still_work() -> bool:
+    """Whether a number can go to each local device and back. A full device counts as working."""
+    try:
+        for device in jax.local_devices():
+            np.asarray(jax.device_put(np.int32(0), device))
+    except (RuntimeError, ValueError) as error:
+        return "RESOURCE_EXHAUSTED" in str(error)
+    return True
 
 
 def default_layout(device: Any, dtype: DType, shape: Shape) -> str:

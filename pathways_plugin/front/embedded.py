@@ -20,6 +20,7 @@ def _start(parent: ParentWatch) -> None:
     settings.apply(jax_settings)
     described = json.dumps({**config.device_variables(), **jax_settings})
     options = startup.Options(
+        device_count=config.devices(),
         preload=config.preloaded_modules(),
         cache_dir=pathlib.Path(cache_folder, "pathways") if cache_folder else None,
         allow_python=True,

@@ -80,7 +80,14 @@ def _get_version(server: Server, call: Call, request: Any) -> None:
 def _hello(server: Server, call: Call, request: Any) -> None:
     server.limits.check_share(request.share)
     server.check_room()
-    call.reply(b"")
+    must_queue = server.allotments.must_queue(request.devices)
+    call.reply(messages.HelloReply(must_queue=must_queue).SerializeToString())
+
+
+def _queue(server: Server, call: Call) -> Handler:
+    from pathways_plugin.allotments.server import QueueCall  # An embedded server never needs it.
+
+    return QueueCall(server, call)
 
 
 def _status(server: Server, call: Call, request: Any) -> None:
@@ -101,7 +108,10 @@ def _kill(server: Server, call: Call, request: Any) -> None:
 def _watch(session: Session, call: Call) -> Streaming:
     def answer(message: bytes) -> None:
         session.steps_per_second()  # Takes a sample, so that `pathways status` has a recent one.
-        call.send(json.dumps(session.progress()).encode())
+        progress: dict[str, object] = {**session.progress()}
+        if call.header(extensions.WAITING_HEADER, required=False):
+            progress[extensions.WAITING_HEADER] = session.allotment.waiting_note
+        call.send(json.dumps(progress).encode())
 
     return Streaming(call, framing.MessageReader(answer, 0))
 
@@ -132,6 +142,7 @@ METHODS: dict[str, Method] = {
     **_FOR_ADMINS,
     messages.SESSION: SessionCall,
     extensions.HELLO_METHOD: _unary(messages.HelloRequest, _hello),
+    extensions.QUEUE_METHOD: _queue,
     extensions.STATUS_METHOD: _unary(messages.Empty, _status),
     extensions.KILL_METHOD: _unary(messages.KillRequest, _kill),
     extensions.PROFILE_METHOD: ProfileCall,

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 
 from absl import flags
 
+from pathways_plugin.common import config
+from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.storage import Roots
 from pathways_plugin.common.users import Users
 from pathways_plugin.compat import devices
@@ -16,8 +18,8 @@ from pathways_plugin.link.far_end import Links
 from pathways_plugin.rpc.connection import Router
 from pathways_plugin.rpc.listener import Listener
 from pathways_plugin.runtime.cache import new_cache
-from pathways_plugin.runtime.interface import Runtime
 from pathways_plugin.runtime.machine import Machine, preload
+from pathways_plugin.server.allotment import Allotment, Allotments
 from pathways_plugin.server.limits import Limits
 from pathways_plugin.server.session import Server
 
@@ -26,6 +28,7 @@ from pathways_plugin.server.session import Server
 class Options:
     platform: str | None = None
     cpu_devices: int | None = None
+    device_count: int | None = None  # For a single process: open just the first so many.
     preload: Sequence[str] = ()
     cache_dir: pathlib.Path | None = None
     storage_roots: Sequence[str] = ()
@@ -35,17 +38,26 @@ class Options:
     limits: Limits = dataclasses.field(default_factory=Limits)
 
 
-def open_machine(options: Options) -> Machine:
+def open_machine(options: Options) -> Allotments:
     """This process's devices."""
     flags.FLAGS.mark_as_parsed()  # Or absl's logging warns that they are not.
     roots, cache = Roots(options.storage_roots), new_cache(options.cache_dir)
-    backend = devices.open_backend(options.platform, options.cpu_devices)
+    if count := options.device_count:
+        devices.show_only_first(count)
+    backend = devices.open_backend(options.platform, count or options.cpu_devices)
+    if count and count != (found := backend.local_device_count()):
+        raise SetupError(
+            f"The program asks for {count} devices, and this server has {found} {backend.platform} "
+            f"devices. Change {config.DEVICES}."
+        )
     preload(options.preload)
-    return Machine(backend, cache, roots)
+    return Allotments(Allotment(Machine(backend, cache, roots)))
 
 
-def new_server(runtime: Runtime, options: Options) -> Server:
-    server = Server(runtime, options.limits, options.allow_python, options.private, options.users)
+def new_server(allotments: Allotments, options: Options) -> Server:
+    server = Server(
+        allotments, options.limits, options.allow_python, options.private, options.users
+    )
     gc.freeze()  # Or every full collection would walk all of JAX's modules.
     gc.enable()
     return server
@@ -53,11 +65,11 @@ def new_server(runtime: Runtime, options: Options) -> Server:
 
 def serve(
     listener: Listener,
-    runtime: Runtime,
+    allotments: Allotments,
     options: Options,
     links: Links,
     for_workers: Mapping[str, Router] | None = None,
 ) -> Server:
-    server = new_server(runtime, options)
+    server = new_server(allotments, options)
     listener.start(functools.partial(service.route, server, for_workers=for_workers), links.take)
     return server

@@ -20,16 +20,19 @@ def report(server: Server) -> dict[str, Any]:
                 "platform": device.platform,
                 "kind": device.kind,
                 "worker": device.attributes["virtual_task_index"],
+                "allotment": holder[0].number if holder else None,
                 "bytes_in_use": memory.get("bytes_in_use"),
                 "bytes_limit": memory.get("bytes_limit"),
             }
             for device in platform.devices
-            for memory in [server.memory_stats(device.id)]
+            for holder in [server.allotments.holder_of(device.id)]
+            for memory in [holder[0].memory_stats(holder[1]) if holder else {}]
         ],
         "workers": [worker | draining for worker in server.runtime.workers()],
         "sessions": [
             {
                 "number": session.number,
+                "allotment": session.allotment.number,
                 "user": session.identity.user,
                 "program": session.identity.program,
                 "share": session.identity.share,
@@ -43,5 +46,6 @@ def report(server: Server) -> dict[str, Any]:
             }
             for session in server.sessions.copy().values()
         ],
-        "compilations": server.runtime.compilations(),
+        **server.allotments.report(),
+        "compilations": server.allotments.compilations(),
     }

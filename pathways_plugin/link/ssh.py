@@ -158,6 +158,7 @@ class SshRoute:
     def serve_arguments(self, mode: str, timeout: float) -> list[str]:
         arguments = ["serve", mode, "--allow-python", "--listen", f"unix:{self.far_socket}"]
         arguments += ["--link-timeout", f"{timeout:g}"]
+        arguments += ["--default-devices", str(config.devices())] * (config.devices() > 0)
         return arguments + ["--cpu-devices", str(self.cpu_devices)] * (self.cpu_devices > 0)
 
     def run(

@@ -60,7 +60,7 @@ class _Trace:
         if not self._names_its_folder:
             return [], [completion]
         # Both runs give the folder's name, as jaxlib wants the same outputs from each.
-        cpu = next(d for d in session.server.runtime.platform.all_devices if d.kind == "cpu")
+        cpu = next(d for d in session.allotment.runtime.platform.all_devices if d.kind == "cpu")
         spec = ArraySpec(STRING, (1,), (1,), (cpu.id,), cpu.memory_kinds[0], b"")
         name = session.dispatcher.put(
             spec, [completion.operation], lambda: [np.array([self._last], STRING)]
@@ -72,13 +72,13 @@ class _Trace:
         self._in_order.close()
 
     def _start(self) -> None:
-        runtime = self._session.server.runtime
+        runtime = self._session.allotment.runtime
         folder = runtime.roots.admit(traces.run_folder(self._location, self._run))
         try:
             storage.check_access(folder, permissions.WRITE)
         except ValueError as error:
             raise storage.failure("write a profile", error) from None
-        self._trace.start(self._options)
+        self._trace.start(self._options, self._session)
         self._folder = self._last = folder
         self._session.state(_Running).add(self)
         if self._seconds:

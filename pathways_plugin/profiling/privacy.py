@@ -1,13 +1,15 @@
 """Keeps one user's work out of another's trace. XLA traces a whole process, or none of it."""
 
+import contextlib
 import dataclasses
 
 from absl import logging
 
 from pathways_plugin.common.credentials import Caller
-from pathways_plugin.common.errors import Code, StatusError
+from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.profiling import traces
 from pathways_plugin.profiling.tracer import TraceOptions
+from pathways_plugin.server.allotment import Allotment
 from pathways_plugin.server.owners import check_owner
 from pathways_plugin.server.session import Server, Session
 
@@ -19,9 +21,11 @@ class PrivateTrace:
 
     def __init__(self, server: Server, caller: Caller, peer: str) -> None:
         self._server, self._caller, self._peer = server, caller, peer
+        self._traced: list[Allotment] = []
         self._refusal = ""
 
-    def start(self, options: TraceOptions) -> None:
+    def start(self, options: TraceOptions, session: Session | None) -> None:
+        """Traces that session's allotment, or else each running one that has the caller's work."""
         server, caller = self._server, self._server.users.now(self._caller)
         self._caller, self._refusal = caller, ""
         if not caller.is_admin:
@@ -30,20 +34,31 @@ class PrivateTrace:
             options = dataclasses.replace(options, fields=fields)
         server.on_session.add(self._notice)  # First, so that none can begin unseen.
         try:
-            check_owner(caller, server.sessions.copy().values(), "profile", _ADVICE)
-            server.runtime.tracer.start(self, options)
+            self._traced = [session.allotment] if session else self._choose()
+            sessions = [s for s in server.sessions.copy().values() if s.allotment in self._traced]
+            check_owner(caller, sessions, "profile", _ADVICE)
+            for allotment in self._traced:
+                allotment.runtime.tracer.start(self, options)
         except Exception:
-            server.on_session.discard(self._notice)
+            with contextlib.suppress(StatusError):
+                self.stop()
             logging.info("A trace was refused to %s from %s.", caller, self._peer)
             raise
         logging.info("A trace was started by %s from %s.", caller, self._peer)
 
     def stop(self) -> list[traces.Trace]:
         """Gives nothing unless it is tracing."""
-        try:
-            captured = self._server.runtime.tracer.stop(self)
-        finally:
-            self._server.on_session.discard(self._notice)
+        captured, failure = list[traces.Trace](), None
+        for allotment in self._traced:
+            prefix = f"allotment{allotment.number}_" * (len(self._traced) > 1)
+            try:
+                own = allotment.runtime.tracer.stop(self)
+                captured += [dataclasses.replace(t, name=prefix + t.name) for t in own]
+            except StatusError as error:  # That one has ended. The others' are still of use.
+                failure = as_status(error)
+        self._server.on_session.discard(self._notice)
+        if failure and not captured:
+            raise failure
         if captured and self._refusal:
             raise StatusError(
                 Code.PERMISSION_DENIED,
@@ -51,8 +66,16 @@ class PrivateTrace:
             )
         return captured
 
+    def _choose(self) -> list[Allotment]:
+        if not (running := self._server.allotments.running()):
+            raise StatusError(Code.FAILED_PRECONDITION, "No program has the devices now.")
+        caller, sessions = self._caller, self._server.sessions.copy().values()
+        own = {s.allotment for s in sessions if caller.is_admin or caller.is_same_user(s.caller)}
+        return [allotment for allotment in running if allotment in own] or running
+
     def _notice(self, session: Session) -> None:
         try:
-            check_owner(self._caller, [session], "profile", _ADVICE)
+            if session.allotment in self._traced:
+                check_owner(self._caller, [session], "profile", _ADVICE)
         except StatusError as error:
             self._refusal = error.message

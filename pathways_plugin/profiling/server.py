@@ -14,7 +14,7 @@ from pathways_plugin.protocol.plugin_text import Fields
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.connection import Call
 from pathways_plugin.rpc.handlers import Streaming
-from pathways_plugin.server.session import Server
+from pathways_plugin.server.session import Server, Session
 
 _MAX_OPTIONS_BYTES = 2**16
 _PIECE_BYTES = 2**22  # A trace can pass protobuf's 2 GB limit, so it is sent in pieces.
@@ -26,6 +26,7 @@ class ProfileCall(Streaming):
         self._server = server
         self._trace = PrivateTrace(server, call.caller, call.connection.peer)
         self._in_order = threads.Pool("profile", 1, call.connection.shut_down)
+        self._session: Session | None = None
         self._messages, self._in_pieces = 0, False
 
     def on_end(self) -> None:
@@ -50,7 +51,7 @@ class ProfileCall(Streaming):
             fields = Fields("options", json.loads(message))
         except (ValueError, RecursionError) as error:
             raise invalid(f"The trace's options are not JSON: {error}") from None
-        session = self._server.sessions.get(fields.get("session", int, 0))
+        self._session = session = self._server.sessions.get(fields.get("session", int, 0))
         if session and is_tracing(session):
             raise StatusError(Code.ALREADY_EXISTS, "This session is tracing the workers already.")
         self._in_pieces = fields.get("in_pieces", bool, False)
@@ -59,7 +60,7 @@ class ProfileCall(Streaming):
         return TraceOptions(told, self._in_pieces and fields.get("may_chunk", bool, False))
 
     def _start(self, options: TraceOptions) -> None:
-        self._trace.start(options)
+        self._trace.start(options, self._session)
         self._call.send(b"%d" % time.time_ns())
 
     def _stop(self) -> None:

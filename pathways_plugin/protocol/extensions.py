@@ -15,15 +15,21 @@ USERS_METHOD = "/pathways_plugin.Server/Users"
 # means that the cluster is still forming.
 HELLO_METHOD = "/pathways_plugin.Server/Hello"
 DRAINING = "The server is shutting down."  # Its refusal then. Clients know it by these words.
+# Waits in line for devices. It has to stay open until the session has begun with its ticket.
+QUEUE_METHOD = "/pathways_plugin.Server/Queue"
 # Answers each message with JSON: for each kind of slow work under way, its seconds, the bytes done
 # and the bytes in all. It ends with ABORTED when the session does.
 WATCH_METHOD = "/pathways_plugin.Server/Watch"
 ENDED_BY_CLIENT = "The session has ended."  # The client logs any other ending.
 SESSION_HEADER = "pathways-session"
+# On the Watch call: an answer may also have this key, with a line to show while the session waits
+# to get its devices back.
+WAITING_HEADER = "pathways-waiting"
 POSTS_HEADER = "pathways-posts"  # On the Callbacks call: the client keeps posted calls in order.
 
 # The keys of `initialization_data`, which is all that jaxlib's client can add to a session's start.
 TOKEN_KEY, USER_KEY, PROGRAM_KEY, SHARE_KEY, JAX_KEY = "token", "user", "program", "share", "jax"
+TICKET_KEY = "ticket"
 
 # `pathways serve --attached` prints this line once it serves.
 ATTACHED_LINE = "pathways: attached"
@@ -35,6 +41,7 @@ SESSION_ATTRIBUTE = "pathways_plugin_session"
 JAXLIB_ATTRIBUTE = "pathways_plugin_jaxlib"
 STREAMED_ATTRIBUTE = "pathways_plugin_relays"  # It is a head, and wants large uploads streamed.
 FETCH_ATTRIBUTE = "pathways_plugin_fetch"  # It takes FETCH_REQUEST and SHARED_SHARDS.
+OWN_DEVICES_ATTRIBUTE = "pathways_plugin_own_devices"  # The session has an allotment of its own.
 LINK_ATTRIBUTE = "pathways_plugin_link"  # It takes links, so a session can resume.
 QUEUED_STEPS_ATTRIBUTE = "pathways_plugin_queued_steps"  # Its --max-queued-steps.
 

@@ -8,7 +8,7 @@ import queue
 import socket
 import threading
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import grpc
@@ -32,11 +32,14 @@ def call(server: Endpoint, method: str, request: bytes, timeout: float) -> bytes
 class Stream:
     """A call with messages both ways. Any thread may send, while one at a time receives."""
 
-    def __init__(self, server: Endpoint, method: str) -> None:
+    def __init__(
+        self, server: Endpoint, method: str, headers: Mapping[str, str] | None = None
+    ) -> None:
         self._channel = _channel(server)
         self._requests = queue.SimpleQueue[bytes | None]()
         requests = iter(self._requests.get, None)
-        self._responses = self._channel.stream_stream(method)(requests, None, _metadata(server))
+        metadata = (*_metadata(server), *(headers or {}).items())
+        self._responses = self._channel.stream_stream(method)(requests, None, metadata)
 
     def send(self, message: bytes) -> None:
         """Does nothing once the call has ended, which `receive` reports."""

@@ -266,6 +266,10 @@ class Dispatcher:
         completion.value = Done()
         return completion, functools.partial(self._end, completion.operation)
 
+    def keeps_others_waiting(self) -> bool:
+        is_wanted = self._share is not None and self._share.keeps_others_waiting()
+        return is_wanted or self.driver.keeps_others_waiting()
+
     def close(self) -> None:
         self.queue.close()
         self._last_end = None

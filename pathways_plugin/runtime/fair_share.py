@@ -108,6 +108,10 @@ class Share:
                 if any(share._wants for share in self._competitors(devices)) and not has_more():
                     changed.notify_all()
 
+    def keeps_others_waiting(self) -> bool:
+        with self._scheduler.changed:
+            return any(share._wants for share in self._competitors(self._holds))
+
     def leave(self) -> None:
         """Frees the session's devices, and cancels a `launch` that is waiting."""
         with self._scheduler.changed:

@@ -98,6 +98,9 @@ class Driver(Protocol):
     def before_launch(self) -> None:
         """Called on the thread that is about to launch one of the session's ordered programs."""
 
+    def keeps_others_waiting(self) -> bool:
+        """Whether the driver holds another session's program back until this one's has ended."""
+
     def put(self, spec: ArraySpec, shards: Sequence[Any]) -> Value:
         """Takes a `Shard` for each device."""
 

@@ -14,6 +14,11 @@ _MAX_NAME_CHARACTERS = 100
 _RATE_SECONDS = 1.0
 
 
+def as_name(text: str) -> str:
+    """A client's text, made safe for logs and terminals."""
+    return "".join(c if c.isprintable() else "?" for c in text[:_MAX_NAME_CHARACTERS])
+
+
 @dataclasses.dataclass(frozen=True)
 class Identity:
     """What a client says about itself. A client without the plugin says nothing. A user's token
@@ -27,8 +32,7 @@ class Identity:
     @classmethod
     def read(cls, data: Mapping[str, bytes]) -> "Identity":
         def text(key: str) -> str:
-            decoded = data.get(key, b"").decode(errors="replace")[:_MAX_NAME_CHARACTERS]
-            return "".join(c if c.isprintable() else "?" for c in decoded)
+            return as_name(data.get(key, b"").decode(errors="replace"))
 
         names = map(text, (extensions.USER_KEY, extensions.PROGRAM_KEY, extensions.JAX_KEY))
         lowest, highest = config.SHARES

@@ -55,7 +55,7 @@ def _makes_arrays(handle_field: str, response: str) -> Callable[[_Make], _Handle
 @_makes_arrays("array_handle", "make_array_from_host_buffer_response")
 def make_array(session: Session, request: Any) -> list[Array]:
     upload = session.host_buffers.claim(request.host_buffer_handle)
-    spec = session.server.specs.read(request.dtype, request.shape, request.sharding)
+    spec = session.allotment.specs.read(request.dtype, request.shape, request.sharding)
     if request.layout:
         raise StatusError(Code.UNIMPLEMENTED, "An upload cannot choose its layout.")
     if spec.shard_shape != spec.shape:
@@ -71,7 +71,7 @@ def make_arrays(session: Session, request: Any) -> list[Array]:
     claimed = [[claim(b.host_buffer_handle) for b in item.host_buffers] for item in request.specs]
     results = []
     for item, uploads in zip(request.specs, claimed, strict=True):
-        spec = session.server.specs.read_message(item.array_spec)
+        spec = session.allotment.specs.read_message(item.array_spec)
         _check_default_layout(session, spec, item.array_spec.layout)
         indices = [shards.indices[:] for shards in item.addressable_shard_indices]
         filled = sorted(index for group in indices for index in group)
@@ -87,7 +87,9 @@ def make_arrays(session: Session, request: Any) -> list[Array]:
 
 
 def _check_default_layout(session: Session, spec: ArraySpec, layout: bytes) -> None:
-    default = functools.partial(session.server.runtime.default_layout, spec.devices[0], spec.dtype)
+    default = functools.partial(
+        session.allotment.runtime.default_layout, spec.devices[0], spec.dtype
+    )
     if layout and layout != default(spec.shard_shape).encode():
         raise StatusError(Code.UNIMPLEMENTED, f"Only a program can give the layout {layout!r}.")
 
@@ -121,7 +123,7 @@ def assemble(session: Session, request: Any) -> list[Array]:
     shards = session.arrays.get_to_share(handles)
     if not shards or any(len(shard.spec.devices) != 1 for shard in shards):
         raise invalid("An array is assembled from one or more single-device arrays.")
-    spec = session.server.specs.read_with_dtype(
+    spec = session.allotment.specs.read_with_dtype(
         shards[0].spec.dtype, request.shape, request.sharding
     )
     return _rearrange(session, handles, request, [(spec, [(shard, 0) for shard in shards])])
@@ -152,7 +154,7 @@ def _shards_of(session: Session, request: Any, count: int | None) -> list[Array]
 def remap_shards(session: Session, request: Any) -> list[Array]:
     handles = request.array_handles[:]
     sources = session.arrays.get_to_share(handles)
-    specs = [session.server.specs.read_message(spec) for spec in request.plan.output_specs]
+    specs = [session.allotment.specs.read_message(spec) for spec in request.plan.output_specs]
     picks = remap.read_picks(request.plan, [source.spec for source in sources], specs)
     resolved = [[(sources[source], shard) for source, shard in chosen] for chosen in picks]
     return _rearrange(session, handles, request, list(zip(specs, resolved, strict=True)))
@@ -190,7 +192,7 @@ def _give_away_if_donated(session: Session, handles: list[int], request: Any) ->
 
 @_makes_arrays("result_handles", "copy_arrays_response")
 def copy(session: Session, request: Any) -> list[Array]:
-    handles, specs = request.array_handles[:], session.server.specs
+    handles, specs = request.array_handles[:], session.allotment.specs
     may_share = request.copy_semantics != messages.ALWAYS_COPY
     results = []
     for source in session.arrays.get_to_share(handles):
@@ -212,7 +214,7 @@ def reshard(session: Session, request: Any) -> list[Array]:
         raise invalid(f"{len(request.array_specs)} specs were given for {len(handles)} arrays.")
     results = []
     for source, target in zip(session.arrays.get(handles), request.array_specs, strict=True):
-        spec = session.server.specs.read_message(target)
+        spec = session.allotment.specs.read_message(target)
         _check_default_layout(session, spec, target.layout)
         same_array = (spec.dtype, spec.shape) == (source.spec.dtype, source.spec.shape)
         if not same_array or None in (spec.tiling, source.spec.tiling):

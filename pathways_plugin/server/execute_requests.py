@@ -78,7 +78,7 @@ def may_overtake(session: Session, thread: int, devices: int = 1) -> bool:
     """
     if thread == extensions.CALLBACK_STREAM_ID:
         return True
-    if not session.calling_back or session.server.runtime.platform.name != "cpu":
+    if not session.calling_back or session.allotment.runtime.platform.name != "cpu":
         return False
     callers = session.calling_back.copy().values()
     # The thread may be unrelated. Out of order, its program would fail if it needs several devices

@@ -19,6 +19,10 @@ class Limits:
     session_memory: int | None = None
     max_share: float | None = None
     link_timeout: float | None = None
+    default_devices: int | None = None
+    max_devices: int | None = None
+    idle_timeout: float = 300
+    callback_timeout: float = 10
 
     @property
     def timeout_to_resume(self) -> float:

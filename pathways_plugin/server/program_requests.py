@@ -1,7 +1,6 @@
 """Requests that compile and describe programs."""
 
 import base64
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +21,6 @@ from pathways_plugin.server.session import READY_FUTURE, Session
 _DESTRUCTED = body(loaded_executable_destruct_response={})
 _FUTURE_READY = body(check_future_response={})
 
-_NAMES_A_FILE = re.compile("_(to|from|dir|directory|file|path)$")  # Matches XLA options' names.
 _CPU_COLLECTIVE_TIMEOUT = "xla_cpu_collective_call_terminate_timeout_seconds"
 
 
@@ -43,14 +41,14 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
             Code.UNIMPLEMENTED,
             "Host callbacks do not work on a TPU server: jaxlib's proxy client cannot run them.",
         )
-    runtime, driver = session.server.runtime, session.dispatcher.driver
+    runtime, driver = session.allotment.runtime, session.dispatcher.driver
     options = programs.read_options(request.compile_options)
     ids = programs.assigned_devices(options, len(runtime.platform.devices))
     functions = session.callbacks.functions(
         _take_option(options, extensions.CALLBACKS_OPTION).int_field
     )
     overrides = options.env_option_overrides
-    devices = session.server.specs.checked_devices(ids)
+    devices = session.allotment.specs.checked_devices(ids)
     _confine_files(session, options)
     on_cpu = runtime.platform.all_devices[devices[0]].platform == "cpu"
     if on_cpu and len(ids) > 1 and _CPU_COLLECTIVE_TIMEOUT not in overrides:
@@ -94,8 +92,7 @@ def _with_both_versions(session: Session, error: StatusError) -> StatusError:
 
 def _confine_files(session: Session, options: Any) -> None:
     for name, value in options.env_option_overrides.items():
-        if _NAMES_A_FILE.search(name) and value.string_field not in ("", "-"):
-            session.server.runtime.roots.admit_for_xla(value.string_field)
+        session.allotment.runtime.roots.admit_xla_option(name, value.string_field)
 
 
 def _take_option(options: Any, name: str) -> Any:
@@ -122,8 +119,8 @@ def _register_plugin(session: Session, plugin: PluginProgram) -> bytes:
 
 def deserialize(session: Session, op_id: int, request: Any) -> None:
     upload = session.host_buffers.claim(request.serialized_executable_handle)
-    runtime, options = session.server.runtime, b""
-    devices = session.server.specs.checked_devices(request.device_ids)
+    runtime, options = session.allotment.runtime, b""
+    devices = session.allotment.specs.checked_devices(request.device_ids)
     if request.HasField("compile_options"):
         parsed = programs.read_options(request.compile_options)
         _confine_files(session, parsed)
@@ -223,17 +220,17 @@ def check_future(session: Session, op_id: int, request: Any) -> None:
 
 
 def default_assignment(session: Session, op_id: int, request: Any) -> None:
-    count = len(session.server.runtime.platform.devices)
+    count = len(session.allotment.runtime.platform.devices)
     assignment = programs.default_assignment(request.num_replicas, request.num_partitions, count)
     response = {"device_assignment": assignment}
     session.replies.succeed(op_id, body(get_default_device_assignment_response=response))
 
 
 def default_layout(session: Session, op_id: int, request: Any) -> None:
-    (device,) = session.server.specs.checked_devices([request.device_id])
+    (device,) = session.allotment.specs.checked_devices([request.device_id])
     dtype, shape = arrays.read_dtype(request.dtype), arrays.checked_shape(request.dims)
     response = {
-        "serialized_pjrt_layout": session.server.runtime.default_layout(
+        "serialized_pjrt_layout": session.allotment.runtime.default_layout(
             device, dtype, shape
         ).encode()
     }

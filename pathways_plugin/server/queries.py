@@ -12,13 +12,13 @@ from pathways_plugin.transfers.server import find_stream
 
 
 def memory_stats(session: Session, fields: Fields) -> PluginProgram:
-    (device,) = fields.check("devices", lambda: fields.devices(session.server.specs)[:1])
-    return PluginProgram(figures=session.server.memory_stats(device))
+    (device,) = fields.check("devices", lambda: fields.devices(session.allotment.specs)[:1])
+    return PluginProgram(figures=session.allotment.memory_stats(device))
 
 
 def liveness(session: Session, fields: Fields) -> PluginProgram:
     """Does nothing. Its unknown donations make jaxlib ask whether its argument still exists."""
-    return PluginProgram(fields.devices(session.server.specs), donated=None)
+    return PluginProgram(fields.devices(session.allotment.specs), donated=None)
 
 
 def progress_marker(session: Session, fields: Fields) -> PluginProgram:

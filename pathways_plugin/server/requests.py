@@ -19,6 +19,7 @@ from pathways_plugin.server import array_requests as arrays
 from pathways_plugin.server import execute_requests
 from pathways_plugin.server import program_requests as programs
 from pathways_plugin.server.activity import Identity
+from pathways_plugin.server.allotment import SHARED
 from pathways_plugin.server.early_replies import EarlyReplies
 from pathways_plugin.server.replies import body
 from pathways_plugin.server.session import Server, Session
@@ -35,9 +36,10 @@ def _init(session: Session, op_id: int, request: Any) -> None:
         extensions.STREAMED_ATTRIBUTE: int(session.dispatcher.driver.staging is not None),
         extensions.FETCH_ATTRIBUTE: 1,
         extensions.LINK_ATTRIBUTE: 1,
+        extensions.OWN_DEVICES_ATTRIBUTE: int(session.allotment.number != SHARED),
         extensions.QUEUED_STEPS_ATTRIBUTE: session.server.limits.max_queued_steps,
     }
-    response = handshake.init_response(session.server.runtime.platform, session.id, attributes)
+    response = handshake.init_response(session.allotment.runtime.platform, session.id, attributes)
     session.replies.succeed(op_id, body(init_response=response))
 
 
@@ -155,18 +157,23 @@ class SessionCall(Handler):
         identity = Identity.read(data)
         identity = dataclasses.replace(identity, user=caller.name or identity.user)
         server.limits.check_share(identity.share)
+        ticket = data.get(extensions.TICKET_KEY, b"").decode(errors="replace")
+
+        def hang_up() -> None:
+            call.abort(StatusError(Code.UNAVAILABLE, session.ending), _NOTICE_SECONDS)
+
         with server.admission_lock:
             server.check_room()
             link = call.connection.link
-            self._session = session = Session(server, call.send, identity, link, caller)
-            session.hang_up = lambda: call.abort(
-                StatusError(Code.UNAVAILABLE, session.ending), _NOTICE_SECONDS
-            )
+            session: Session = Session(server, call.send, identity, link, caller, ticket, hang_up)
+        self._session = session
         if call.header(early_replies.HEADER, required=False):
             platform = server.runtime.platform.name
             # A name that a client only states never stands for the user who has that token.
             user = f"token {caller.name}" if caller.name else f"stated {identity.user}"
-            session.early_replies = EarlyReplies(server.recent_programs, user, platform, call.send)
+            session.early_replies = EarlyReplies(
+                session.allotment.recent_programs, user, platform, call.send
+            )
         self._call = call
         self._reader = framing.MessageReader(
             functools.partial(handle, session),

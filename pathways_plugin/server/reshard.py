@@ -18,7 +18,7 @@ def _move(session: Session, name: str, array: Array, old: ArraySpec, new: ArrayS
 
 
 def move(session: Session, fields: Fields) -> PluginProgram:
-    old, new = (fields.child(side).array(session.server.specs) for side in ("source", "target"))
+    old, new = (fields.child(side).array(session.allotment.specs) for side in ("source", "target"))
 
     def run(handles: list[int], thread: int) -> Outcome:
         arrays = session.arrays.get(handles)
@@ -34,14 +34,14 @@ def reshard(session: Session, fields: Fields) -> PluginProgram:
     sources, targets = fields.children("inSharding"), fields.children("outSharding")
     if len(sources) != len(targets):
         raise invalid(f"{fields.path}.outSharding has {len(targets)} items, not {len(sources)}.")
-    devices = [sharding.devices(session.server.specs) for sharding in sources + targets]
+    devices = [sharding.devices(session.allotment.specs) for sharding in sources + targets]
     for sharding in sources + targets:
         sharding.decoded(_TILING)  # The rest has to wait for the arrays' shapes.
     donates = fields.get("donateInput", bool, False)
 
     def move(array: Array, source: Fields, target: Fields) -> Array:
         old, new = (
-            side.placed(session.server.specs, array.spec.shape, array.spec.dtype, _TILING)
+            side.placed(session.allotment.specs, array.spec.shape, array.spec.dtype, _TILING)
             for side in (source, target)
         )
         return _move(session, source.path, array, old, new)

@@ -3,7 +3,6 @@
 One thread at a time calls `requests.handle`, which never waits, and then `run`, which may.
 """
 
-import functools
 import itertools
 import secrets
 import threading
@@ -17,15 +16,15 @@ from pathways_plugin.common.credentials import ADMIN, Caller
 from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.common.users import Users, revoked
 from pathways_plugin.protocol import extensions
-from pathways_plugin.protocol.arrays import SpecReader
 from pathways_plugin.rpc.connection import Link
 from pathways_plugin.runtime.dispatcher import Array, Dispatcher
 from pathways_plugin.runtime.fair_share import Share
-from pathways_plugin.runtime.interface import Executable, Runtime
+from pathways_plugin.runtime.interface import Executable
 from pathways_plugin.server.activity import Identity, Meter, Rate
+from pathways_plugin.server.allotment import Allotments, Tenant
 from pathways_plugin.server.array_table import ArrayTable
-from pathways_plugin.server.early_replies import EarlyReplies, RecentPrograms
-from pathways_plugin.server.limits import HOST_MEMORY_BYTES, Limits
+from pathways_plugin.server.early_replies import EarlyReplies
+from pathways_plugin.server.limits import Limits
 from pathways_plugin.server.plugins import PluginProgram
 from pathways_plugin.server.replies import Replies, Send
 from pathways_plugin.transfers.host_buffers import HostBuffers
@@ -44,7 +43,7 @@ class Server:
 
     def __init__(
         self,
-        runtime: Runtime,
+        allotments: Allotments,
         limits: Limits,
         allows_python: bool = False,
         is_private: bool = False,
@@ -53,19 +52,15 @@ class Server:
         self.users = users or Users()
         self.allows_python = allows_python
         self.is_private = is_private
-        self.runtime = runtime
+        self.allotments = allotments
+        self.runtime = allotments.shared.runtime  # It has every device and worker.
         self.limits = limits
         self.sessions: dict[int, Session] = {}
-        self.recent_programs = RecentPrograms()
         self.session_numbers = itertools.count(1)
         self.admission_lock = threading.Lock()  # Held from `check_room` until the session exists.
         self.is_draining = False
         self.on_health: set[Callable[[], None]] = set()
         self.on_session: set[Callable[[Session], None]] = set()  # Before it has run anything.
-
-    @functools.cached_property
-    def specs(self) -> SpecReader:
-        return SpecReader(self.runtime.platform.all_devices)
 
     @property
     def is_starting(self) -> bool:
@@ -102,14 +97,6 @@ class Server:
             raise StatusError(Code.UNAVAILABLE, revoked(session.caller))
         return session
 
-    def memory_stats(self, device: int) -> dict[str, int]:
-        """The platform's own figures, or else our accounts of the arrays that sessions hold."""
-        if stats := self.runtime.memory_stats(device):
-            return stats
-        place = device, self.runtime.platform.all_devices[device].memory_kinds[0]
-        in_use = sum(s.arrays.bytes_held()[place] for s in self.sessions.copy().values())
-        return {"bytes_in_use": in_use, "bytes_limit": HOST_MEMORY_BYTES}
-
 
 class Session:
     def __init__(
@@ -119,6 +106,8 @@ class Session:
         identity: Identity,
         link: Link | None = None,
         caller: Caller = ADMIN,
+        ticket: str = "",
+        hang_up: Callable[[], None] | None = None,
     ) -> None:
         # The id is a secret, as it is the only credential in jaxlib's transfer calls. Logs and
         # `pathways status` show the number instead.
@@ -131,11 +120,16 @@ class Session:
         self.identity, self.caller, self._link = identity, caller, link
         limits = server.limits
         self.arrays = ArrayTable(limits)
+        self._tenant = Tenant(self.number, identity.user, identity.program, self.arrays, self.end)
+        self.ending = extensions.ENDED_BY_CLIENT  # Why it has ended, for its client.
+        self.on_close: set[Callable[[], None]] = set()
+        self.hang_up: Callable[[], None] = hang_up or self.close
+        self.allotment = server.allotments.admit(self._tenant, ticket, caller)
         admit = self.arrays.admit if limits.session_memory else None
         self.dispatcher = Dispatcher(
-            server.runtime.new_driver(self.fail),
+            self.allotment.runtime.new_driver(self.fail),
             limits.max_queued_steps,
-            Share(server.runtime.scheduler, identity.share),
+            Share(self.allotment.runtime.scheduler, identity.share),
             admit,
         )
         self.run = self.dispatcher.queue.run
@@ -152,14 +146,13 @@ class Session:
             self.dispatcher.queue, limits, self.fail, lambda: self.detached_seconds is not None
         )
         self.compiling, self.downloading, self._rate = Meter(), Meter(), Rate()
-        self.callbacks = CallbackChannel(self.dispatcher.queue.make_room, limits.max_transfer_size)
+        self.callbacks = CallbackChannel(
+            self.dispatcher.queue.make_room, limits.max_transfer_size, self._callback_limit
+        )
         self._features: dict[type, Any] = {}
         self._handles = itertools.count(_FIRST_HANDLE)
         self._compilers = threads.Pool("compile", _COMPILING_THREADS, self.fail)
         self.closed = False
-        self.ending = extensions.ENDED_BY_CLIENT  # Why it has ended, for its client.
-        self.hang_up: Callable[[], None] = self.close  # The transport replaces this.
-        self.on_close: set[Callable[[], None]] = set()
         server.sessions[self.id] = self
         for callback in server.on_session.copy():
             callback(self)
@@ -203,6 +196,14 @@ class Session:
         meters = {"compile": self.compiling, "upload": uploading, "download": self.downloading}
         return {kind: reading for kind, meter in meters.items() if (reading := meter.reading())}
 
+    def _callback_limit(self) -> tuple[str, float] | None:
+        """The flag that limits how long a callback may hold the devices now, and its value."""
+        if self.dispatcher.keeps_others_waiting():
+            return "--callback-timeout", self.server.limits.callback_timeout
+        if self.allotment.is_wanted:
+            return "--idle-timeout", self.server.limits.idle_timeout
+        return None
+
     def fail(self) -> None:
         """For when a thread that works for this session has died."""
         self.end("The server ended this session after an error of its own. See its log.")
@@ -232,6 +233,7 @@ class Session:
             self.plugin_programs.popitem()[1].on_destruct()
         self.completions.clear()
         self.overtaking.clear()
+        self.server.allotments.release(self.allotment, self._tenant)
         del self.server.sessions[self.id]
         if self._link:
             self._link.session_ended(self.ending)

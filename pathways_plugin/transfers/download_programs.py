@@ -18,7 +18,7 @@ _MAX_FETCH_BYTES = 2**28
 
 def fetch_program(session: Session, fields: Fields) -> PluginProgram:
     stream, may_share = find_stream(session, fields), fields.get("may_lend", bool, False)
-    devices, shards = fields.devices(session.server.specs), fields.integers("shards")
+    devices, shards = fields.devices(session.allotment.specs), fields.integers("shards")
     if not shards or shards != sorted(set(shards) & set(range(len(devices)))):
         raise invalid(f"{fields.path}.shards is {shards}, for {len(devices)} devices.")
     may_share_workers = fields.get("may_lend_workers", bool, False)
@@ -74,4 +74,4 @@ def read_program(session: Session, fields: Fields) -> PluginProgram:
             stream.answer_error(error)
         return [], []
 
-    return PluginProgram(fields.devices(session.server.specs), run)
+    return PluginProgram(fields.devices(session.allotment.specs), run)

@@ -214,7 +214,7 @@ def find_stream(session: Session, fields: Fields) -> TransferStream:
 
 def upload_program(session: Session, fields: Fields) -> PluginProgram:
     """An upload is the array's distinct shards, end to end. `parts` gives each device's index."""
-    stream, spec = find_stream(session, fields), fields.array(session.server.specs)
+    stream, spec = find_stream(session, fields), fields.array(session.allotment.specs)
     parts = fields.integers("parts")
     count = len(set(parts))
     if len(parts) != len(spec.devices) or set(parts) != set(range(count)):

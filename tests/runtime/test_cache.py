@@ -28,7 +28,7 @@ def run(peer, fields):
 
 def test_clients_that_ask_at_once_compile_once(connect, fresh_peer):
     first, cache = fresh_peer()
-    peers, fields = [connect(first.session.server.runtime) for _ in range(4)], adding(1)
+    peers, fields = [connect(first.session.allotment.runtime) for _ in range(4)], adding(1)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda peer: run(peer, fields), peers)) == [[1]] * 4
     assert (cache.hits, cache.misses) == (3, 1)

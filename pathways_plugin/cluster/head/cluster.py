@@ -1,4 +1,6 @@
-"""The `Runtime` for a cluster, and the one table from a worker's messages to their handlers."""
+"""The `Runtime` for device processes on one host or many, and the one table from a worker's
+messages to their handlers.
+"""
 
 import dataclasses
 import functools
@@ -10,9 +12,10 @@ from typing import Any, assert_never
 from pathways_plugin.callbacks.stubs import ClientFunctions
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head.driver import ClusterDriver
+from pathways_plugin.cluster.head.handover import Handover
 from pathways_plugin.cluster.head.layout import Layout
 from pathways_plugin.cluster.head.membership_service import MembershipService, Settings
-from pathways_plugin.cluster.head.sequencer import Sequencer
+from pathways_plugin.cluster.head.sequencer import Answers, Sequencer
 from pathways_plugin.cluster.head.workers import T, Workers
 from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, as_status
@@ -39,6 +42,25 @@ class Cluster:
         self._layouts = functools.lru_cache(_REMEMBERED_LAYOUTS)(self._ask_layout)
         threads.start("sequencer", self._sequencer.run, on_failure=threads.exit_process)
         threads.start("heartbeats", self.membership.watch, on_failure=threads.exit_process)
+
+    @property
+    def uses(self) -> int:
+        """It grows whenever a session sends the devices work."""
+        return self._sequencer.uses
+
+    @property
+    def has_colocated_objects(self) -> bool:
+        return any(self._workers.objects.copy().values())
+
+    def ask_activity(self) -> Answers[messages.Activity]:
+        ranks = self._workers.ranks_that_are_up()
+        return self._workers.ask(ranks, messages.GetActivity(), is_use=False)
+
+    def close(self) -> None:
+        """For when its sessions and its processes are gone."""
+        self._sequencer.lose(self._workers.all_ranks, _CLIENT_IS_GONE)
+        self._sequencer.close()
+        self.membership.close()
 
     def receive(self, rank: int, job: int, message: messages.ToHead) -> None:
         """From a device process, on its connection's thread. It must not wait."""
@@ -69,11 +91,11 @@ class Cluster:
         return self._layouts(device >= len(self.platform.devices), dtype, shape)
 
     def memory_stats(self, device: int) -> dict[str, int] | None:
-        if self.platform.all_devices[device].platform == "cpu":
+        if self.platform.all_devices[device].platform == "cpu" or not self.membership.is_open:
             return None
         rank = self._workers.layout.rank_of[device]
         try:
-            answers = self._workers.ask((rank,), messages.GetMemoryStats(device))
+            answers = self._workers.ask((rank,), messages.GetMemoryStats(device), is_use=False)
             return answers.result(_MEMORY_STATS_SECONDS)[rank]
         except (StatusError, TimeoutError):
             return None
@@ -134,7 +156,7 @@ class Cluster:
     def _on_first_job(self, layout: Layout, default_options: bytes) -> None:
         if layout.platform.name == "cpu":
             self.scheduler = Scheduler(CPU_PATIENCE_SECONDS)
-        self._workers.layout = layout
+        self._workers.layout, self._workers.handover = layout, Handover(self._sequencer, layout)
         self.default_options, self.platform = default_options, layout.platform
         self.ready.set()
 
@@ -145,6 +167,10 @@ class _Tracer:
     def __init__(self, workers: Workers) -> None:
         self._workers, self._lock = workers, threading.Lock()
         self._owner: object = None
+
+    @property
+    def is_tracing(self) -> bool:
+        return self._owner is not None
 
     def start(self, owner: object, options: tracer.TraceOptions) -> None:
         with self._lock:

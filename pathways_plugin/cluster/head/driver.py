@@ -33,12 +33,16 @@ class ClusterDriver:
         self._pool = workers.pool.owned_by(on_failure)
         self.staging = Staging(workers, self._session, self._pool)
         workers.objects[self._session] = set()
+        workers.handover.open(self._session)
 
     def compile(self, source: Source, client: ClientFunctions) -> Executable:
         return RemoteProgram(self._workers, self._session, self._window, source, client)
 
     def before_launch(self) -> None:
         pass
+
+    def keeps_others_waiting(self) -> bool:
+        return self._workers.handover.is_awaited(self._session)
 
     def put(self, spec: ArraySpec, shards: Sequence[HostArray | StagedBytes]) -> Remote:
         staged = [shard for shard in shards if isinstance(shard, StagedBytes)]
@@ -82,7 +86,9 @@ class ClusterDriver:
             return self._move(value, source, spec, by_tile=True)
         result = self._new_array(spec)
         message = messages.Reshard(self._session, result.id, value.id, source, spec)
-        return self._make(result, [(ranks, message)], [(value, ranks)])
+        devices = tuple(sorted({*source.devices, *spec.devices}))
+        with self._workers.handover.launch(self._session, devices):  # It may run a program.
+            return self._make(result, [(ranks, message)], [(value, ranks)])
 
     def when_ready(self, values: Sequence[Any], end: OnEnd) -> bool:
         remote = [value for value in values if isinstance(value, Remote)]
@@ -163,7 +169,9 @@ class ClusterDriver:
     def close(self) -> None:
         del self._workers.objects[self._session]
         message = messages.CloseSession(self._session)
-        self._sequencer.submit(Work([(self._workers.all_ranks, message)]))
+        self._sequencer.submit(Work([(self._workers.all_ranks, message)], is_use=False))
+        self._window.close()
+        self._workers.handover.close(self._session)
 
     def _move(self, value: Remote, source: ArraySpec, spec: ArraySpec, by_tile: bool) -> Remote:
         plans, result = moves.plan(self._layout, source, spec, by_tile), self._new_array(spec)

@@ -8,6 +8,7 @@ Invariants:
   * Work is sent only while the cluster is open, and then the job is exactly the slices that are up.
   * A slice is up only while it has all its workers. One that goes down keeps nothing.
   * The first job has every slice.
+  * While the cluster is suspended, no job begins, and its workers keep their arrays in host memory.
 """
 
 import dataclasses
@@ -72,7 +73,7 @@ class Membership:
     def __init__(self, workers: int, slices: int) -> None:
         self.states = [State.ABSENT] * workers
         self.up: set[int] = set()
-        self.is_open = False
+        self.is_open = self.is_suspended = False
         self._slices, self._slice_size = slices, workers // slices
         self._forming: tuple[int, ...] = ()
         self._has_opened = False
@@ -108,6 +109,23 @@ class Membership:
         """A worker is stuck in a collective, or its connections to others are broken."""
         return self._spill()
 
+    def suspend(self) -> list[Instruction]:
+        """Gives the devices up, for another allotment to use."""
+        self.is_suspended = True
+        return self._advance()
+
+    def resume(self) -> list[Instruction]:
+        self.is_suspended = False
+        return self._advance()
+
+    def drop_arrays(self) -> list[Instruction]:
+        """For a suspended cluster that has no session left. Nothing needs to finish or be kept."""
+        self._forming = ()
+        ranks = [rank for rank, state in enumerate(self.states) if state is not State.ABSENT]
+        for rank in ranks:
+            self.states[rank] = State.STARTING
+        return [Reset(rank, keeps_arrays=False) for rank in ranks]
+
     def leave(self, rank: int) -> list[Instruction]:
         self.states[rank] = State.ABSENT
         instructions: list[Instruction] = []
@@ -133,6 +151,8 @@ class Membership:
 
     def _advance(self) -> list[Instruction]:
         """Takes the next step towards a job with every slice that is ready."""
+        if self.is_suspended:
+            return self._spill()
         ready = {
             s
             for s in range(self._slices)

@@ -5,7 +5,6 @@ import pickle
 import secrets
 import socket
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -24,6 +23,9 @@ from pathways_plugin.common.specs import Platform
 from pathways_plugin.common.storage import Roots
 from pathways_plugin.compat import distributed
 
+_MAX_REASON_CHARACTERS = 400
+_TICKS_TO_SAY_WHY = 3
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -37,6 +39,9 @@ class Settings:
     cpu_devices: int | None = None
     preload: Sequence[str] = ()
     local_workers: int = 0
+    # Whether sessions outlive the loss of a slice. If not, `on_crash` has to end them.
+    is_elastic: bool = True
+    allotment: int = 0  # The shared one is 0.
 
 
 class Supervisor(Protocol):
@@ -59,6 +64,8 @@ class _Member:
     missed_heartbeats: int = 0
     ticket: str = ""  # What its device process has to show, while that is joining a job.
     outbox: Outbox | None = None
+    has_devices: bool = False  # From `Form` until `Vacated`.
+    is_cut_off: bool = False  # Its device process's call has closed.
 
 
 class MembershipService:
@@ -73,7 +80,10 @@ class MembershipService:
         self._state = Membership(settings.workers, settings.slices)
         self._members: dict[int, _Member] = {}
         self._by_supervisor: dict[Supervisor, _Member] = {}
+        self._greeted: set[Supervisor] = set()  # Members, and those that are about to be.
         self._platforms: dict[int, Platform] = {}
+        self._local_devices: Sequence[Sequence[int]] = [()] * settings.workers
+        self._is_stopping, self._is_closed = False, threading.Event()
         self._default_options = b""
         self._layout: Layout | None = None
         self._is_settled = False  # Once clients have seen the devices, they cannot change.
@@ -81,6 +91,60 @@ class MembershipService:
         self._job = 0
         self._coordinator: Any = None
         self.on_silence: Callable[[int], None] = lambda pid: None  # For killing a frozen worker.
+        # These are called with the lock held.
+        self.on_crash: Callable[[str], None] = lambda reason: None
+        self.on_change: Callable[[], None] = lambda: None
+
+    @property
+    def is_open(self) -> bool:
+        return self._state.is_open
+
+    @property
+    def is_suspended(self) -> bool:
+        return self._state.is_suspended
+
+    def present(self) -> list[int]:
+        with self._lock:
+            return sorted(self._members)
+
+    def has_devices(self) -> bool:
+        with self._lock:
+            return any(member.has_devices for member in self._members.values())
+
+    def suspend(self) -> None:
+        with self._lock:
+            self._carry_out(self._state.suspend())
+
+    def resume(self, local_devices: Sequence[Sequence[int]] | None = None) -> None:
+        """`local_devices` says, for each rank, which of its host's devices it has from now on."""
+        with self._lock:
+            self._local_devices = local_devices or self._local_devices
+            self._carry_out(self._state.resume())
+
+    def drop_arrays(self) -> None:
+        with self._lock:
+            error = StatusError(Code.CANCELLED, "The session has ended.")
+            self._sequencer.lose(self._state.ranks_of(*self._state.up), error, stay_down=False)
+            self._carry_out(self._state.drop_arrays())
+
+    def lend(self, rank: int, lend: pb.Lend) -> None:
+        with self._lock:
+            if member := self._members.get(rank):
+                member.supervisor.send(pb.ToSupervisor(lend=lend))
+                return
+        raise StatusError(Code.UNAVAILABLE, f"Worker {rank} has just been lost.")
+
+    def stop(self) -> None:
+        """Tells every supervisor to kill its processes. `has_devices` says when they have."""
+        with self._lock:
+            self._is_stopping = self._state.is_suspended = True
+            for supervisor in self._greeted:
+                supervisor.send(pb.ToSupervisor(stop=pb.Stop()))
+
+    def close(self) -> None:
+        self._is_closed.set()
+        with self._lock:
+            self._replace_coordinator(None)
 
     def receive(self, supervisor: Supervisor, message: pb.FromSupervisor) -> None:
         """Raises to refuse the worker."""
@@ -93,30 +157,40 @@ class MembershipService:
                     self._admit(supervisor, message.register)
                 case "heartbeat":
                     supervisor.send(pb.ToSupervisor(heartbeat=pb.Heartbeat()))
-                    if member:
+                    if member and not member.is_cut_off:
                         member.missed_heartbeats = 0
                 case "standby" if member:
                     if message.standby.commands == member.commands:  # Or it is out of date.
                         member.port = message.standby.port
                         self._carry_out(self._state.stand_by(member.rank))
+                case "vacated" if member:
+                    member.has_devices = False
+                    self.on_change()
                 case "goodbye":
-                    self.leave(supervisor, message.goodbye.reason[:200])
+                    self.leave(supervisor, message.goodbye.reason[:_MAX_REASON_CHARACTERS])
                 case _:
                     raise invalid("A worker's message is out of turn.")
 
     def leave(self, supervisor: Supervisor, reason: str) -> None:
         with self._lock:
-            if not (member := self._by_supervisor.pop(supervisor, None)):
+            was_greeted = supervisor in self._greeted
+            self._greeted.discard(supervisor)
+            if member := self._by_supervisor.pop(supervisor, None):
+                del self._members[member.rank]
+                if not self._is_settled:
+                    del self._platforms[member.rank]
+                self._losses[member.rank] += 1
+                supervisor.hang_up(f"The head has given this worker up: {reason}.")
+                if member.outbox:
+                    member.outbox.hang_up()
+            if self._is_stopping:
+                self.on_change()
                 return
-            del self._members[member.rank]
-            if not self._is_settled:
-                del self._platforms[member.rank]
-            self._losses[member.rank] += 1
-            logging.warning("%s is lost: %s.", name := self._name(member), reason)
-            supervisor.hang_up(f"The head has given this worker up: {reason}.")
-            if member.outbox:
-                member.outbox.hang_up()
-            self._carry_out(self._state.leave(member.rank), f"{name} is lost: {reason}")
+            if was_greeted and not self._settings.is_elastic:
+                self.on_crash(reason)
+            if member:
+                logging.warning("%s is lost: %s.", name := self._name(member), reason)
+                self._carry_out(self._state.leave(member.rank), f"{name} is lost: {reason}")
 
     def attach(self, ticket: str, outbox: Outbox) -> tuple[int, int]:
         """A device process has joined its job. Gives its rank and the job's number."""
@@ -132,7 +206,9 @@ class MembershipService:
         with self._lock:
             member = self._members.get(rank)
             if member and member.outbox is outbox and self._state.states[rank] is State.SERVING:
-                self.leave(member.supervisor, "its connection closed")
+                member.is_cut_off = True  # Its supervisor is about to say why.
+                member.missed_heartbeats = 0
+                return
         self._sequencer.process_ended(
             rank, job, f"Worker {rank} of slice {self._state.slice_of(rank)}"
         )
@@ -146,8 +222,7 @@ class MembershipService:
                     self._sequencer.send_urgent(lost)
 
     def watch(self) -> None:
-        while True:
-            time.sleep(HEARTBEAT_SECONDS)
+        while not self._is_closed.wait(HEARTBEAT_SECONDS):
             self.on_tick()
 
     def on_tick(self) -> None:
@@ -155,7 +230,9 @@ class MembershipService:
         with self._lock:
             for member in list(self._members.values()):
                 member.missed_heartbeats += 1
-                if member.missed_heartbeats * HEARTBEAT_SECONDS >= self._settings.timeout:
+                if member.is_cut_off and member.missed_heartbeats >= _TICKS_TO_SAY_WHY:
+                    self.leave(member.supervisor, "its connection closed")
+                elif member.missed_heartbeats * HEARTBEAT_SECONDS >= self._settings.timeout:
                     reason = f"it was silent for {self._settings.timeout:g} s"
                     self.leave(member.supervisor, reason)
                     self.on_silence(member.pid)
@@ -164,7 +241,9 @@ class MembershipService:
         def row(rank: int) -> dict[str, Any]:
             member, slice_index = self._members.get(rank), self._state.slice_of(rank)
             state = "waiting" if member else "absent"
-            if slice_index in self._state.up:
+            if member and self._state.is_suspended:  # It serves other allotments meanwhile.
+                state = "ready"
+            elif slice_index in self._state.up:
                 state = "ready" if self._state.is_open else "regrouping"
             who = {"host": member and member.host, "pid": member and member.pid}
             return {
@@ -181,6 +260,9 @@ class MembershipService:
     def _greet(self, supervisor: Supervisor, hello: pb.Hello) -> None:
         if (theirs := hello.versions) != (ours := versions.with_python()):
             raise _refusal(f"This worker has {theirs}, but the head has {ours}. Install the same.")
+        if self._is_stopping:
+            raise _refusal("That allotment is over.")
+        self._greeted.add(supervisor)
         settings = pb.Settings(
             platform=self._settings.platform,
             cpu_devices=self._settings.cpu_devices,
@@ -193,13 +275,14 @@ class MembershipService:
     def _admit(self, supervisor: Supervisor, worker: pb.Register) -> None:
         platform, options = pickle.loads(worker.devices)
         rank = self._choose_rank(worker.rank if worker.HasField("rank") else None)
-        self._check_devices(rank, platform)
+        if not self._settings.allotment:  # Other allotments' shares of their hosts may differ.
+            self._check_devices(rank, platform)
         host = "".join(filter(str.isprintable, worker.host))
         member = _Member(supervisor, rank, host, worker.pid, worker.address)
         self._members[rank] = self._by_supervisor[supervisor] = member
         self._platforms[rank], self._default_options = platform, options
         missing = [rank for rank in range(self._settings.workers) if rank not in self._members]
-        logging.info(
+        self._log(
             "%s has joined.%s", self._name(member), f" Waiting for {missing}." * bool(missing)
         )
         supervisor.send(pb.ToSupervisor(welcome=pb.Welcome(rank=rank)))
@@ -236,11 +319,7 @@ class MembershipService:
         for instruction in instructions:
             match instruction:
                 case membership.Lose(lost):
-                    logging.warning("Slice %d is down.", lost)
-                    error = StatusError(
-                        Code.DATA_LOSS, f"Slice {lost} went down, with its arrays. {cause}."
-                    )
-                    self._sequencer.lose(self._state.ranks_of(lost), error)
+                    self._lose(lost, cause)
                 case membership.EndJob(ranks):
                     self._sequencer.spill(ranks)
                     for rank in ranks:
@@ -252,10 +331,24 @@ class MembershipService:
                 case membership.Open(ranks):
                     outboxes = {r: outbox for r in ranks if (outbox := self._members[r].outbox)}
                     self._sequencer.open(self._job, outboxes)
-                    logging.info("Slices %s are up.", sorted(self._state.up))
+                    self._log("Slices %s are up.", sorted(self._state.up))
                     if not self._is_settled and self._layout:
                         self._is_settled = True
                         self._on_first_job(self._layout, self._default_options)
+        self.on_change()
+
+    def _lose(self, lost: int, cause: str) -> None:
+        error = StatusError(Code.UNAVAILABLE, f"{cause}.")
+        if self._settings.is_elastic:
+            logging.warning("Slice %d is down.", lost)
+            error = StatusError(
+                Code.DATA_LOSS, f"Slice {lost} went down, with its arrays. {cause}."
+            )
+        self._sequencer.lose(self._state.ranks_of(lost), error, self._settings.is_elastic)
+
+    def _log(self, message: str, *values: object) -> None:
+        """Workers and slices are news only to someone who has started a cluster."""
+        logging.log(logging.INFO if self._settings.is_elastic else logging.DEBUG, message, *values)
 
     def _command(self, rank: int, message: pb.ToSupervisor) -> None:
         member = self._members[rank]
@@ -271,13 +364,14 @@ class MembershipService:
         members = [self._members[rank] for rank in ranks]
         form = pb.Form(
             secret=secrets.token_hex(16),
-            coordinator_port=self._restart_coordinator(len(ranks)),
+            coordinator_port=self._restart_coordinator(len(ranks)) if len(everyone) > 1 else 0,
             peers=[pb.Form.Peer(rank=m.rank, address=m.address, port=m.port) for m in members],
-            workers=self._settings.workers,
+            device_counts=[len(self._platforms[rank].devices) for rank in everyone],
             storage_roots=self._settings.roots.locations,
         )
         for rank in ranks:
-            form.ticket = secrets.token_hex(16)
+            form.ticket, form.local_devices[:] = secrets.token_hex(16), self._local_devices[rank]
+            self._members[rank].has_devices = True
             self._command(rank, pb.ToSupervisor(form=form))
 
     def _restart_coordinator(self, size: int) -> int:
@@ -286,13 +380,17 @@ class MembershipService:
             probe.bind((host, 0))
             port: int = probe.getsockname()[1]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        old, self._coordinator = self._coordinator, distributed.start_coordinator(address, size)
-        if old:  # On a thread, as it waits for the calls of processes that may be frozen.
-            threads.start("coordinator", old.shutdown, on_failure=threads.carry_on)
+        self._replace_coordinator(distributed.start_coordinator(address, size))
         return port
 
+    def _replace_coordinator(self, new: Any) -> None:
+        old, self._coordinator = self._coordinator, new
+        if old:  # On a thread, as it waits for the calls of processes that may be frozen.
+            threads.start("coordinator", old.shutdown, on_failure=threads.carry_on)
+
     def _name(self, member: _Member) -> str:
-        return f"Worker {member.rank} ({member.host}, pid {member.pid})"
+        of = f" of allotment {self._settings.allotment}" if self._settings.allotment else ""
+        return f"Worker {member.rank}{of} ({member.host}, pid {member.pid})"
 
 
 def _refusal(message: str) -> StatusError:

@@ -53,7 +53,8 @@ class RemoteProgram(Remote):
             )
         devices, count = facts.signature.devices, len(facts.signature.outputs)
         is_marker = not nested and self._window.before_launch(self, devices, len(ranks))
-        with contextlib.ExitStack() as until_it_ends:
+        turn = self._workers.handover.launch(session, devices, nested)
+        with turn, contextlib.ExitStack() as until_it_ends:
             if facts.has_callbacks and not nested:
                 until_it_ends.enter_context(sequencer.delaying_spill())
             epoch = sequencer.epoch
@@ -71,8 +72,7 @@ class RemoteProgram(Remote):
                     self._window.add_marker(devices, ended)
                 if facts.has_callbacks:
                     until_it_ends.callback(lambda: self)  # Keeps this alive for its callbacks.
-                    close = until_it_ends.pop_all().close
-                    ended.add_done_callback(lambda _: close())
+                    self._window.hold(until_it_ends.pop_all(), ended)
         return results if with_completion else results[:count]
 
     def cost_analysis(self) -> Attributes:
@@ -158,6 +158,21 @@ class LaunchWindow:
     def __init__(self) -> None:
         self._markers = collections.defaultdict[tuple[int, ...], _Markers](_Markers)  # By devices.
         self._strides = weakref.WeakKeyDictionary[RemoteProgram, int]()
+        self._held: set[contextlib.ExitStack] = set()
+
+    def hold(self, stack: contextlib.ExitStack, ended: Answers[None]) -> None:
+        """Closes the stack when the program or the session ends."""
+        self._held.add(stack)
+        ended.add_done_callback(lambda _: self._release(stack))
+
+    def close(self) -> None:
+        for stack in self._held.copy():
+            self._release(stack)
+
+    def _release(self, stack: contextlib.ExitStack) -> None:
+        with contextlib.suppress(KeyError):  # Of two threads, only one gets past `remove`.
+            self._held.remove(stack)
+            stack.close()
 
     def before_launch(self, program: RemoteProgram, devices: tuple[int, ...], workers: int) -> bool:
         """Whether this launch should be a marker. It waits if the window is full."""

@@ -48,6 +48,7 @@ class Work(NamedTuple):
     # If it is not sent, these fail on the workers that are left: their ranks, session and ids.
     results: tuple[Ranks, int, Sequence[int]] = (), 0, ()
     call: int = 0
+    is_use: bool = True  # False for housekeeping, which does not keep an idle session's devices.
 
 
 @dataclasses.dataclass
@@ -62,6 +63,8 @@ class Sequencer:
     def __init__(self) -> None:
         """Nothing is sent until a thread calls `run`, or `drain`."""
         self.epoch = 0
+        self.uses = 0  # Counts the work that `is_use`, whether it was sent or held back.
+        self._is_closed = False
         self.ids = itertools.count(1)  # Of everything: sessions, arrays, programs and calls.
         # A function in the queue is called in its turn, even while work is held back.
         self._queue: queue.SimpleQueue[Work | Callable[[], None]] = queue.SimpleQueue()
@@ -93,7 +96,9 @@ class Sequencer:
             # A copy: `error` would be in its own traceback, a cycle that keeps arrays alive.
             raise as_status(error)
 
-    def ask(self, sends: Sequence[tuple[Ranks, messages.Call[T]]], epoch: int) -> Answers[T]:
+    def ask(
+        self, sends: Sequence[tuple[Ranks, messages.Call[T]]], epoch: int, is_use: bool = True
+    ) -> Answers[T]:
         """Every worker that gets a message answers, and one error fails the whole."""
         needs = tuple(rank for ranks, _ in sends for rank in ranks)
         number, call = next(self.ids), _PendingCall(set(needs))
@@ -102,7 +107,7 @@ class Sequencer:
         with self._lock:
             self.check(needs, epoch)
             self._calls[number] = call
-        self.submit(Work(sends, needs, epoch, call=number))  # type: ignore[arg-type]
+        self.submit(Work(sends, needs, epoch, call=number, is_use=is_use))  # type: ignore[arg-type]
         return call.future
 
     def take_answer(self, rank: int, answer: messages.Answer) -> None:
@@ -119,10 +124,11 @@ class Sequencer:
         else:
             call.future.set_result(call.answers)
 
-    def lose(self, ranks: Ranks, error: StatusError) -> None:
+    def lose(self, ranks: Ranks, error: StatusError, stay_down: bool = True) -> None:
+        """New work for those workers fails until they are back or, without `stay_down`, waits."""
         with self._lock:
             self._losses = self._losses | dict.fromkeys(ranks, (self.epoch + 1, error))
-            self._down = self._down.union(ranks)
+            self._down = self._down.union(ranks if stay_down else ())
             self.epoch += 1
         for rank in ranks:
             self._fail_calls(rank, None, error)
@@ -184,9 +190,13 @@ class Sequencer:
             self._down = self._down.difference(outboxes)
 
     def run(self) -> None:
-        while True:
+        while not self._is_closed:
             self._take(self._queue.get())
             self.drain()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.submit(lambda: None)
 
     def drain(self) -> None:
         """Sends what has gathered, as one batch."""
@@ -209,7 +219,9 @@ class Sequencer:
     def _take(self, item: Work | Callable[[], None]) -> None:
         if not isinstance(item, Work):
             item()
-        elif self._held is None:
+            return
+        self.uses += item.is_use
+        if self._held is None:
             self._dispatch(item)
         else:
             self._held.append(item)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import queue
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pathways_plugin.cluster import wire_format
 from pathways_plugin.cluster.head.cluster import Cluster
@@ -18,10 +18,16 @@ from pathways_plugin.rpc.handlers import Streaming
 _MAX_JOIN_BYTES = 2**22
 
 
-def methods(cluster: Cluster) -> dict[str, Router]:
+def methods(find: Callable[[int], Cluster]) -> dict[str, Router]:
+    """`find` gives the cluster of the allotment with that number."""
+
+    def cluster_of(call: Call) -> Cluster:
+        number = call.header(wire_format.ALLOTMENT_HEADER, required=False)
+        return find(int(number) if number.isdigit() else 0)
+
     return {
-        wire_format.JOIN_METHOD: functools.partial(_JoinCall, cluster),
-        wire_format.WORK_METHOD: functools.partial(_WorkCall, cluster),
+        wire_format.JOIN_METHOD: lambda call: _JoinCall(cluster_of(call), call),
+        wire_format.WORK_METHOD: lambda call: _WorkCall(cluster_of(call), call),
         wire_format.OLD_JOIN_METHOD: _refuse_old_worker,
     }
 

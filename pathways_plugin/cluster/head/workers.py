@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from pathways_plugin.callbacks.stubs import ClientFunctions
 from pathways_plugin.cluster import messages
+from pathways_plugin.cluster.head.handover import Handover
 from pathways_plugin.cluster.head.layout import Layout, Ranks
 from pathways_plugin.cluster.head.sequencer import Answers, Sequencer, Work
 from pathways_plugin.common import threads
@@ -16,9 +17,11 @@ _THREADS = 1024  # They start as they are needed. Each host callback under way t
 
 
 class Workers:
-    """What all of a head's sessions share."""
+    """What all of an allotment's sessions share."""
 
-    layout: Layout  # Known once the first job has formed.
+    # These are known once the first job has formed.
+    layout: Layout
+    handover: Handover
 
     def __init__(self, sequencer: Sequencer, count: int) -> None:
         self.sequencer, self.all_ranks = sequencer, tuple(range(count))
@@ -28,8 +31,8 @@ class Workers:
         self.objects: dict[int, set[tuple[int, int]]] = {}  # By session. See `ClaimObject`.
         self.compilations: dict[int, Mapping[str, int]] = {}  # Each worker's latest counts.
 
-    def ask(self, ranks: Ranks, message: messages.Call[T]) -> Answers[T]:
-        return self.sequencer.ask([(ranks, message)], self.sequencer.epoch)
+    def ask(self, ranks: Ranks, message: messages.Call[T], is_use: bool = True) -> Answers[T]:
+        return self.sequencer.ask([(ranks, message)], self.sequencer.epoch, is_use)
 
     def is_up(self, rank: int) -> bool:
         return not self.sequencer.loss((rank,), self.sequencer.epoch)
@@ -49,7 +52,8 @@ class Remote:
         self.id = next(sequencer.ids)
 
     def __del__(self) -> None:
-        self.sequencer.submit(Work([(self.ranks, messages.Free(self.session, self.id))]))
+        free = messages.Free(self.session, self.id)
+        self.sequencer.submit(Work([(self.ranks, free)], is_use=False))
 
     def block_until_ready(self) -> None:
         when_ready([self]).result()

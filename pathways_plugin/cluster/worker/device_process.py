@@ -1,17 +1,16 @@
 """The process that has a worker's devices for as long as one job lasts.
 
 Its arguments are two descriptors: a pipe to its supervisor, and the spill file. On the pipe it gets
-`Options`, sends `Devices` if asked and then `Ready`, and gets its `Job`.
+`Options`, sends `Devices` if they are not known and then `Ready`, gets its `Job`, and says that it
+is `Serving`.
 """
 
 import contextlib
-import dataclasses
 import faulthandler
 import gc
-import multiprocessing
 import os
 import pathlib
-import pickle
+import re
 import socket
 import sys
 import threading
@@ -23,10 +22,17 @@ from absl import flags
 
 from pathways_plugin.cluster import messages, wire_format
 from pathways_plugin.cluster.membership_pb2 import Form
-from pathways_plugin.cluster.worker import gpus, peers, spilling
+from pathways_plugin.cluster.worker import describing, gpus, peers, spilling
 from pathways_plugin.cluster.worker.executor import Executor
-from pathways_plugin.cluster.worker.supervisor import HEAD_IS_GONE, Devices, Job, Options, Ready
-from pathways_plugin.common import parent_watch, threads
+from pathways_plugin.cluster.worker.supervisor import (
+    DEVICE_IS_BROKEN,
+    HEAD_IS_GONE,
+    Job,
+    Options,
+    Ready,
+    Serving,
+)
+from pathways_plugin.common import config, parent_watch, threads
 from pathways_plugin.common.address import Endpoint, TcpAddress
 from pathways_plugin.common.errors import SetupError, StatusError
 from pathways_plugin.common.storage import Roots
@@ -36,12 +42,16 @@ from pathways_plugin.rpc.client import SharedStream
 from pathways_plugin.runtime.cache import new_cache
 from pathways_plugin.runtime.machine import Machine, preload
 
+_DRIVER_ERROR = re.compile("CUDA_ERROR|cudaError|HIP_ERROR|hipError")
+
 
 def main(supervisor: Connection, spill_file: int) -> NoReturn:
     try:
         options: Options = _receive_or_exit(supervisor)
-        if options.must_describe:
-            supervisor.send(_describe_own_share(options))
+        if options.loan:
+            _add_xla_flags(options.loan.xla_flags)
+        if not options.devices:
+            supervisor.send(describing.describe(options))
         try:
             listener = peers.listen(options.address)
         except OSError as error:
@@ -50,7 +60,10 @@ def main(supervisor: Connection, spill_file: int) -> NoReturn:
         job: Job = _receive_or_exit(supervisor)
         # Nothing more comes, so this ends the process if the supervisor goes.
         threads.start("supervisor", _receive_or_exit, supervisor, on_failure=threads.exit_process)
-        _serve(options, job, listener, spill_file)
+        form = Form.FromString(job.form)
+        machine, rank_of = _open_machine(options, job, form)
+        supervisor.send(Serving())
+        _serve(options, job, form, machine, rank_of, listener, spill_file)
     except SetupError as error:
         supervisor.send(error)
     os._exit(1)
@@ -62,67 +75,57 @@ def _receive_or_exit(supervisor: Connection) -> Any:
     os._exit(1)
 
 
-def _describe_own_share(options: Options) -> Devices:
-    found, rank = _describe(options), options.rank or 0
-    if share := gpus.share(found.platform, found.count, rank, options.local_workers, os.environ):
-        os.environ.update(share)
-        found = _describe(options)
-    return dataclasses.replace(found, environment=share)
-
-
-def _describe(options: Options) -> Devices:
-    """Opens the devices in a fork, as this process can do so only once, as a member of a job."""
-    reader, writer = multiprocessing.Pipe(duplex=False)
-    if not (pid := os.fork()):
-        try:
-            os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-            backend = devices.open_backend(options.platform, options.cpu_devices)
-            preload(options.preload)
-            platform = devices.describe(backend, devices.colocated_cpus(backend))
-            pickled = pickle.dumps((platform, devices.default_compile_options()))
-            writer.send(Devices(platform.name, len(platform.devices), pickled, {}))
-        except Exception as error:
-            writer.send(SetupError(str(error)))
-        os._exit(0)
-    writer.close()
-    found: Devices | SetupError = SetupError("Opening the devices crashed.")
-    with reader, contextlib.suppress(EOFError):
-        found = reader.recv()
-    os.waitpid(pid, 0)
-    if isinstance(found, SetupError):
-        raise found
-    return found
+def _add_xla_flags(more: str) -> None:
+    if more:
+        os.environ["XLA_FLAGS"] = f"{config.xla_flags_text()} {more}".strip()
 
 
 def _open_machine(options: Options, job: Job, form: Form) -> tuple[Machine, list[int]]:
     """Also gives the rank of each device's worker."""
-    ranks, count, name = [peer.rank for peer in form.peers], job.devices.count, job.devices.platform
+    ranks, counts, name = [p.rank for p in form.peers], form.device_counts, job.devices.platform
     os.environ.update(job.devices.environment)
-    if name != "cpu":
-        # Or a compile on some of the workers would wait for the others to share its autotuning.
-        os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_gpu_shard_autotuning=false"
-    coordinator = TcpAddress(options.head_host, form.coordinator_port)
-    distributed.join(str(coordinator), ranks.index(job.rank), len(ranks), options.address)
+    os.environ.update(gpus.only(name, form.local_devices, os.environ))
+    if len(counts) > 1:
+        if name != "cpu":
+            # Or a compile on some of the workers would wait for the others to share its autotuning.
+            _add_xla_flags("--xla_gpu_shard_autotuning=false")
+        coordinator = TcpAddress(options.head_host, form.coordinator_port)
+        distributed.join(str(coordinator), ranks.index(job.rank), len(ranks), options.address)
     platforms = [name] if name == "cpu" else [name, "cpu"]
-    backend = devices.open_backend(",".join(platforms), count)
+    backend = devices.open_backend(",".join(platforms), job.devices.count)
     preload(options.preload)
     # By the ids that clients know them by. A worker that is down has None for each of its own.
     everything: list[Any] = []
     for platform in platforms:
         up = dict(zip(ranks, distributed.devices_by_process(platform, len(ranks)), strict=True))
-        everything += [d for rank in range(form.workers) for d in up.get(rank, [None] * count)]
+        everything += [d for rank, n in enumerate(counts) for d in up.get(rank, [None] * n)]
     cache = new_cache(pathlib.Path(options.cache_dir) if options.cache_dir else None)
     roots = Roots(form.storage_roots, are_checked=True)
     machine = Machine(backend, cache, roots, job.rank, everything)
-    return machine, [index // count % form.workers for index in range(len(everything))]
+    return machine, [rank for rank, n in enumerate(counts) for _ in range(n)] * len(platforms)
 
 
-def _serve(options: Options, job: Job, listener: socket.socket, spill_file: int) -> NoReturn:
-    form = Form.FromString(job.form)
-    machine, rank_of = _open_machine(options, job, form)
+def _exit_if_broken(error: StatusError) -> None:
+    """After some errors, every later CUDA or ROCm call of the process fails."""
+    if _DRIVER_ERROR.search(error.message) and not devices.still_work():
+        print(f"The GPU cannot be used again after: {error.message}", file=sys.stderr, flush=True)
+        os._exit(DEVICE_IS_BROKEN)
+
+
+def _serve(
+    options: Options,
+    job: Job,
+    form: Form,
+    machine: Machine,
+    rank_of: list[int],
+    listener: socket.socket,
+    spill_file: int,
+) -> NoReturn:
     sending, has_spilled = threading.Lock(), threading.Event()
 
     def tell_head(message: messages.ToHead) -> None:
+        if isinstance(message, messages.Answer) and message.error:
+            _exit_if_broken(message.error)
         frame = wire_format.frame(message)
         with sending:
             for chunk in wire_format.chunks(frame):
@@ -153,8 +156,11 @@ def _serve(options: Options, job: Job, listener: socket.socket, spill_file: int)
     endpoint = Endpoint(options.head, options.token)
     frames = wire_format.FrameReader(executor.handle)
     try:
-        ticket = {wire_format.TICKET_HEADER: form.ticket}
-        head = SharedStream(endpoint, wire_format.WORK_METHOD, ticket, chunked=True)
+        headers = {
+            wire_format.TICKET_HEADER: form.ticket,
+            wire_format.ALLOTMENT_HEADER: str(options.allotment),
+        }
+        head = SharedStream(endpoint, wire_format.WORK_METHOD, headers, chunked=True)
         while True:
             frames.feed(head.receive())
     except StatusError:
@@ -164,6 +170,8 @@ def _serve(options: Options, job: Job, listener: socket.socket, spill_file: int)
 if __name__ == "__main__":
     parent_watch.end_with_parent()
     faulthandler.enable()
+    with contextlib.suppress(OSError):  # Linux's OOM killer should pick this, and not the server.
+        pathlib.Path("/proc/self/oom_score_adj").write_text("500")
     flags.FLAGS.mark_as_parsed()
     try:
         main(Connection(int(sys.argv[1])), int(sys.argv[2]))

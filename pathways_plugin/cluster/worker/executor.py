@@ -4,6 +4,8 @@ No handler waits. Each queues operations in a session, or hands slow work to a p
 """
 
 import functools
+import socket
+import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -12,10 +14,11 @@ from typing import Any, TypeVar, assert_never
 from pathways_plugin.callbacks.stubs import Posted, Values
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.messages import Answer, Call, ProgramFacts
+from pathways_plugin.cluster.worker.in_flight import InFlight
 from pathways_plugin.cluster.worker.launches import LaunchQueues, WorkerProgram
 from pathways_plugin.cluster.worker.peers import Network
 from pathways_plugin.cluster.worker.session import WorkerSession
-from pathways_plugin.common import threads
+from pathways_plugin.common import host_memory, threads
 from pathways_plugin.common.errors import StatusError, as_status
 from pathways_plugin.common.threads import Lazy
 from pathways_plugin.compat import devices
@@ -27,6 +30,9 @@ from pathways_plugin.runtime.program import Program
 T = TypeVar("T")
 
 _THREADS = 1024  # They start as they are needed.
+# XLA cannot cancel a program. If a closed session's outlasts this, the process is replaced.
+_KILL_SECONDS = 2.0
+_IDLE_SECONDS = 0.5  # Long enough for `InFlight` to answer, if nothing is running.
 _HEAD = -1  # In place of a rank.
 
 
@@ -51,6 +57,7 @@ class Executor:
         self._pool = threads.Pool("work", _THREADS, threads.exit_process)
         self._touched: set[WorkerSession] = set()  # Those with new operations in this batch.
         self._closed: set[int] = set()
+        self._ending: dict[int, InFlight] = {}  # Closed sessions whose work may be running.
         self._compiling: set[int] = set()  # An id is dropped if the head frees it meanwhile.
 
     def handle(self, batch: Sequence[messages.ToWorker]) -> None:
@@ -113,6 +120,10 @@ class Executor:
                 self._answer_later(m, layout)
             case messages.GetMemoryStats():
                 self._answer_later(m, lambda: self.machine.memory_stats(m.device))
+            case messages.Drain():
+                self._drain(m)
+            case messages.GetActivity():
+                self._report_activity(m)
             case messages.StartTrace():
                 self._answer_later(m, lambda: self._start_trace(m))
             case messages.StopTrace():
@@ -169,8 +180,43 @@ class Executor:
     def _close(self, id: int) -> None:
         self._closed.add(id)
         if id in self.sessions:
-            self.session(id).close()
+            (session := self.session(id)).close()
+            self._ending[id] = session.in_flight
+            session.in_flight.when_ended(None, lambda: self._ending.pop(id))
+            queue = session.dispatcher.queue
+
+            def kill_if_running() -> None:
+                if id in self._ending or not queue.is_idle():
+                    self.tell_head(messages.NeedsNewJob())
+
+            threads.call_later(_KILL_SECONDS, kill_if_running, threads.exit_process)
             self._forget_if_empty(id)
+
+    def _drain(self, message: messages.Drain) -> None:
+        answer = functools.partial(self.tell_head, Answer(message.call))
+        if message.session not in self._closed:
+            self.session(message.session).in_flight.when_ended(message.devices, answer)
+        elif in_flight := self._ending.get(message.session):
+            in_flight.when_ended(message.devices, answer)
+        else:
+            answer()
+
+    def _report_activity(self, message: messages.GetActivity) -> None:
+        sessions = [self.session(id) for id, s in self.sessions.items() if not s.is_closed]
+        is_busy = bool(self.calls_under_way) or not all(
+            s.dispatcher.queue.is_idle() for s in sessions
+        )
+        size, ends = sum(s.bytes_held() for s in sessions), [threading.Event() for _ in sessions]
+        for session, ended in zip(sessions, ends, strict=True):
+            session.in_flight.when_ended(None, ended.set)
+
+        def activity() -> messages.Activity:
+            is_running = is_busy or not all(ended.wait(_IDLE_SECONDS) for ended in ends)
+            return messages.Activity(
+                is_running, socket.gethostname(), size, host_memory.available()
+            )
+
+        self._answer_later(message, activity)
 
     def _forget_if_empty(self, id: int) -> None:
         """A closed session stays until the head has freed everything: work may still name it."""

@@ -1,6 +1,6 @@
-"""Divides one machine's GPUs among its local workers, as each would otherwise open them all."""
+"""Divides one machine's GPUs among its processes, as each would otherwise open them all."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from pathways_plugin.common.errors import SetupError
 
@@ -18,6 +18,18 @@ def share(
             f"--local-workers {workers} cannot have equal shares of this machine's GPUs, of which "
             f"it sees {count}. Choose a number that divides that, or add --platform cpu."
         )
-    variable, each = _VARIABLES[platform], count // workers
-    names = environment[variable].split(",") if variable in environment else range(count)
-    return {variable: ",".join(map(str, names[rank * each : (rank + 1) * each]))}
+    each = count // workers
+    return only(platform, range(rank * each, (rank + 1) * each), environment)
+
+
+def only(platform: str, indices: Sequence[int], environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that leave a process just those of the devices that it sees now."""
+    if not indices or platform not in _VARIABLES:
+        return {}
+    variable = _VARIABLES[platform]
+    names = environment[variable].split(",") if variable in environment else range(max(indices) + 1)
+    return {variable: ",".join(str(names[index]) for index in indices)}
+
+
+def can_divide(platform: str) -> bool:
+    return platform == "cpu" or platform in _VARIABLES

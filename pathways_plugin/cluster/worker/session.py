@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pathways_plugin.cluster import messages
+from pathways_plugin.cluster.worker.in_flight import InFlight
 from pathways_plugin.cluster.worker.launches import LaunchQueues, VotedLaunch, WorkerProgram
 from pathways_plugin.colocated.functions import BeforeMaking, FunctionSource
 from pathways_plugin.common import threads
@@ -52,6 +53,7 @@ class WorkerSession:
         self.arrays, self.staging = _Arrays(), StagingArea()
         self.devices: set[int] = set()  # Where it has run programs.
         self.functions: dict[int, tuple[FunctionSource, Lazy[Task]]] = {}
+        self.in_flight = InFlight(self.dispatcher.queue, pool)
         self.is_closed = False
         self._shards, self._launches, self._network = machine.shards, launches, launches.network
 
@@ -67,8 +69,8 @@ class WorkerSession:
             afterwards.on_end = launch.decline
             self.dispatcher.queue.submit(afterwards, [results[-1].operation])
         else:
-            completes = len(message.results) > len(program.signature.outputs)
-            results = self.dispatcher.execute(program, inputs, completes, not message.nested)
+            results = self.dispatcher.execute(program, inputs, True, not message.nested)
+        self.in_flight.add(program.source.devices, message.nested, results[-1])
         self.arrays.update(zip(message.results, results, strict=False))
 
     def put(self, message: messages.Put, layout: Any = None) -> None:
@@ -144,6 +146,10 @@ class WorkerSession:
     def fail(self, ids: Sequence[int], error: StatusError) -> None:
         self.dispatcher.queue.finish(operation := Operation(), error)
         self.arrays.update({id: Array(COMPLETION, operation) for id in ids})
+
+    def bytes_held(self) -> int:
+        """At most: arrays that share memory are spilled separately, and donated ones not at all."""
+        return sum(a.spec.shard_bytes * len(a.spec.devices) for a in self.arrays.values())
 
     def free(self, id: int) -> None:
         self.arrays.pop(id, None)

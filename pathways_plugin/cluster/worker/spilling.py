@@ -82,7 +82,7 @@ class SpillWriter:
         while True:
             waited, stuck = time.monotonic() - started, executor.launches.stuck.copy()
             busy = [s for s in self._sessions.values() if not s.dispatcher.queue.is_idle()]
-            if not (busy or executor.calls_under_way) and executor.launches.is_idle():
+            if not (busy or executor.calls_under_way):  # A closed session's work is abandoned.
                 return None
             blocked = executor.machine.locks.needed_by(stuck)
             all_blocked = not executor.calls_under_way and all(s.devices & blocked for s in busy)

@@ -1,7 +1,7 @@
 """Keeps a worker's place in the cluster while its device processes come and go.
 
 This is the logic alone: events come in through `Supervisor`'s methods, which raise `SetupError`
-when the worker has to exit. supervisor_io.py has the call to the head and the real processes.
+when the worker has lost its place. supervisor_io.py has the call to the head and the processes.
 """
 
 import dataclasses
@@ -23,6 +23,34 @@ from pathways_plugin.common.errors import Code, SetupError, StatusError
 HEAD_IS_GONE = 3
 
 
+# The same, when a kernel has left a GPU unusable for the rest of that process's life.
+DEVICE_IS_BROKEN = 4
+
+
+class Crash(SetupError):
+    """The device process has died. Its host may be sound, and can start another."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    """From the first device process: what this worker has."""
+
+    platform: str
+    count: int
+    pickled: bytes  # For `Register.devices`.
+    environment: Mapping[str, str]  # Leaves the worker its share of the machine's GPUs.
+
+
+@dataclasses.dataclass(frozen=True)
+class Loan:
+    """Makes a worker part of one session's own allotment, on some of its host's devices."""
+
+    allotment: int
+    count: int
+    xla_flags: str
+    host: Devices
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     """A worker's flags, and later the head's too. It is a device process's first message."""
@@ -37,17 +65,13 @@ class Options:
     preload: Sequence[str] = ()
     cache_dir: str | None = None
     local_workers: int = 0  # How many share this machine's GPUs.
-    must_describe: bool = True  # Only the first device process has to.
+    devices: Devices | None = None  # Until they are known, a device process has to describe them.
+    loan: Loan | None = None
+    is_quiet: bool = False  # It is not a worker that anyone has started by hand.
 
-
-@dataclasses.dataclass(frozen=True)
-class Devices:
-    """From the first device process: what this worker has."""
-
-    platform: str
-    count: int
-    pickled: bytes  # For `Register.devices`.
-    environment: Mapping[str, str]  # Leaves the worker its share of the machine's GPUs.
+    @property
+    def allotment(self) -> int:
+        return self.loan.allotment if self.loan else 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +79,11 @@ class Ready:
     """From a device process: it waits for a job, and for other workers on this port."""
 
     port: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Serving:
+    """From a device process: it has opened its devices."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,12 +113,20 @@ class Io(Protocol):
 
     def clear_spill_file(self) -> None: ...
 
+    def lend(self, options: Options) -> None:
+        """Starts another supervisor, which outlives this one."""
+
+    def stop(self) -> None:
+        """Ends the events."""
+
 
 class Supervisor:
     def __init__(self, io: Io, head: str, options: Options, patience: float) -> None:
         """`head` names it in errors. `patience` is how long to wait for a rank to be free."""
         self._io, self._head, self._options, self._patience = io, head, options, patience
-        self._devices: Devices | None = None
+        self._own_options = options  # Without the head's.
+        self._devices = options.devices
+        self.has_served = False
         self._current: DeviceProcess | None = None  # The one that is in a job.
         self._next: DeviceProcess | None = None
         self._next_port = 0  # Known once it is ready.
@@ -98,6 +135,12 @@ class Supervisor:
         self._ticks = self._silent_ticks = 0
         self._timeout = patience
         self._is_connected, self._refusal = False, ""
+
+    def options_to_rejoin(self) -> Options:
+        """For the next supervisor. It must not open the devices to describe them, as another
+        allotment may have them by then."""
+        rank = self._own_options.rank if self._rank is None else self._rank
+        return dataclasses.replace(self._own_options, rank=rank, devices=self._devices)
 
     def on_tick(self) -> None:
         """At the start, and then every HEARTBEAT_SECONDS. Time is counted in ticks, so that a pause
@@ -122,7 +165,12 @@ class Supervisor:
                 self._take_settings(message.settings)
             case "welcome":
                 self._rank = message.welcome.rank
-                logging.info("Joined the head at %s as worker %d.", self._head, self._rank)
+                if not (self._options.loan or self._options.is_quiet):
+                    logging.info("Joined the head at %s as worker %d.", self._head, self._rank)
+            case "lend":
+                self._lend(message.lend)
+            case "stop":
+                self._io.stop()
             case "prepare_next":
                 self._start_next()
             case "reset":
@@ -147,7 +195,7 @@ class Supervisor:
         raise SetupError(f"The head at {self._head} {what}: {reason}")
 
     def on_process_message(
-        self, process: DeviceProcess, message: Devices | Ready | SetupError
+        self, process: DeviceProcess, message: Devices | Ready | Serving | SetupError
     ) -> None:
         if process not in (self._current, self._next):  # We have killed it since.
             return
@@ -158,6 +206,8 @@ class Supervisor:
             case Ready(port):
                 self._next_port = port
                 self._stand_by_if_ready()
+            case Serving():
+                self.has_served = True
             case SetupError():
                 raise message
 
@@ -167,22 +217,18 @@ class Supervisor:
         if status == HEAD_IS_GONE:
             raise SetupError(f"The head at {self._head} is gone, or has dropped this worker.")
         if status or process is not self._current:
-            how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-            raise SetupError(f"Its device process ended with {how}.")
-        self._current = None
+            raise Crash(f"Its device process {_how_it_ended(status)}.")
+        self._vacate()
         self._stand_by_if_ready()
 
     def stop(self, reason: str) -> None:
-        if self._is_connected:
-            self._io.send(pb.FromSupervisor(goodbye=pb.Goodbye(reason=reason)))
         for process in filter(None, (self._current, self._next)):
             process.kill()
+        if self._is_connected:
+            self._io.send(pb.FromSupervisor(goodbye=pb.Goodbye(reason=reason)))
 
     def _take_settings(self, head: pb.Settings) -> None:
-        if self._devices:  # This is another try, after a refusal.
-            self._register(self._devices)
-            return
-        own, self._timeout = self._options, head.timeout_seconds
+        own, self._timeout = self._own_options, head.timeout_seconds
         self._options = dataclasses.replace(
             own,
             platform=own.platform or head.platform or None,
@@ -191,6 +237,15 @@ class Supervisor:
             local_workers=head.local_workers,
         )
         self._start_next()
+        if self._devices:  # This is another try, after a refusal or a crash.
+            self._register(self._devices)
+
+    def _lend(self, lend: pb.Lend) -> None:
+        assert self._devices  # We have registered them.
+        loan = Loan(lend.allotment, lend.device_count, lend.xla_flags, self._devices)
+        self._io.lend(
+            dataclasses.replace(self._own_options, rank=lend.rank, devices=None, loan=loan)
+        )
 
     def _register(self, devices: Devices) -> None:
         register = pb.Register(
@@ -204,16 +259,20 @@ class Supervisor:
 
     def _start_next(self) -> None:
         if not self._next:
-            options = dataclasses.replace(self._options, must_describe=not self._devices)
+            options = dataclasses.replace(self._options, devices=self._devices)
             self._next, self._next_port = self._io.start_process(options), 0
 
     def _reset(self, keeps_arrays: bool) -> None:
         if self._current:
             self._current.kill()
-        self._current = None
+            self._vacate()
         if not keeps_arrays:
             self._io.clear_spill_file()
         self._start_next()
+
+    def _vacate(self) -> None:
+        self._current = None
+        self._io.send(pb.FromSupervisor(vacated=pb.Vacated()))
 
     def _form(self, form: pb.Form) -> None:
         assert self._next and self._devices and self._rank is not None  # We were on standby.
@@ -226,3 +285,11 @@ class Supervisor:
             self._standby_sent_at = self._commands
             standby = pb.Standby(commands=self._commands, port=self._next_port)
             self._io.send(pb.FromSupervisor(standby=standby))
+
+
+def _how_it_ended(status: int) -> str:
+    if status == DEVICE_IS_BROKEN:
+        return "had a GPU error that only a restart clears, such as an illegal memory access"
+    if status == -signal.SIGKILL:
+        return "ended with SIGKILL, as when the machine runs out of memory"
+    return f"ended with {signal.Signals(-status).name if status < 0 else f'exit status {status}'}"

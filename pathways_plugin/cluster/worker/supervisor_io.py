@@ -1,4 +1,4 @@
-"""The process of `pathways worker`: feeds a `Supervisor` its events, on one thread.
+"""Feeds a `Supervisor` its events, on one thread.
 
 It imports no JAX and does no work, so a busy worker's heartbeat is never late.
 """
@@ -8,18 +8,17 @@ import functools
 import multiprocessing
 import os
 import queue
-import signal
 import subprocess
 import sys
 import tempfile
-import time
+import threading
 from collections.abc import Callable
 
 import psutil
 
 from pathways_plugin.cluster import wire_format
 from pathways_plugin.cluster.membership_pb2 import FromSupervisor, ToSupervisor
-from pathways_plugin.cluster.worker.supervisor import Job, Options, Supervisor
+from pathways_plugin.cluster.worker.supervisor import Crash, Job, Options, Supervisor
 from pathways_plugin.common import threads
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import SetupError, StatusError
@@ -29,18 +28,19 @@ _DEVICE_PROCESS = "pathways_plugin.cluster.worker.device_process"
 
 
 class SupervisorIo:
-    def __init__(self, head: Endpoint, options: Options, patience: float) -> None:
-        self._head, self._supervisor = head, Supervisor(self, str(head), options, patience)
+    def __init__(
+        self, head: Endpoint, options: Options, patience: float, lend: Callable[[Options], None]
+    ) -> None:
+        self.supervisor, self._lend = Supervisor(self, str(head), options, patience), lend
+        self._head, self._headers = head, {wire_format.ALLOTMENT_HEADER: str(options.allotment)}
         self._events = queue.SimpleQueue[Callable[[], None] | None]()  # None means stop.
         self._spill_file = _memory_file()
         self._call: grpcio_client.Stream | None = None
 
     def run(self) -> None:
         """Returns when told to stop, and raises when the worker has lost its place."""
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self._events.put(None))
-        threads.start("ticks", self._tick, on_failure=threads.exit_process)
-        reason = "it was told to stop"
+        reason, has_ended = "it was told to stop", threading.Event()
+        threads.start("ticks", self._tick, has_ended, on_failure=threads.exit_process)
         try:
             for event in iter(self._events.get, None):
                 event()
@@ -48,13 +48,22 @@ class SupervisorIo:
             reason = str(error).rstrip(".")
             raise
         finally:
-            self._supervisor.stop(reason)
+            has_ended.set()
+            self.supervisor.stop(reason)
+            os.close(self._spill_file)
             self._hang_up()
+
+    def stop(self) -> None:
+        """Any thread may call it, and so may a signal handler."""
+        self._events.put(None)
+
+    def lend(self, options: Options) -> None:
+        self._lend(options)
 
     def connect(self) -> None:
         self._hang_up()
         try:
-            self._call = grpcio_client.Stream(self._head, wire_format.JOIN_METHOD)
+            self._call = grpcio_client.Stream(self._head, wire_format.JOIN_METHOD, self._headers)
         except StatusError as error:
             raise SetupError(f"The head is gone: {error.message}") from None
         threads.start("head", self._read_head, self._call, on_failure=threads.exit_process)
@@ -64,7 +73,10 @@ class SupervisorIo:
             self._call.send(message.SerializeToString())
 
     def start_process(self, options: Options) -> "_DeviceProcess":
-        process = _DeviceProcess(options, self._spill_file)
+        try:
+            process = _DeviceProcess(options, self._spill_file)
+        except OSError as error:
+            raise Crash(f"Its device process could not start: {error}.") from None
         threads.start("process", self._read_process, process, on_failure=threads.exit_process)
         return process
 
@@ -78,24 +90,24 @@ class SupervisorIo:
     def _post(self, handler: Callable[..., None], *arguments: object) -> None:
         self._events.put(functools.partial(handler, *arguments))
 
-    def _tick(self) -> None:
-        while True:
-            self._post(self._supervisor.on_tick)
-            time.sleep(wire_format.HEARTBEAT_SECONDS)
+    def _tick(self, has_ended: threading.Event) -> None:
+        while not has_ended.is_set():
+            self._post(self.supervisor.on_tick)
+            has_ended.wait(wire_format.HEARTBEAT_SECONDS)
 
     def _read_head(self, call: grpcio_client.Stream) -> None:
         try:
             while True:
                 message = ToSupervisor.FromString(call.receive())
-                self._post(self._supervisor.on_head_message, message)
+                self._post(self.supervisor.on_head_message, message)
         except StatusError as error:
-            self._post(self._supervisor.on_head_error, error)
+            self._post(self.supervisor.on_head_error, error)
 
     def _read_process(self, process: "_DeviceProcess") -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                self._post(self._supervisor.on_process_message, process, process.pipe.recv())
-        self._post(self._supervisor.on_process_exit, process, process.wait())
+                self._post(self.supervisor.on_process_message, process, process.pipe.recv())
+        self._post(self.supervisor.on_process_exit, process, process.wait())
 
 
 class _DeviceProcess:

@@ -1,0 +1,69 @@
+"""The server's end of the Queue call, in which a client waits for devices."""
+
+import re
+
+from pathways_plugin.allotments.manager import Manager
+from pathways_plugin.allotments.request import Request
+from pathways_plugin.common.errors import Code, StatusError, invalid
+from pathways_plugin.common.storage import Roots
+from pathways_plugin.protocol import extensions, messages
+from pathways_plugin.rpc import framing
+from pathways_plugin.rpc.connection import Call
+from pathways_plugin.rpc.handlers import Streaming
+from pathways_plugin.server.activity import as_name
+from pathways_plugin.server.session import Server
+
+_MAX_REQUEST_BYTES = 2**16
+# XLA splits its flags at white space, and takes quotes only around a whole value.
+_FLAG = re.compile(r"""--(\w+)(?:=('[^']*'|"[^"\\]*"|[^\s'"]\S*|))?(?:\s+|$)""", re.ASCII)
+
+
+class QueueCall(Streaming):
+    def __init__(self, server: Server, call: Call) -> None:
+        if not isinstance(server.allotments, Manager):
+            raise StatusError(Code.UNIMPLEMENTED, "This server has no queue.")
+        super().__init__(call, framing.MessageReader(self._take, _MAX_REQUEST_BYTES))
+        self._server, self._manager, self._has_asked = server, server.allotments, False
+        server.on_health.add(self._leave_if_draining)
+        self.cleanup.callback(server.on_health.discard, self._leave_if_draining)
+
+    def tell(self, note: str) -> None:
+        self._call.send(messages.QueueUpdate(note=note).SerializeToString())
+
+    def give(self, ticket: str) -> None:
+        self._call.send(messages.QueueUpdate(ticket=ticket).SerializeToString())
+
+    def refuse(self, error: StatusError) -> None:
+        self._call.abort(error)
+
+    def _take(self, data: bytes) -> None:
+        if self._has_asked:
+            raise invalid("This method takes a single message.")
+        self._has_asked, asked, caller = (
+            True,
+            messages.QueueRequest.FromString(data),
+            self._call.caller,
+        )
+        self._server.check_room()
+        count = self._manager.count_for(asked.devices)
+        flags = asked.xla_flags if count else ""
+        check_xla_flags(flags, self._server.runtime.roots)
+        user, program = caller.name or as_name(asked.user), as_name(asked.program)
+        self._manager.enqueue(request := Request(count, user, program, caller, flags, self))
+        self.cleanup.callback(self._manager.withdraw, request)
+
+    def _leave_if_draining(self) -> None:
+        if self._server.is_draining:
+            self.refuse(StatusError(Code.UNAVAILABLE, extensions.DRAINING))
+
+
+def check_xla_flags(text: str, roots: Roots) -> None:
+    """The files that they name are confined, like those in a program's compile options."""
+    at = 0
+    while at < len(text):
+        if not (flag := _FLAG.match(text, at)) or "\0" in flag[0]:
+            raise invalid(
+                f"XLA_FLAGS has {text[at : at + 60]!r}, where --name or --name=value belongs."
+            )
+        value, at = flag[2] or "", flag.end()
+        roots.admit_xla_option(flag[1], value[1:-1] if value.startswith(("'", '"')) else value)

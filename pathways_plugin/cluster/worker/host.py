@@ -1,0 +1,70 @@
+"""Runs one host's supervisors: that of the shared allotment, and one for each session that has
+devices of its own here. A crash of one's device process leaves the others alone."""
+
+import contextlib
+import threading
+
+from absl import logging
+
+from pathways_plugin.cluster.worker.supervisor import Crash, Options
+from pathways_plugin.cluster.worker.supervisor_io import SupervisorIo
+from pathways_plugin.common import threads
+from pathways_plugin.common.address import Endpoint
+from pathways_plugin.common.errors import SetupError
+
+_RETRY_SECONDS = 2.0  # After a device process that did not even open its devices.
+_STOP_SECONDS = 5.0
+
+
+class Host:
+    def __init__(self, head: Endpoint, options: Options, patience: float) -> None:
+        self._head, self._options, self._patience = head, options, patience
+        self._running: set[SupervisorIo] = set()
+        self._lent: list[threads.Thread] = []
+        self._is_stopping = threading.Event()
+
+    def run(self, rejoins_after: type[SetupError] = Crash) -> None:
+        """Returns when told to stop. Raises if the devices have never worked, and after any error
+        that is not of that class."""
+        options, has_served = self._options, False
+        try:
+            while not self._is_stopping.is_set():
+                io = self._new_supervisor(options)
+                try:
+                    self._run(io)
+                    return
+                except rejoins_after as error:
+                    if not (has_served := has_served or io.supervisor.has_served):
+                        raise
+                    logging.warning("%s Starting another.", error)
+                    self._is_stopping.wait(0 if io.supervisor.has_served else _RETRY_SECONDS)
+                options = io.supervisor.options_to_rejoin()
+        finally:
+            self.stop()
+            for thread in self._lent:
+                thread.join(_STOP_SECONDS)
+
+    def stop(self) -> None:
+        self._is_stopping.set()
+        for io in self._running.copy():
+            io.stop()
+
+    def _new_supervisor(self, options: Options) -> SupervisorIo:
+        return SupervisorIo(self._head, options, self._patience, self._lend)
+
+    def _run(self, io: SupervisorIo) -> None:
+        self._running.add(io)
+        if self._is_stopping.is_set():
+            io.stop()
+        try:
+            io.run()
+        finally:
+            self._running.remove(io)
+
+    def _lend(self, options: Options) -> None:
+        def run() -> None:
+            with contextlib.suppress(SetupError):  # Its goodbye has told the head.
+                self._run(self._new_supervisor(options))
+
+        self._lent = [thread for thread in self._lent if thread.is_alive()]
+        self._lent.append(threads.start("supervisor", run, on_failure=threads.carry_on))

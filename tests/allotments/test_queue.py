@@ -1,0 +1,91 @@
+"""Programs wait in line for devices, and idle ones give way."""
+
+import signal
+
+import pytest
+from processes import wait_until
+
+STATE = "x = sharded(np.arange(8.0)); step = jax.jit(lambda x: x + x.sum(), donate_argnums=0); "
+
+
+def test_first_come_first_served_and_ctrl_c_leaves(lab, console, launch):
+    holder = console(lab, 3, "holder", LOGNAME="ann").ready()
+    large = console(lab, 4).says(
+        "4 devices: number 1 in line. In use: 3 devices by holder.py of ann"
+    )
+    quitter = console(lab, 1).says("number 2 in line")  # One is free, but it may not overtake.
+    shared = console(lab).says("all 4 devices, to share them: number 3 in line")
+    assert "4, shared" in launch.pathways("status", lab.target).succeeds().stdout
+    quitter.process.popen.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in quitter.process.fails().stderr
+    shared.says("number 2 in line")
+    holder.leave()
+    assert large.ready().ids == "[0, 1, 2, 3]"
+    assert [request["shared"] for request in lab.status()["queue"]] == [True]
+    large.leave()
+    assert shared.ready().ask("sharded(np.arange(4)).sum()") == "6"
+
+
+@pytest.mark.parametrize(
+    ("shape", "devices"),
+    [
+        (("--cpu-devices", 2), 2),
+        pytest.param(("--cpu-devices", 2), None, marks=pytest.mark.slow),
+        pytest.param(("--local-workers", 2), 2, marks=pytest.mark.slow),
+        pytest.param(("--local-workers", 2), None, marks=pytest.mark.slow),
+    ],
+)
+def test_an_idle_session_gives_way_and_goes_on_later(launch, console, shape, devices):
+    server = launch.server(*shape, "--idle-timeout", 1)
+    idle = console(server, devices).ready()
+    assert idle.ask(STATE + "x = step(x); x[0]") == "28.0"
+    busy = console(server, 1, "busy").ready()
+    (session, _) = server.status()["sessions"]
+    states = {a["number"]: a["state"] for a in server.status()["allotments"]}
+    assert states[session["allotment"]] == "spilled"
+    assert busy.ask("y = forever(jnp.ones(2)); 'looping'") == "looping"
+    idle.send("x = step(x); x[0]")
+    idle.says("waiting again for").says("1 device by busy.py")
+    busy.process.close()
+    assert idle.read() == "280.0"
+
+
+@pytest.mark.slow
+def test_a_session_that_would_lose_something_stays(launch, console, tmp_path):
+    (tmp_path / "little_memory.py").write_text(
+        "from pathways_plugin.common import host_memory; host_memory.available = lambda: 2**20"
+    )
+    flags = "--idle-timeout", 1, "--allow-python", "--preload", "little_memory"
+    server = launch.server(*flags, PYTHONPATH=tmp_path)
+    idle = console(server, 1).ready()
+    assert idle.ask("x = jnp.ones(2**20); x[0]") == "1.0"
+    waiter = console(server, 1)
+
+    def stays_because(text):
+        wait_until(lambda: text in server.status()["allotments"][1]["stays_because"])
+
+    stays_because("of arrays do not fit in the 1.0 MiB of host memory")
+    assert (
+        idle.ask(
+            "del x; from jax.experimental.colocated_python import colocated_python_class as wrap; "
+            "o = wrap(type('C', (), {'get': lambda self, x: x}))(); "
+            "o.get(jax.device_put(7, jax.devices()[0]))"
+        )
+        == "7"
+    )
+    stays_because("colocated objects")
+    idle.leave()
+    waiter.ready()
+
+
+@pytest.mark.slow
+def test_a_waiter_follows_a_restart_of_the_server(launch, console):
+    server = launch.server()
+    holder, flags = console(server, 1).ready(), {"listen": server.address}
+    waiter = console(server, 1).says("number 1 in line")
+    server.popen.terminate()
+    waiter.says("is shutting down")
+    holder.leave()
+    server.succeeds()
+    launch.server(**flags)
+    assert waiter.ready().ids == "[0]"
