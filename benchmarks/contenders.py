@@ -15,9 +15,13 @@ PLAIN = ""  # As JAX_PLATFORMS: whatever JAX picks, which is what our servers pi
 TOKEN = secrets.token_hex()
 
 
-def environment(platform, target="", share=1):
+def environment(platform, target="", share=1, devices=""):
     settings = {"JAX_PLATFORMS": platform, "JAX_BACKEND_TARGET": target}
-    settings |= {"PATHWAYS_TOKEN": TOKEN, "PATHWAYS_SHARE": str(share)}
+    settings |= {
+        "PATHWAYS_TOKEN": TOKEN,
+        "PATHWAYS_SHARE": str(share),
+        "PATHWAYS_DEVICES": str(devices),
+    }
     sharing = {"JAX_NUM_CPU_DEVICES": str(DEVICES), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     return {**os.environ, **settings, **sharing}
 

@@ -8,6 +8,7 @@ import contextlib
 import statistics
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -48,7 +49,7 @@ class Benchmark:
             self.platform = process.stdout.readline().strip()
         print(f"Platform: {self.platform}")
         self.stack, self.server = stack, stack.enter_context(server())
-        floor = stack.enter_context(server(HERE / "floor_server.py"))
+        floor = stack.enter_context(server(HERE / "floor_server.py", flags=["--single-process"]))
         self.drivers, self.curve = {}, []
         self.add_driver("plain", PLAIN)
         self.add_driver("embedded", "proxy")
@@ -150,6 +151,79 @@ class Benchmark:
                     share = seconds["whole"] / seconds[name]
                     verdict(f"{name}, of a whole one's rate", [share], target)
 
+    def own(self):
+        with (
+            server(flags=["--single-process"]) as single,
+            server() as lab,
+            contextlib.ExitStack() as stack,
+        ):
+            count = len(self._ask(single.target, "print(*jax.devices(), sep='#')").split("#"))
+            settings = {
+                "single": [single.target],
+                "shared": [self.server.target],
+                "own": [lab.target, 1, count],
+            }
+            drivers = {
+                name: stack.enter_context(contextlib.closing(Driver(name, "proxy", *at)))
+                for name, at in settings.items()
+            }
+            for title, *work in (
+                ("A chain of tiny calls", "Chain", [], 3000),
+                ("A 2 ms step", "Step", self._size_step(2), 100),
+                ("A step with 1,000 leaves", "Leaves", [1000], 30),
+                ("Execute and fetch a scalar", "Fetch", [], 400),
+                ("Put, execute and fetch", "PutAndFetch", [], 400),
+                ("A 2 ms step, and its 20 metrics", "Metrics", self._size_step(2), 50),
+                ("Uploading 2 MiB", "Upload", [2**21], 30),
+                ("Downloading 2 MiB", "Download", [2**21], 30),
+                ("Uploading 128 MiB", "Upload", [], 3),
+                ("Downloading 128 MiB", "Download", [], 3),
+            ):
+                print(f"{title}: --single-process, the shared allotment, and devices of its own")
+                seconds = take_turns(list(drivers), lambda name, w=work: drivers[name].measure(*w))
+                verdict(
+                    "own, times a single process's",
+                    [seconds["own"] / seconds["single"]],
+                    at_most=1.1,
+                )
+
+    def _ask(self, target, code):
+        with python(f"import jax; {code}", "proxy", target) as process:
+            return process.stdout.read()
+
+    def spill(self):
+        print("An idle session with 2 GiB gives way, and comes back")
+        code = (
+            "import jax, time\n"
+            "x = jax.block_until_ready([jax.numpy.full(2**24, i, 'int32') for i in range(32)])\n"
+            "while print() or input():\n"
+            "    t = time.perf_counter(); assert x[31][0] == 31; print(time.perf_counter() - t)"
+        )
+        wait = "import time; t = time.perf_counter(); jax.devices(); print(time.perf_counter() - t)"
+        with server(flags=["--idle-timeout", "1"]) as lab:
+            count = len(self._ask(lab.target, "print(*jax.devices(), sep='#')").split("#"))
+            with python(code, "proxy", lab.target, 1, count) as idle:
+                for _ in range(3):
+                    idle.stdout.readline()
+                    time.sleep(2)
+                    with (
+                        watching_memory() as peak,
+                        python(f"import jax; {wait}", "proxy", lab.target, 1, 1) as new,
+                    ):
+                        print(
+                            f"  the next has its devices after {float(new.stdout.read()):.1f} s",
+                            end="",
+                        )
+                        print("go", file=idle.stdin, flush=True)
+                        print(
+                            f", and this one is back after {float(idle.stdout.readline()):.1f} s",
+                            end="",
+                        )
+                    print(
+                        f"; the machine used {peak[0] / 2**30:.1f} GiB more at the peak", flush=True
+                    )
+                print(file=idle.stdin, flush=True)
+
     def decode(self):
         title = "Decoding a token with distilgpt2" + " (random weights)" * self.random_weights
         seconds = self.time(title, "Decode", [self.random_weights], 40, ["plain", "ray"], 21)
@@ -207,6 +281,8 @@ class Benchmark:
     def start(self):
         print("From a process's start to its first result")
         settings = {"plain": [PLAIN], "embedded": ["proxy"], "tcp": ["proxy", self.server.target]}
+        lab = self.stack.enter_context(server(flags=["--default-devices", "1"]))
+        settings["own"] = ["proxy", lab.target]
 
         def first_result(name):
             start = time.perf_counter()
@@ -219,6 +295,7 @@ class Benchmark:
         seconds = take_turns(list(settings), first_result)
         verdict("embedded, times plain JAX's", [seconds["embedded"] / seconds["plain"]], at_most=2)
         verdict("a running server, seconds more", [seconds["tcp"] - seconds["plain"]], at_most=0.3)
+        verdict("own devices, times embedded", [seconds["own"] / seconds["embedded"]], at_most=1.25)
 
     def checkpoints(self):
         print("Saving and restoring 2 GiB with Orbax")
@@ -248,19 +325,17 @@ class Benchmark:
             "np.asarray(jax.device_put(np.ones(2**30, np.uint8))); print(); input()"
         )
         with server() as fresh, python(code, "proxy", fresh.target) as client:
-            process = psutil.Process(fresh.pid)
             client.stdout.readline()
-            idle = process.memory_info().rss
+            processes = [head := psutil.Process(fresh.pid), *head.children(recursive=True)]
+            idle = sum(process.memory_info().rss for process in processes)
             print(file=client.stdin, flush=True)
             client.stdout.readline()
             time.sleep(2)
-            verdict(
-                "GiB over idle at the peak", [(peak_memory(fresh.pid) - idle) / 2**30], at_most=2.2
-            )
-            verdict(
-                "GiB over idle after", [(process.memory_info().rss - idle) / 2**30], at_most=0.1
-            )
-            verdict("% of a core, idle", [process.cpu_percent(interval=10)], at_most=1)
+            peak = sum(peak_memory(process.pid) for process in processes)
+            after = sum(process.memory_info().rss for process in processes)
+            verdict("GiB over idle at the peak", [(peak - idle) / 2**30], at_most=2.2)
+            verdict("GiB over idle after", [(after - idle) / 2**30], at_most=0.1)
+            verdict("% of a core, idle", [sum(p.cpu_percent(10) for p in processes)], at_most=1)
             print(file=client.stdin, flush=True)
 
 
@@ -280,6 +355,20 @@ def everyday(target, *cases):
 def peak_memory(pid):
     with open(f"/proc/{pid}/status") as status:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+
+
+@contextlib.contextmanager
+def watching_memory():
+    """Gives a list whose one item is the most by which the machine's free memory has fallen."""
+    before, peak, is_over = psutil.virtual_memory().available, [0], threading.Event()
+
+    def watch():
+        while not is_over.wait(0.02):
+            peak[0] = max(peak[0], before - psutil.virtual_memory().available)
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield peak
+    is_over.set()
 
 
 def plot(curve, path):
@@ -312,6 +401,8 @@ def main():
         "transfers",
         "reads",
         "split",
+        "own",
+        "spill",
         "decode",
         "latency",
         "trips",

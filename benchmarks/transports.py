@@ -18,7 +18,11 @@ from pathways_plugin.rpc import client, grpcio_client
 
 
 def as_servers(stack):
-    servers = {"ngh2": server(), "grpcio": server(HERE / "grpcio_server.py")}
+    alone = ["--single-process"]
+    servers = {
+        "ngh2": server(flags=alone),
+        "grpcio": server(HERE / "grpcio_server.py", flags=alone),
+    }
     drivers = {}
     for name, running in servers.items():
         driver = Driver(name, "proxy", stack.enter_context(running).target)

@@ -38,7 +38,8 @@ from pathways_plugin.link import wire_format as link_format
 from pathways_plugin.link.far_end import Links
 from pathways_plugin.protocol import extensions, messages, plugin_text
 from pathways_plugin.rpc import framing
-from pathways_plugin.rpc.connection import Connection, Watchdog
+from pathways_plugin.rpc.connection import Connection
+from pathways_plugin.rpc.watchdog import Watchdog
 from pathways_plugin.runtime.cache import ProgramCache
 from pathways_plugin.runtime.machine import Machine
 from pathways_plugin.server import requests

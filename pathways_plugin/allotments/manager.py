@@ -38,6 +38,7 @@ class Manager(Allotments):
         self.cluster = Cluster(settings)
         self._shared = Claim(self.cluster, SHARED, "", self._has_changed.set)
         super().__init__(self._shared.allotment)
+        self.has_workers = settings.is_elastic
         self._claims = {SHARED: self._shared}
         self._line = Line(self._claims.values(), limits, self.cluster.membership.present)
         self._numbers = itertools.count(SHARED + 1)

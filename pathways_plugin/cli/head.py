@@ -25,6 +25,7 @@ from pathways_plugin.link.far_end import Links
 from pathways_plugin.rpc.connection import Router
 from pathways_plugin.rpc.listener import Listener
 from pathways_plugin.server.session import Server
+from pathways_plugin.transfers import shared_memory
 
 _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 15  # The head is running by then, so a local worker need not wait long for it.
@@ -53,6 +54,7 @@ def start(
         local_workers=flags.local_workers or 0,
         is_elastic=bool(flags.workers or flags.local_workers),
     )
+    shared_memory.allow_child(os.getpid())  # Local workers copy large uploads from here.
     manager = Manager(settings, options.limits)
     cluster, methods, local = manager.cluster, worker_calls.methods(manager.cluster_of), []
     server = startup.serve(listener, manager, options, links, methods if flags.workers else None)

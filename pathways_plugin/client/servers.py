@@ -32,7 +32,8 @@ class Server:
         self.is_behind_proxy = takes_links and endpoint.refused_link
         self.fetches = bool(getattr(client, extensions.FETCH_ATTRIBUTE, 0))
         is_head = bool(getattr(client, extensions.STREAMED_ATTRIBUTE, 0))
-        self.streams = TransferStreams(endpoint, self.session_id, is_head, self.fetches)
+        nearby = bool(getattr(client, extensions.STREAMED_NEARBY_ATTRIBUTE, 0))
+        self.streams = TransferStreams(endpoint, self.session_id, is_head, self.fetches, nearby)
         limit = getattr(client, extensions.QUEUED_STEPS_ATTRIBUTE, 0)
         self.throttle = Throttle(endpoint, self.session_id, limit) if limit else None
         self.is_closed = False

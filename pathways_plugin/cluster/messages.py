@@ -232,13 +232,16 @@ class WriteStaged(Call[None]):
 
 @dataclass
 class CopyStaged(Call[bool]):
-    """Fills it from a client's memory, if this worker is on the head's machine and may read it."""
+    """Writes to it from the memory of a client or of the head, if this worker is on the head's
+    machine and may read that."""
 
     session: int
     staged: int
     head: str  # Its `shared_memory.challenge()`.
     pid: int
     address: int
+    offset: int
+    size: int
 
 
 @dataclass

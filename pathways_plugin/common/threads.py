@@ -6,6 +6,7 @@ error, so that nobody waits for it for ever. The error is logged first.
 
 import concurrent.futures
 import copy
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -42,19 +43,56 @@ def call_later(seconds: float, work: Callable[[], object], on_failure: OnFailure
     return timer
 
 
+class Volunteer:
+    """For a thread that reads messages. Inside its `with` block, it takes the first piece of work
+    that it would give to a pool `with_volunteers`, to `run` later. That saves waking a thread."""
+
+    def __init__(self) -> None:
+        self.taken: tuple[Callable[..., object], Callable[[], None]] | None = None
+
+    def __enter__(self) -> None:
+        _this_thread.volunteer = self
+
+    def __exit__(self, *error: object) -> None:
+        _this_thread.volunteer = None
+
+    def run(self) -> None:
+        if taken := self.taken:
+            self.taken = None
+            taken[1]()
+
+
+class _ThisThread(threading.local):
+    volunteer: Volunteer | None = None
+
+
+_this_thread = _ThisThread()
+
+
 class Pool:
     """Up to `size` threads, which start as they are needed."""
 
     def __init__(self, name: str, size: int, on_failure: OnFailure) -> None:
         self._name, self._on_failure = name, on_failure
         self._executor = concurrent.futures.ThreadPoolExecutor(size, name)
+        self._takes_volunteers = False
 
     def owned_by(self, on_failure: OnFailure) -> "Pool":
         """The same threads, for an owner of which there are many, such as a session."""
         (pool := copy.copy(self))._on_failure = on_failure
         return pool
 
+    def with_volunteers(self) -> "Pool":
+        """The same threads, for work that takes no arguments and need not run twice in a row."""
+        (pool := copy.copy(self))._takes_volunteers = True
+        return pool
+
     def submit(self, work: Callable[..., object], *arguments: Any) -> None:
+        if self._takes_volunteers and (volunteer := _this_thread.volunteer):
+            run = functools.partial(_run, self._name, work, arguments, self._on_failure)
+            volunteer.taken = taken = volunteer.taken or (work, run)
+            if taken[0] == work:
+                return
         self._executor.submit(_run, self._name, work, arguments, self._on_failure)
 
     def close(self, drop_queued: bool = False) -> None:

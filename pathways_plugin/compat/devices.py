@@ -100,13 +100,13 @@ def _attributes(owner: Any, names: Sequence[str]) -> Attributes:
     return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
 
 
-def launches_can_starve(backend: Any) -> bool:
+def launches_can_starve(platform: str) -> bool:
     """Whether queueing programs on several devices can deadlock, and then abort, the process.
 
     Before 0.12, the CPU backend waits for room in a device's queue on the very threads that the
     queued programs need for their collectives.
     """
-    return bool(backend.platform == "cpu" and jaxlib_version < (0, 12))
+    return bool(platform == "cpu" and jaxlib_version < (0, 12))
 
 
 def default_compile_options() -> bytes:

@@ -40,6 +40,8 @@ VERSION = 1  # Raising it turns every extension off against older servers. Add a
 SESSION_ATTRIBUTE = "pathways_plugin_session"
 JAXLIB_ATTRIBUTE = "pathways_plugin_jaxlib"
 STREAMED_ATTRIBUTE = "pathways_plugin_relays"  # It is a head, and wants large uploads streamed.
+# It is on one machine, and wants that only of a client whose memory it can read.
+STREAMED_NEARBY_ATTRIBUTE = "pathways_plugin_relays_nearby"
 FETCH_ATTRIBUTE = "pathways_plugin_fetch"  # It takes FETCH_REQUEST and SHARED_SHARDS.
 OWN_DEVICES_ATTRIBUTE = "pathways_plugin_own_devices"  # The session has an allotment of its own.
 LINK_ATTRIBUTE = "pathways_plugin_link"  # It takes links, so a session can resume.

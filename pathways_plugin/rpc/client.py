@@ -149,12 +149,20 @@ class SharedStream(Stream):
     ) -> None:
         super().__init__(server, method, metadata, chunked=chunked)
         self._waiting_for_sent: list[Callable[[], None]] = []
+        self._is_writing = True  # Whether the writer's thread is awake.
         # A thread of its own, because a reader that blocked in writing would stall both ends.
         self._writer = threads.start("pathways-rpc", self._keep_writing, on_failure=self.cancel)
 
     def send(self, message: bytes, last: bool = False) -> None:
         """Does nothing once the call has ended, which `receive` reports."""
-        self._queue(message, last)
+        with self._lock, contextlib.suppress(OSError, http2.Error):
+            is_small = len(message) <= sockets.SMALL_WRITE_BYTES and not self._h2.want_write
+            is_quick = is_small and not self._is_writing and not self._h2.queued_body_size(self._id)
+            self._h2.send_data(self._id, framing.prefix(len(message)) + message, end_stream=last)
+            if is_quick and sockets.has_room(self.socket):  # Waking the writer would take longer.
+                self.socket.sendall(self._h2.data_to_send(_WINDOW_BYTES))
+            else:
+                self._write()
 
     def finish_sending(self) -> None:
         with self._lock, contextlib.suppress(http2.Error):
@@ -191,7 +199,9 @@ class SharedStream(Stream):
                     if self._waiting_for_sent and not self._h2.queued_body_size(self._id):
                         callbacks, self._waiting_for_sent = self._waiting_for_sent, []
                     if not (data or callbacks or self._ending):
+                        self._is_writing = False
                         self._lock.wait()
+                        self._is_writing = True
                 if data:
                     self.socket.sendall(data)
                 for callback in callbacks:

@@ -1,10 +1,7 @@
 """The server's end of one connection: its calls, their handlers, and the thread that reads it.
 
 That thread reads a batch of requests, lets the handlers take them in, and then runs the work that
-they queued. It does so itself because handing over to another thread costs more than a small
-program does. But XLA may keep it for any length of time, without saying so beforehand. So while it
-works, it leaves a baton. If the baton lies there too long, the watchdog starts a new thread that
-takes it and goes on reading, and the old thread ends when its work does.
+they queued. watchdog.py replaces it if that takes long.
 """
 
 import base64
@@ -21,8 +18,9 @@ from google.protobuf.message import DecodeError
 from pathways_plugin.common import credentials, threads
 from pathways_plugin.common.errors import StatusError, as_status, invalid
 from pathways_plugin.common.logs import logger
-from pathways_plugin.rpc import framing, http2
+from pathways_plugin.rpc import framing, http2, sockets
 from pathways_plugin.rpc.tls import TlsSocket
+from pathways_plugin.rpc.watchdog import Reader, Watchdog
 
 _READ_BYTES = 2**18
 # Flow control: how far a peer may send ahead of what handlers have accepted.
@@ -34,8 +32,6 @@ _MAX_UNREAD_REPLY_BYTES = 2**22
 # Replies that nobody waits for go out when this many have gathered, or after a quiet moment.
 _LAZY_REPLIES, _LAZY_MILLISECONDS = 256, 2
 _ABORT_SECONDS = 2.0
-_TICK_SECONDS = 0.005  # Of the watchdog. A connection goes unread for at most two.
-_QUIET_TICKS_BEFORE_SLEEP = 20
 
 
 class Handler:
@@ -151,7 +147,7 @@ def preface() -> bytes:
 
 class Connection:
     def __init__(
-        self, sock: socket.socket | TlsSocket, route: Router, watchdog: "Watchdog | None" = None
+        self, sock: socket.socket | TlsSocket, route: Router, watchdog: Watchdog | None = None
     ) -> None:
         """It needs a watchdog only if a handler uses `after_batch`."""
         self.socket = sock
@@ -170,7 +166,10 @@ class Connection:
         self._not_reading_replies: set[Call] = set()
         self._work: set[Callable[[], None]] = set()
         self.after_batch = self._work.add  # For a handler's work that may block.
-        self.baton: list[None] = []
+        self._reader = Reader(watchdog, self.serve, self._close)
+        self.on_close: Callable[[], object] = lambda: None  # Also if a diverter takes the socket.
+        if watchdog:
+            watchdog.readers.add(self._reader)
         self.unauthenticated_since: float | None = time.monotonic()
 
     @property
@@ -183,15 +182,6 @@ class Connection:
 
     def start_reader(self, divert: Diverter | None = None) -> threads.Thread:
         return threads.start("connection", self.serve, divert, on_failure=self._close)
-
-    def replace_reader(self, baton: list[None]) -> None:
-        """Starts another reading thread. If that fails, the baton stays for the next try."""
-
-        def take_over() -> None:
-            if _take(baton):
-                self.serve()
-
-        threads.start("connection", take_over, on_failure=self._close)
 
     def shut_down(self) -> None:
         with contextlib.suppress(OSError):
@@ -240,12 +230,7 @@ class Connection:
         """False if another thread has taken over the reading."""
         work = list(self._work)
         self._work.clear()
-        self.baton = baton = [None]
-        if self._watchdog:
-            self._watchdog.wake()
-        for run in work:
-            run()
-        return _take(baton)
+        return self._reader.do(work)
 
     def _on_event(self, event: Any) -> None:
         kind = type(event)
@@ -334,6 +319,10 @@ class Connection:
                 self._h2.send_trailers(call.id, trailers)
             self._write_locked()
 
+    def has_room(self) -> bool:
+        """Whether a few kilobytes can be written without waiting."""
+        return sockets.has_room(self.socket)
+
     def send_parts(self, call: Call, parts: Iterable[tuple[bytes, bytes | memoryview]]) -> None:
         for index, (prefix, data) in enumerate(parts):
             with self._lock, _peer_may_be_gone:
@@ -363,7 +352,8 @@ class Connection:
 
     def _leave_watchdog(self) -> None:
         if self._watchdog:
-            self._watchdog.connections.discard(self)
+            self._watchdog.readers.discard(self._reader)
+        self.on_close()
 
     def _close(self) -> None:
         self._leave_watchdog()
@@ -382,50 +372,6 @@ class Connection:
             self._work.pop()()
 
 
-def _take(baton: list[None]) -> bool:
-    """Of two threads that try at once, exactly one succeeds."""
-    try:
-        baton.pop()
-    except IndexError:
-        return False
-    return True
-
-
 # A writer that finds the call or the connection gone leaves the cleaning up to the reader.
 _peer_may_be_gone = contextlib.suppress(OSError, http2.Error)
 _NOBODY = Handler()
-
-
-class Watchdog:
-    """Gives a connection a new reading thread when its old one is kept busy. It sleeps while no
-    connection has work, so that an idle server uses no CPU."""
-
-    def __init__(self) -> None:
-        self.connections: set[Connection] = set()
-        self._needed = threading.Event()
-        threads.start("watchdog", self._watch, on_failure=threads.exit_process)
-
-    def wake(self) -> None:
-        if not self._needed.is_set():
-            self._needed.set()
-
-    def _watch(self) -> None:
-        while self._needed.wait():
-            self._tick_until_quiet()
-            self._needed.clear()
-            if any(connection.baton for connection in self.connections.copy()):
-                self._needed.set()
-
-    def _tick_until_quiet(self) -> None:
-        seen: dict[Connection, list[None]] = {}
-        quiet = 0
-        while quiet < _QUIET_TICKS_BEFORE_SLEEP:
-            time.sleep(_TICK_SECONDS)
-            quiet += 1
-            before, seen = seen, {c: c.baton for c in self.connections.copy()}
-            for connection, baton in seen.items():
-                if before.get(connection) is not baton:
-                    quiet = 0
-                elif baton:
-                    with contextlib.suppress(RuntimeError):  # Out of threads, until the next tick.
-                        connection.replace_reader(baton)

@@ -15,8 +15,9 @@ from pathways_plugin.common import threads
 from pathways_plugin.common.address import Address, TcpAddress, UnixAddress
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.rpc import sockets
-from pathways_plugin.rpc.connection import Connection, Diverter, Link, Router, Watchdog
+from pathways_plugin.rpc.connection import Connection, Diverter, Link, Router
 from pathways_plugin.rpc.tls import TlsSocket
+from pathways_plugin.rpc.watchdog import Watchdog
 
 _ACCEPT_RETRY_SECONDS = 0.1
 _UNIX_BUFFER_BYTES = 2**21  # With the default, a download keeps stopping for its reader.
@@ -33,7 +34,7 @@ class Listener:
             self._socket, self.address = _bind(address)
         self._keepalive_seconds = keepalive_seconds
         self.tls: ssl.SSLContext | None = None  # Replacing it affects later connections.
-        self._watchdog = Watchdog()
+        self._watchdog, self._connections = Watchdog(), set[Connection]()
         self._closed = False
 
     def listen(self) -> None:
@@ -60,7 +61,7 @@ class Listener:
         if isinstance(self.address, UnixAddress):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self.address.path)
-        for connection in self._watchdog.connections.copy():
+        for connection in self._connections.copy():
             connection.shut_down()
 
     def _accept(self, divert: Diverter | None) -> None:
@@ -82,14 +83,13 @@ class Listener:
                     time.sleep(_ACCEPT_RETRY_SECONDS)
 
     def _add(self, stream: socket.socket | TlsSocket, peer: str) -> Connection:
-        self._watchdog.connections.add(
-            connection := Connection(stream, self._route, self._watchdog)
-        )
+        self._connections.add(connection := Connection(stream, self._route, self._watchdog))
+        connection.on_close = lambda: self._connections.discard(connection)
         connection.peer = peer
         return connection
 
     def _drop_unauthenticated(self) -> None:
-        connections = self._watchdog.connections.copy()
+        connections = self._connections.copy()
         since = {c: moment for c in connections if (moment := c.unauthenticated_since)}
         for connection in sorted(since, key=since.__getitem__)[: 1 - _MAX_UNAUTHENTICATED]:
             connection.shut_down()

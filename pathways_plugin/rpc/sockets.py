@@ -1,5 +1,7 @@
 """Opening sockets, noticing a peer that has vanished, and finding out which process a peer is."""
 
+import contextlib
+import select
 import socket
 import struct
 import sys
@@ -8,6 +10,7 @@ from typing import Any
 from pathways_plugin.common.address import Address, Endpoint, TcpAddress, UnixAddress
 from pathways_plugin.common.errors import Code, StatusError
 
+SMALL_WRITE_BYTES = 2**12
 _KEEPALIVE_PROBES = 18
 _CREDENTIALS = struct.Struct("iII")  # Linux's `struct ucred`: the process, user and group.
 
@@ -84,3 +87,11 @@ def peer_process(sock: socket.socket, hint: int) -> int | None:
         c.raddr and (host_and_port(c.laddr), host_and_port(c.raddr)) == wanted for c in held
     )
     return hint if is_peer else None
+
+
+def has_room(sock: Any) -> bool:
+    """Whether SMALL_WRITE_BYTES can be written without waiting. Only the one writer may ask."""
+    with contextlib.suppress(OSError, ValueError):  # It is closed.
+        (writable := select.poll()).register(sock, select.POLLOUT)
+        return bool(writable.poll(0))
+    return False

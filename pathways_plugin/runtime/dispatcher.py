@@ -62,7 +62,9 @@ class Dispatcher:
     ) -> None:
         """`admit` hears of the bytes that new arrays will take, and may raise to refuse them."""
         self.driver, self._share, self._admit = driver, share, admit
-        self.queue = OperationQueue(queued_steps * _PROGRAM_COST, driver.before_launch)
+        self.queue = OperationQueue(
+            queued_steps * _PROGRAM_COST, driver.before_launch, driver.after_operations
+        )
         self.submitted = self.steps = 0  # Programs that have been queued, and started.
         self._last_end: Array | None = None  # The completion of the last program in order.
         self._sequences: dict[int, Operation] = {}  # The last task of each sequence.

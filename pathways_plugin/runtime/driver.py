@@ -24,7 +24,7 @@ _launch_order_ids = itertools.count(1)
 
 
 class LocalDriver:
-    staging = None
+    staging = after_operations = None
 
     def __init__(
         self,

@@ -98,6 +98,10 @@ class Driver(Protocol):
     def before_launch(self) -> None:
         """Called on the thread that is about to launch one of the session's ordered programs."""
 
+    @property
+    def after_operations(self) -> Callable[[], None] | None:
+        """Called once a thread has run all the operations that it could."""
+
     def keeps_others_waiting(self) -> bool:
         """Whether the driver holds another session's program back until this one's has ended."""
 

@@ -59,7 +59,7 @@ class Machine:
         )
         self.shards = Shards(self._devices)
         local = self.shards.own(range(len(self._devices)))
-        self.locks = LaunchLocks(local, devices.launches_can_starve(backend))
+        self.locks = LaunchLocks(local, devices.launches_can_starve(backend.platform))
 
     def new_driver(
         self, on_failure: threads.OnFailure, before_making: BeforeMaking = lambda uid: None

@@ -57,9 +57,14 @@ class Operation:
 
 
 class OperationQueue:
-    def __init__(self, backlog_limit: int, before_ordered: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        backlog_limit: int,
+        before_ordered: Callable[[], None],
+        after_run: Callable[[], None] | None = None,
+    ) -> None:
         self._backlog_limit = backlog_limit
-        self._before_ordered = before_ordered
+        self._before_ordered, self._after_run = before_ordered, after_run
         self._lock = threading.Lock()
         self._ordered: collections.deque[Operation] = collections.deque()
         self._runnable: collections.deque[Operation] = collections.deque()
@@ -115,8 +120,10 @@ class OperationQueue:
                     self._ordered_is_running, self._idling = True, None
                     self._before_ordered()
                 else:
-                    return
+                    break
             self._perform(operation)
+        if self._after_run:
+            self._after_run()
 
     def add_confirmation(self, operation: Operation, confirmation: Operation) -> None:
         """For an operation that is running."""

@@ -40,6 +40,10 @@ class Allotment:
     def specs(self) -> SpecReader:
         return SpecReader(self.runtime.platform.all_devices)
 
+    @functools.cached_property
+    def spans_workers(self) -> bool:
+        return len({d.attributes["virtual_task_index"] for d in self.runtime.platform.devices}) > 1
+
     def memory_stats(self, device: int) -> dict[str, int]:
         """The platform's own figures, or else our accounts of the arrays that sessions hold."""
         if stats := self.runtime.memory_stats(device):
@@ -55,6 +59,7 @@ class Allotments:
 
     def __init__(self, shared: Allotment) -> None:
         self.shared = shared
+        self.has_workers = False  # Whether this is the head of a cluster.
 
     def must_queue(self, devices: int) -> bool:
         """Whether a client that asks for that many, or for none, has to make the Queue call."""

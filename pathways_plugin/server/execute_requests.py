@@ -83,7 +83,7 @@ def may_overtake(session: Session, thread: int, devices: int = 1) -> bool:
     callers = session.calling_back.copy().values()
     # The thread may be unrelated. Out of order, its program would fail if it needs several devices
     # while a callback's program holds their launch locks, or their workers.
-    devices_are_held = session.dispatcher.driver.staging or any(n > 1 for _, n in callers)
+    devices_are_held = session.allotment.spans_workers or any(n > 1 for _, n in callers)
     return (devices == 1 or not devices_are_held) and all(thread != t for t, _ in callers)
 
 

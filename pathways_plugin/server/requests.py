@@ -29,11 +29,13 @@ RequestHandler = Callable[[Session, int, Any], None]
 
 
 def _init(session: Session, op_id: int, request: Any) -> None:
+    has_workers = session.server.allotments.has_workers
     attributes: Attributes = {
         extensions.VERSION_ATTRIBUTE: extensions.VERSION,
         extensions.SESSION_ATTRIBUTE: session.id,
         extensions.JAXLIB_ATTRIBUTE: devices.JAXLIB_VERSION,
-        extensions.STREAMED_ATTRIBUTE: int(session.dispatcher.driver.staging is not None),
+        extensions.STREAMED_ATTRIBUTE: int(has_workers),
+        extensions.STREAMED_NEARBY_ATTRIBUTE: int(session.dispatcher.driver.staging is not None),
         extensions.FETCH_ATTRIBUTE: 1,
         extensions.LINK_ATTRIBUTE: 1,
         extensions.OWN_DEVICES_ATTRIBUTE: int(session.allotment.number != SHARED),

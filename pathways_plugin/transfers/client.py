@@ -39,8 +39,14 @@ class TransferStreams:
     """A session's pool of streams. It grows to one for each thread that transfers at once."""
 
     def __init__(
-        self, server: Endpoint, session_id: int, takes_streamed: bool, takes_spans: bool
+        self,
+        server: Endpoint,
+        session_id: int,
+        takes_streamed: bool,
+        takes_spans: bool,
+        takes_streamed_nearby: bool,
     ) -> None:
+        self._takes_streamed_nearby = takes_streamed_nearby
         self._server, self._takes_streamed = server, takes_streamed
         self._session_id, self._takes_spans = session_id, takes_spans
         self._process = os.getpid()
@@ -70,13 +76,18 @@ class TransferStreams:
             self._idle.pop().close()
 
     def streams_upload(self, size: int) -> bool:
-        return self._takes_streamed and size >= wire_format.MIN_STREAMED_BYTES
+        if size < wire_format.MIN_STREAMED_BYTES:
+            return False
+        return self._takes_streamed or (self._takes_streamed_nearby and self._is_read_by_server())
 
     def carries_upload(self, size: int) -> bool:
         """Whether one of our three ways suits that many bytes. If not, jaxlib sends them."""
         if size <= wire_format.MAX_INLINE_BYTES or self.streams_upload(size):
             return True
-        if size < wire_format.MIN_SHARED_BYTES or not self._server.is_on_this_machine:
+        return size >= wire_format.MIN_SHARED_BYTES and self._is_read_by_server()
+
+    def _is_read_by_server(self) -> bool:
+        if not self._server.is_on_this_machine:
             return False
         with self.borrow() as stream:
             return bool(stream.server_reads_our_memory)

@@ -111,10 +111,14 @@ class HostBuffers:
         """Counts a transfer against --max-transfer-size, until it is dropped or released."""
         with self._lock:
             self._release(handle)
-            if (total := self._reserved_bytes + size) > self._limits.max_transfer_size:
-                what = f"This session would have {sizes.show(total)} waiting in transfers"
-                raise self._limits.refusal("max_transfer_size", what, "Move less at a time")
-            self._reserved[handle], self._reserved_bytes = size, total
+            self.check_room(size)
+            self._reserved[handle] = size
+            self._reserved_bytes += size
+
+    def check_room(self, size: int) -> None:
+        if (total := self._reserved_bytes + size) > self._limits.max_transfer_size:
+            what = f"This session would have {sizes.show(total)} waiting in transfers"
+            raise self._limits.refusal("max_transfer_size", what, "Move less at a time")
 
     def release(self, handle: int) -> None:
         with self._lock:

@@ -248,6 +248,8 @@ def _streamed_upload_program(
     def run(handles: list[int], thread: int) -> Outcome:
         written, staged = Operation(), list[Staged]()
         try:
+            if not session.server.allotments.has_workers:  # Then this machine holds it all.
+                session.host_buffers.check_room(spec.shard_bytes * len(holders))
             array = dispatcher.put(
                 spec, [written] * len(holders), lambda: [staged[part] for part in parts]
             )

@@ -59,9 +59,12 @@ def is_descendant(pid: int, ancestor: int) -> bool:
     import psutil
 
     try:
-        return any(parent.pid == ancestor for parent in psutil.Process(pid).parents())
+        while pid:  # `Process.parents` takes a millisecond.
+            if (pid := psutil.Process(pid).ppid()) == ancestor:
+                return True
     except psutil.Error:
-        return False
+        pass
+    return False
 
 
 def read(pid: int, address: int, into: memoryview) -> None:
@@ -76,6 +79,6 @@ def read(pid: int, address: int, into: memoryview) -> None:
 
 
 def allow_child(pid: int) -> None:
-    """Lets a child read this process, which Linux's Yama module forbids by default."""
+    """Lets that process and its descendants read this one, which Yama forbids by default."""
     if sys.platform == "linux":
         _libc.prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)

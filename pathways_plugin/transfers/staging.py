@@ -9,6 +9,7 @@ import dataclasses
 import os
 import pickle
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from pathways_plugin.common.specs import ArraySpec, HostArray, aligned_bytes
 from pathways_plugin.transfers import shared_memory
 from pathways_plugin.transfers.wire_format import CHUNK_BYTES
 
+_MIN_COPIED_BYTES = 2**18  # Below this, the socket is quicker than waiting for an answer.
 _CHUNKS_AHEAD = 2  # Of each download. It is small, as jaxlib's client keeps 64 of those going.
 
 
@@ -36,6 +38,18 @@ class Staging:
     def suits(self, spec: ArraySpec) -> bool:
         return spec.shard_bytes > CHUNK_BYTES and not spec.dtype.hasobject
 
+    def by_memory(self, device: int, shard: HostArray) -> "StagedBytes | HostArray":
+        """Has a worker on this machine copy a large shard. Any other is given back as it is."""
+        is_plain = shard.flags.c_contiguous and not shard.dtype.hasobject
+        is_near = self.workers.layout.rank_of[device] not in self.workers.distant
+        if not (is_near and is_plain and shard.nbytes >= _MIN_COPIED_BYTES):
+            return shard
+        staged = self.allocate((device,), shard.nbytes)
+        if staged.copy_from(os.getpid(), shard.ctypes.data):
+            return staged
+        self.workers.distant.update(staged.ranks)
+        return shard
+
     def allocate(self, devices: tuple[int, ...], size: int) -> "StagedBytes":
         staged = StagedBytes(self, ranks := self.workers.layout.ranks(devices), size)
         message = messages.AllocateStaged(self.session, staged.id, size)
@@ -47,7 +61,7 @@ class StagedBytes(Remote):
     def __init__(self, staging: Staging, ranks: Ranks, size: int) -> None:
         sequencer = staging.workers.sequencer
         super().__init__(sequencer, staging.session, ranks, sequencer.epoch)
-        self._size, self._pool = size, staging.pool
+        self._size, self._pool, self._distant = size, staging.pool, staging.workers.distant
         # Kept for `Driver.put`, as a worker that missed one chunk may be up again for the last.
         self.failure: StatusError | None = None
         self.where = "", 0  # Of a fetched shard: its worker's challenge, and its address there.
@@ -56,23 +70,34 @@ class StagedBytes(Remote):
         return self._size
 
     def write(self, offset: int, data: memoryview, then: Callable[[], None]) -> None:
-        def end(failure: BaseException | None) -> None:
-            if failure:
+        is_near = self._distant.isdisjoint(self.ranks)
+
+        def end(answers: Answers[Any]) -> None:
+            if failure := answers.exception():
                 self.failure = as_status(failure)
+            elif is_near and not all(answers.result().values()):
+                self._distant.update(self.ranks)
+                self.write(offset, data, then)
+                return
             self._pool.submit(then)
 
-        message = messages.WriteStaged(self.session, self.id, offset, pickle.PickleBuffer(data))
+        message: messages.Call[Any] = (
+            self._copying(os.getpid(), shared_memory.address_of(data), offset, len(data))
+            if is_near
+            else messages.WriteStaged(self.session, self.id, offset, pickle.PickleBuffer(data))
+        )
         try:
             written = self.ask(self.ranks, message)
         except StatusError as error:
-            end(error)
-        else:
-            written.add_done_callback(lambda done: end(done.exception()))
+            (written := Answers[Any]()).set_exception(error)
+        written.add_done_callback(end)
+
+    def _copying(self, pid: int, address: int, offset: int, size: int) -> messages.CopyStaged:
+        head = shared_memory.challenge()
+        return messages.CopyStaged(self.session, self.id, head, pid, address, offset, size)
 
     def copy_from(self, pid: int, address: int) -> bool:
-        message = messages.CopyStaged(
-            self.session, self.id, shared_memory.challenge(), pid, address
-        )
+        message = self._copying(pid, address, 0, self._size)
         try:
             return all(self.ask(self.ranks, message).result().values())
         except StatusError as error:
@@ -86,7 +111,16 @@ class StagedBytes(Remote):
 
     def chunks(self) -> Iterator[memoryview]:
         (rank,), asked = self.ranks, collections.deque[Answers[HostArray]]()
+        found = self.find_in_memory()
         for start in range(0, self._size, CHUNK_BYTES):
+            if found:
+                chunk = aligned_bytes(min(CHUNK_BYTES, self._size - start))
+                try:
+                    shared_memory.read(found[0], found[1] + start, chunk)
+                    yield chunk
+                    continue
+                except OSError:  # That process has ended. The next may have the bytes.
+                    found = None
             message = messages.ReadStaged(self.session, self.id, start, start + CHUNK_BYTES)
             asked.append(self.ask(self.ranks, message))
             if len(asked) > _CHUNKS_AHEAD:
@@ -123,10 +157,11 @@ class StagingArea:
             return False
         if isinstance(block := self.blocks.get(message.staged), Block):  # If not, `get` raises.
             try:
-                shared_memory.read(message.pid, message.address, block.data.data)
+                into = block.data.data[message.offset :][: message.size]
+                shared_memory.read(message.pid, message.address, into)
             except OSError:
                 return False
-            block.unwritten = 0
+            block.unwritten = max(block.unwritten - message.size, 0)
         return True
 
     def write(self, id: int, offset: int, data: bytes | memoryview) -> None:

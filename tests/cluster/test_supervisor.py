@@ -65,7 +65,7 @@ class World:
         for rank in ranks:
             self.channels[self.job[rank]].append(self.job[rank].spill)
 
-    def lose(self, ranks, error):
+    def lose(self, ranks, error, stay_down):
         self.has_arrays -= set(ranks)
 
 
@@ -73,7 +73,7 @@ class Process:
     def __init__(self, worker, options):
         self.worker, self.options, self.events = worker, options, worker.world.channels[self]
         self.is_alive, self.is_stopped, self.job, self.arrays = True, False, None, None
-        for message in [DEVICES] * options.must_describe + [Ready(7)]:
+        for message in [DEVICES] * (not options.devices) + [Ready(7)]:
             self.later(Supervisor.on_process_message, message)
 
     def later(self, event, argument):
@@ -197,15 +197,23 @@ def test_any_schedule_of_faults_keeps_survivors_arrays_and_ends_whole(seed):
         replace_the_dead()
         world.run(steps=world.rng.randrange(25 * size) % 100)
         worker = world.rng.choice(world.workers)
-        fault = world.rng.choice(["none", "stop", "crash", "stuck"])
+        fault = world.rng.choice(["none", "stop", "crash", "stuck", "suspend", "resume", "drop"])
         if fault == "stop" and not worker.ending:
             worker.stop("it was told to stop")
         elif fault == "crash" and worker.processes:
             world.rng.choice(worker.processes[-2:]).exit(-11)
         elif fault == "stuck":
             world.head.end_job(world.head._job, None)
+        elif fault in ("suspend", "resume"):
+            getattr(world.head, fault)()
+        elif fault == "drop" and world.head.is_suspended:
+            world.head.drop_arrays()
+        if not world.head.has_devices():  # Then the manager would give them to another allotment.
+            members = [member.supervisor.worker for member in world.head._members.values()]
+            assert not any(p.job and p.is_alive for w in members for p in w.processes)
         for worker in world.workers:
             worker.tell(Supervisor.on_tick) if world.rng.random() < 0.2 else None
+    world.head.resume()
     for _ in range(4):
         replace_the_dead()
         world.tick()
@@ -220,7 +228,7 @@ def test_a_workers_own_flags_win_and_only_its_first_process_describes_the_device
     world.head.end_job(1, None)
     world.run()
     options = [process.options for process in worker.processes]
-    assert [o.must_describe for o in options] == [True, False]
+    assert [o.devices for o in options] == [None, DEVICES]
     assert {(o.cpu_devices, o.platform, *o.preload) for o in options} == {(1, None, "heads", "own")}
 
 

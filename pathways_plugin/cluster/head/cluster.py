@@ -115,12 +115,14 @@ class Cluster:
             except Exception as error:
                 outcome = as_status(error)
             self._sequencer.send_urgent(messages.Reply(query.number, outcome), (rank,))
+            self._sequencer.flush()
 
         self._workers.pool.submit(reply)
 
     def _post(self, rank: int, query: messages.PostCallback) -> None:
         def reply(error: BaseException | None) -> None:
             self._sequencer.send_urgent(messages.Reply(query.number, error), (rank,))
+            self._sequencer.flush()
 
         try:
             posted = self._client(query.program).post(query.index, query.arguments, query.execution)

@@ -31,6 +31,8 @@ class ClusterDriver:
         self._workers, self._sequencer, self._layout = workers, workers.sequencer, workers.layout
         self._session, self._window = next(workers.sequencer.ids), LaunchWindow()
         self._pool = workers.pool.owned_by(on_failure)
+        self._after_answers = self._pool.with_volunteers()
+        self.after_operations = workers.sequencer.flush
         self.staging = Staging(workers, self._session, self._pool)
         workers.objects[self._session] = set()
         workers.handover.open(self._session)
@@ -45,6 +47,10 @@ class ClusterDriver:
         return self._workers.handover.is_awaited(self._session)
 
     def put(self, spec: ArraySpec, shards: Sequence[HostArray | StagedBytes]) -> Remote:
+        shards = [
+            shard if isinstance(shard, StagedBytes) else self.staging.by_memory(device, shard)
+            for device, shard in zip(spec.devices, shards, strict=True)
+        ]
         staged = [shard for shard in shards if isinstance(shard, StagedBytes)]
         for shard in staged:
             if shard.failure:
@@ -56,7 +62,7 @@ class ClusterDriver:
             for rank, own, indices in self._layout.parts(spec)
         ]
         self._make(result, sends, [(shard, shard.ranks) for shard in staged])
-        if spec.shard_bytes * len(shards) > _LARGE_UPLOAD_BYTES:
+        if spec.shard_bytes * (len(shards) - len(staged)) > _LARGE_UPLOAD_BYTES:
             # So that it stays in the session's backlog until its bytes have left the head.
             concurrent.futures.wait([when_ready([result])])
         return result
@@ -198,7 +204,8 @@ class ClusterDriver:
         return result
 
     def _then(self, answers: Answers[T], use: Callable[[dict[int, T]], None], end: OnEnd) -> bool:
-        answers.add_done_callback(lambda done: run_on(self._pool, lambda: use(done.result()), end))
+        pool = self._after_answers
+        answers.add_done_callback(lambda done: run_on(pool, lambda: use(done.result()), end))
         return True
 
 

@@ -16,6 +16,7 @@ from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head.layout import Layout
 from pathways_plugin.cluster.head.sequencer import Answers, Sequencer
 from pathways_plugin.common.errors import StatusError, as_status
+from pathways_plugin.compat.devices import launches_can_starve
 from pathways_plugin.runtime.fair_share import CPU_PATIENCE_SECONDS
 from pathways_plugin.runtime.operations import SESSION_ENDED
 
@@ -134,6 +135,6 @@ class Handover:
         return some[0] in others if len(some) == 1 else others[0] in some
 
     def _find_occupied(self, devices: Devices) -> frozenset[int]:
-        """On CPU, programs on several devices may take turns on a whole worker (`LaunchLocks`)."""
-        on_cpu = self._layout.platform.name == "cpu"
-        return frozenset(self._layout.ranks(devices) if on_cpu else devices)
+        """Programs on several devices may have to take turns on a whole worker (`LaunchLocks`)."""
+        one_at_a_time = launches_can_starve(self._layout.platform.name)
+        return frozenset(self._layout.ranks(devices) if one_at_a_time else devices)

@@ -1,20 +1,22 @@
 """Puts every session's work in the one order in which all workers hear of it.
 
 Invariants:
-  * Submitting never waits. One thread takes what has gathered, and pickles it once for all the
-    workers that get the same.
+  * Submitting never waits. One thread at a time takes what has gathered, and pickles it once for
+    all the workers that get the same: whichever calls `flush` or, soon after, the one in `run`.
   * The epoch counts the losses of workers. Work and arrays carry the epoch in which they were
     made, and are lost if a worker that they need has been lost since, even once it is replaced.
   * Work that needs a lost worker either was sent before the survivors were told, or is never sent.
   * From `spill` until `open` there is no job, and work is held back in order.
 """
 
+import collections
 import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -29,6 +31,7 @@ Answers = concurrent.futures.Future[dict[int, T]]  # By rank.
 Sends = Sequence[tuple[Ranks, ToWorker]]
 
 _MAX_BATCH = 4096
+_LINGER_SECONDS = 0.005  # How long work that nobody flushes, such as a `Free`, waits for company.
 
 
 class Outbox(Protocol):
@@ -67,8 +70,9 @@ class Sequencer:
         self._is_closed = False
         self.ids = itertools.count(1)  # Of everything: sessions, arrays, programs and calls.
         # A function in the queue is called in its turn, even while work is held back.
-        self._queue: queue.SimpleQueue[Work | Callable[[], None]] = queue.SimpleQueue()
-        self.submit = self._queue.put  # Safe in a finalizer, unlike anything with a lock.
+        self._queue = collections.deque[Work | Callable[[], None]]()
+        self._alarm, self._has_alarm = queue.SimpleQueue[None](), False
+        self._is_running, self._sending = False, threading.Lock()
         self._lock = threading.Lock()
         self._losses: dict[int, tuple[int, StatusError]] = {}  # Each worker's last, with its epoch.
         self._down: frozenset[int] = frozenset()
@@ -76,12 +80,23 @@ class Sequencer:
         self._spilling = threading.Condition()  # Guards the next two.
         self._delaying_spill = 0
         self._delayed_spill: Callable[[], None] | None = None
-        # Only the sending thread touches these.
+        # Only the thread that holds `_sending` touches these.
         self._outboxes: dict[int, Outbox] = {}
         self._job = 0
         self._held: list[Work] | None = []
         self._batch: list[ToWorker] = []
         self._batch_ranks: Ranks = ()
+
+    def submit(self, item: Work | Callable[[], None]) -> None:
+        """It takes no lock, so it is safe in a finalizer."""
+        self._queue.append(item)
+        if not self._has_alarm:
+            self._has_alarm = True
+            self._alarm.put(None)
+
+    def flush(self) -> None:
+        if self._is_running:
+            self.drain()
 
     def loss(self, ranks: Ranks, epoch: int) -> StatusError | None:
         """The error of any of those workers that is down, or was lost after that epoch."""
@@ -108,6 +123,7 @@ class Sequencer:
             self.check(needs, epoch)
             self._calls[number] = call
         self.submit(Work(sends, needs, epoch, call=number, is_use=is_use))  # type: ignore[arg-type]
+        self.flush()
         return call.future
 
     def take_answer(self, rank: int, answer: messages.Answer) -> None:
@@ -178,7 +194,7 @@ class Sequencer:
         """A new job has formed. Its workers get the work that was held back."""
 
         def release() -> None:
-            self._flush()
+            self._send_batch()
             held, self._held, self._outboxes, self._job = self._held, None, dict(outboxes), job
             self._add(tuple(outboxes), messages.JobOpened())
             for work in held or ():
@@ -190,8 +206,11 @@ class Sequencer:
             self._down = self._down.difference(outboxes)
 
     def run(self) -> None:
+        self._is_running = True
         while not self._is_closed:
-            self._take(self._queue.get())
+            self._alarm.get()
+            time.sleep(_LINGER_SECONDS)
+            self._has_alarm = False
             self.drain()
 
     def close(self) -> None:
@@ -199,10 +218,14 @@ class Sequencer:
         self.submit(lambda: None)
 
     def drain(self) -> None:
-        """Sends what has gathered, as one batch."""
-        for _ in range(min(self._queue.qsize(), _MAX_BATCH)):
-            self._take(self._queue.get())
-        self._flush()
+        """Sends what has gathered, in batches. If another thread is at it, that one does."""
+        while self._queue and self._sending.acquire(blocking=False):
+            try:
+                for _ in range(min(len(self._queue), _MAX_BATCH)):
+                    self._take(self._queue.popleft())
+                self._send_batch()
+            finally:
+                self._sending.release()
 
     def _stop_delaying(self, spill: Callable[[], None] | None) -> None:
         with self._spilling:
@@ -240,11 +263,11 @@ class Sequencer:
 
     def _add(self, ranks: Ranks, message: ToWorker) -> None:
         if ranks is not self._batch_ranks and ranks != self._batch_ranks:
-            self._flush()
+            self._send_batch()
             self._batch_ranks = ranks
         self._batch.append(message)
 
-    def _flush(self) -> None:
+    def _send_batch(self) -> None:
         if self._batch:
             frame, self._batch = wire_format.frame(self._batch), []
             for rank in self._batch_ranks:

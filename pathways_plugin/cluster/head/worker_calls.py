@@ -11,7 +11,7 @@ from pathways_plugin.cluster.membership_pb2 import FromSupervisor, ToSupervisor
 from pathways_plugin.cluster.wire_format import Bytes
 from pathways_plugin.common import threads, versions
 from pathways_plugin.common.errors import Code, StatusError
-from pathways_plugin.rpc import framing
+from pathways_plugin.rpc import framing, sockets
 from pathways_plugin.rpc.connection import BULK_WINDOW, Call, Handler, Router
 from pathways_plugin.rpc.handlers import Streaming
 
@@ -62,10 +62,19 @@ class _WorkCall(Streaming):
 
     def __init__(self, cluster: Cluster, call: Call) -> None:
         self._call, self._frames = call, queue.SimpleQueue[Sequence[Bytes] | None]()
+        self._queued = self._written = 0  # Frames. One thread at a time adds to each.
         ticket = call.header(wire_format.TICKET_HEADER).decode(errors="replace")
         rank, job = cluster.membership.attach(ticket, self)
         frames = wire_format.FrameReader(functools.partial(cluster.receive, rank, job))
-        super().__init__(call, framing.ChunkReader(frames.feed))
+        volunteer = threads.Volunteer()
+
+        def feed(data: Bytes) -> None:
+            with volunteer:
+                frames.feed(data)
+            if volunteer.taken:
+                call.connection.after_batch(volunteer.run)
+
+        super().__init__(call, framing.ChunkReader(feed))
         self.cleanup.callback(cluster.membership.detach, rank, job, self)
         self.cleanup.callback(self._frames.put, None)
         call.connection.widen(call, BULK_WINDOW)
@@ -73,7 +82,11 @@ class _WorkCall(Streaming):
         threads.start("worker", self._keep_writing, on_failure=self.hang_up)
 
     def send(self, frame: Sequence[Bytes]) -> None:
-        if not self._call.finished:
+        is_small = sum(map(len, frame)) <= sockets.SMALL_WRITE_BYTES
+        if is_small and self._queued == self._written and self._call.connection.has_room():
+            self._call.send(framing.as_chunk(b"".join(frame)))  # Waking the writer takes longer.
+        elif not self._call.finished:
+            self._queued += 1
             self._frames.put(frame)
 
     def hang_up(self) -> None:
@@ -87,4 +100,5 @@ class _WorkCall(Streaming):
         frames = [self._frames.get(), *(self._frames.get() for _ in range(self._frames.qsize()))]
         chunks = wire_format.chunks(itertools.chain.from_iterable(filter(None, frames)))
         self._call.send_framed((framing.chunk_prefix(len(chunk)), chunk) for chunk in chunks)
+        self._written += len(frames)
         return None not in frames

@@ -29,6 +29,7 @@ class Workers:
         self.pool = threads.Pool("answer", _THREADS, threads.exit_process)
         self.programs = weakref.WeakValueDictionary[int, ClientFunctions]()  # For their callbacks.
         self.objects: dict[int, set[tuple[int, int]]] = {}  # By session. See `ClaimObject`.
+        self.distant: set[int] = set()  # The ranks that have failed to read this process's memory.
         self.compilations: dict[int, Mapping[str, int]] = {}  # Each worker's latest counts.
 
     def ask(self, ranks: Ranks, message: messages.Call[T], is_use: bool = True) -> Answers[T]:

@@ -11,6 +11,7 @@ import gc
 import os
 import pathlib
 import re
+import signal
 import socket
 import sys
 import threading
@@ -39,6 +40,7 @@ from pathways_plugin.common.storage import Roots
 from pathways_plugin.compat import devices, distributed
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.client import SharedStream
+from pathways_plugin.rpc.watchdog import Reader, Watchdog
 from pathways_plugin.runtime.cache import new_cache
 from pathways_plugin.runtime.machine import Machine, preload
 
@@ -126,6 +128,8 @@ def _serve(
     def tell_head(message: messages.ToHead) -> None:
         if isinstance(message, messages.Answer) and message.error:
             _exit_if_broken(message.error)
+        if isinstance(message, messages.Query) and (baton := reader.baton):
+            reader.replace(baton)  # The reading thread may be the one that waits for the reply.
         frame = wire_format.frame(message)
         with sending:
             for chunk in wire_format.chunks(frame):
@@ -155,16 +159,32 @@ def _serve(
     gc.enable()
     endpoint = Endpoint(options.head, options.token)
     frames = wire_format.FrameReader(executor.handle)
+
+    def read_head() -> None:
+        volunteer = threads.Volunteer()
+        try:
+            while True:
+                with volunteer:
+                    for data in head.receive_all():
+                        frames.feed(data)
+                if volunteer.taken and not reader.do([volunteer.run]):
+                    return
+        except StatusError:
+            os._exit(0 if has_spilled.is_set() else HEAD_IS_GONE)
+
+    reader = Reader(watchdog := Watchdog(), read_head, threads.exit_process)
+    watchdog.readers.add(reader)
+    headers = {
+        wire_format.TICKET_HEADER: form.ticket,
+        wire_format.ALLOTMENT_HEADER: str(options.allotment),
+    }
     try:
-        headers = {
-            wire_format.TICKET_HEADER: form.ticket,
-            wire_format.ALLOTMENT_HEADER: str(options.allotment),
-        }
         head = SharedStream(endpoint, wire_format.WORK_METHOD, headers, chunked=True)
-        while True:
-            frames.feed(head.receive())
     except StatusError:
-        os._exit(0 if has_spilled.is_set() else HEAD_IS_GONE)
+        os._exit(HEAD_IS_GONE)
+    read_head()
+    while True:  # Another thread has taken over the reading.
+        signal.pause()
 
 
 if __name__ == "__main__":

@@ -93,7 +93,8 @@ class Executor:
                 self.session(m.session).staging.write(m.staged, m.offset, m.data)
                 self._answer_later(m, lambda: None)
             case messages.CopyStaged():
-                self._answer_later(m, functools.partial(self.session(m.session).staging.copy, m))
+                copy = functools.partial(self.session(m.session).staging.copy, m)
+                self._answer_later(m, copy)
             case messages.ReadStaged():
                 staging = self.session(m.session).staging
                 self._answer_later(m, lambda: staging.get(m.staged)[m.start : m.stop])

@@ -49,7 +49,7 @@ class WorkerSession:
         driver = machine.new_driver(threads.exit_process, before_making)
         # Nothing here waits for room in the backlog, as the head does the flow control.
         self.dispatcher = Dispatcher(driver, queued_steps=1)
-        self.run_soon = functools.partial(pool.submit, self.dispatcher.queue.run)
+        self.run_soon = functools.partial(pool.with_volunteers().submit, self.dispatcher.queue.run)
         self.arrays, self.staging = _Arrays(), StagingArea()
         self.devices: set[int] = set()  # Where it has run programs.
         self.functions: dict[int, tuple[FunctionSource, Lazy[Task]]] = {}
