@@ -52,6 +52,7 @@ def start(
         cpu_devices=options.cpu_devices,
         preload=options.preload,
         local_workers=flags.local_workers or 0,
+        token=options.users.worker_token,
         is_elastic=bool(flags.workers or flags.local_workers),
     )
     shared_memory.allow_child(os.getpid())  # Local workers copy large uploads from here.

@@ -53,18 +53,20 @@ class Hello(_message.Message):
     def __init__(self, versions: _Optional[str] = ...) -> None: ...
 
 class Settings(_message.Message):
-    __slots__ = ("platform", "cpu_devices", "preload", "timeout_seconds", "local_workers")
+    __slots__ = ("platform", "cpu_devices", "preload", "timeout_seconds", "local_workers", "token")
     PLATFORM_FIELD_NUMBER: _ClassVar[int]
     CPU_DEVICES_FIELD_NUMBER: _ClassVar[int]
     PRELOAD_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOCAL_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
     platform: str
     cpu_devices: int
     preload: _containers.RepeatedScalarFieldContainer[str]
     timeout_seconds: float
     local_workers: int
-    def __init__(self, platform: _Optional[str] = ..., cpu_devices: _Optional[int] = ..., preload: _Optional[_Iterable[str]] = ..., timeout_seconds: _Optional[float] = ..., local_workers: _Optional[int] = ...) -> None: ...
+    token: str
+    def __init__(self, platform: _Optional[str] = ..., cpu_devices: _Optional[int] = ..., preload: _Optional[_Iterable[str]] = ..., timeout_seconds: _Optional[float] = ..., local_workers: _Optional[int] = ..., token: _Optional[str] = ...) -> None: ...
 
 class Register(_message.Message):
     __slots__ = ("rank", "host", "pid", "address", "devices")

@@ -40,7 +40,7 @@ class Users:
     def __init__(self, token: str = "", file: pathlib.Path | None = None) -> None:
         """Without a `token`, everyone is an admin. Without a `file`, no user can be added."""
         self.file = file
-        # For the workers that a server starts itself. It never changes, and opens nothing else.
+        # For workers that the server starts, or has let in. It opens nothing else.
         self.worker_token = credentials.new_token()
         self._own = digest_of(token.encode()) if token else ""
         self._former: set[str] = set()  # What `_own` has been.

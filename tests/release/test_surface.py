@@ -62,6 +62,11 @@ COMMANDS = {
         "--link-timeout": None,  # It was 90, and still is for a client that cannot resume.
         "--users-file": None,
         "--max-share": None,
+        "--single-process": False,
+        "--default-devices": None,
+        "--max-devices": None,
+        "--idle-timeout": 300,
+        "--callback-timeout": 10,
     },
     "worker": {"--head": REQUIRED, "--rank": None, "--address": None, **DEVICE_FLAGS},
     "kubernetes": {
@@ -122,6 +127,7 @@ VARIABLES = {
     "PATHWAYS_CA_FILE": (config.ca_file, "", "/ca.pem", "/ca.pem"),
     "PATHWAYS_SSH_COMMAND": (config.ssh_command, "pathways", "bin/pathways", "bin/pathways"),
     "PATHWAYS_SHARE": (config.share, 1, "0.01", 0.01),
+    "PATHWAYS_DEVICES": (config.devices, 0, "2", 2),
     "PATHWAYS_PRELOAD": (config.preloaded_modules, [], "a,b", ["a", "b"]),
     "PATHWAYS_CLOUD_LOGGING": (feature("cloud_logging"), False, "1", True),
     "PATHWAYS_PROFILER_HOOK": (feature("profiler_hook"), True, "0", False),

@@ -42,6 +42,7 @@ class Settings:
     # Whether sessions outlive the loss of a slice. If not, `on_crash` has to end them.
     is_elastic: bool = True
     allotment: int = 0  # The shared one is 0.
+    token: str = dataclasses.field(default="", repr=False)
 
 
 class Supervisor(Protocol):
@@ -269,6 +270,7 @@ class MembershipService:
             preload=self._settings.preload,
             timeout_seconds=self._settings.timeout,
             local_workers=self._settings.local_workers,
+            token=self._settings.token,
         )
         supervisor.send(pb.ToSupervisor(settings=settings))
 

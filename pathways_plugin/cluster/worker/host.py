@@ -2,6 +2,7 @@
 devices of its own here. A crash of one's device process leaves the others alone."""
 
 import contextlib
+import dataclasses
 import threading
 
 from absl import logging
@@ -50,7 +51,8 @@ class Host:
             io.stop()
 
     def _new_supervisor(self, options: Options) -> SupervisorIo:
-        return SupervisorIo(self._head, options, self._patience, self._lend)
+        head = dataclasses.replace(self._head, token=options.token)
+        return SupervisorIo(head, options, self._patience, self._lend)
 
     def _run(self, io: SupervisorIo) -> None:
         self._running.add(io)

@@ -228,7 +228,8 @@ class Supervisor:
             self._io.send(pb.FromSupervisor(goodbye=pb.Goodbye(reason=reason)))
 
     def _take_settings(self, head: pb.Settings) -> None:
-        own, self._timeout = self._own_options, head.timeout_seconds
+        self._own_options = own = dataclasses.replace(self._own_options, token=head.token)
+        self._timeout = head.timeout_seconds
         self._options = dataclasses.replace(
             own,
             platform=own.platform or head.platform or None,
