@@ -16,7 +16,7 @@ from run import take_turns, verdict
 from pathways_plugin.compat import distributed
 
 STEP_SECONDS = 0.020
-WORKER_COUNTS = (2, 16, 64, 256)
+WORKER_COUNTS = (2, 16, 64, 256, 1024)
 
 
 def free_address():

@@ -5,6 +5,7 @@ python benchmarks/run.py [--plot docs/throughput.png] [ROW ...]
 
 import argparse
 import contextlib
+import pathlib
 import statistics
 import subprocess
 import sys
@@ -207,7 +208,7 @@ class Benchmark:
                     idle.stdout.readline()
                     time.sleep(2)
                     with (
-                        watching_memory() as peak,
+                        watching_memory(lab.pid) as peak,
                         python(f"import jax; {wait}", "proxy", lab.target, 1, 1) as new,
                     ):
                         print(
@@ -220,7 +221,7 @@ class Benchmark:
                             end="",
                         )
                     print(
-                        f"; the machine used {peak[0] / 2**30:.1f} GiB more at the peak", flush=True
+                        f"; the server used {peak[0] / 2**30:.1f} GiB more at the peak", flush=True
                     )
                 print(file=idle.stdin, flush=True)
 
@@ -357,14 +358,27 @@ def peak_memory(pid):
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
 
 
+def memory_of(parents):
+    """Of those processes and their descendants, with their spill files."""
+    total, files = 0, {}
+    for parent in map(psutil.Process, parents):
+        for process in (parent, *parent.children(recursive=True)):
+            with contextlib.suppress(psutil.Error, OSError):
+                total += (info := process.memory_info()).rss - info.shared
+                for link in pathlib.Path(f"/proc/{process.pid}/fd").iterdir():
+                    if "pathways-spill" in str(link.readlink()):
+                        files[link.stat().st_ino] = link.stat().st_blocks * 512
+    return total + sum(files.values())
+
+
 @contextlib.contextmanager
-def watching_memory():
-    """Gives a list whose one item is the most by which the machine's free memory has fallen."""
-    before, peak, is_over = psutil.virtual_memory().available, [0], threading.Event()
+def watching_memory(*parents):
+    """Gives a list whose one item is the most by which their memory has grown."""
+    before, peak, is_over = memory_of(parents), [0], threading.Event()
 
     def watch():
-        while not is_over.wait(0.02):
-            peak[0] = max(peak[0], before - psutil.virtual_memory().available)
+        while not is_over.wait(0.05):
+            peak[0] = max(peak[0], memory_of(parents) - before)
 
     threading.Thread(target=watch, daemon=True).start()
     yield peak

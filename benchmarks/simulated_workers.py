@@ -1,7 +1,8 @@
 """Workers that only acknowledge, all in this process: `simulated_workers.py TARGET COUNT`.
 
 Each has one device and its own two calls to the head. Programs are compiled once, for real, because
-the client needs to learn their outputs.
+the client needs to learn their outputs. Where real workers would gather their answers along a tree,
+its root answers at once.
 """
 
 import dataclasses
@@ -31,17 +32,18 @@ compile_once = functools.cache(lambda source: machine.compile(source, None).sign
 
 def acknowledge(rank, work, batch):
     for message in batch:
+        for_all = False
         match message:
             case messages.Compile(_, source, reporter):
                 signature = reporter == rank and compile_once(source)
                 value = messages.ProgramFacts(signature, False, False), machine.compilations()
             case messages.GetDefaultLayout(_, dtype, shape):
                 value = machine.default_layout(0, dtype, shape)
-            case messages.Wait():
-                value = None
+            case messages.Wait(ranks=ranks) if not ranks or rank == ranks[0]:
+                value, for_all = None, bool(ranks)
             case _:
                 continue
-        frame = wire_format.frame(messages.Answer(message.call, value))
+        frame = wire_format.frame(messages.Answer(message.call, value, for_all=for_all))
         work.send(framing.as_chunk(b"".join(frame)))
 
 

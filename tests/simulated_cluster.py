@@ -3,9 +3,7 @@
 import collections
 import concurrent.futures
 import dataclasses
-import os
 import random
-import tempfile
 import threading
 import time
 import types
@@ -20,7 +18,7 @@ from pathways_plugin.cluster.head.handover import Handover
 from pathways_plugin.cluster.head.layout import Layout
 from pathways_plugin.cluster.head.sequencer import Sequencer
 from pathways_plugin.cluster.head.workers import Workers
-from pathways_plugin.cluster.worker import spilling
+from pathways_plugin.cluster.worker import spill_file, spilling
 from pathways_plugin.cluster.worker.executor import Executor
 from pathways_plugin.cluster.worker.peers import Inbox
 from pathways_plugin.common.errors import Code, StatusError
@@ -73,9 +71,8 @@ class Worker:
             RANK_OF,
             lambda message: self._send("head", message, self._reach_head),
             self._spill,
-            lambda: os.ftruncate(self._file, 0),
+            lambda: spilling.restore(self.executor, self._file),
         )
-        spilling.restore(self.executor, self._file)
 
     def send(self, frame):
         """From the head."""
@@ -103,7 +100,7 @@ class Worker:
 class Cluster:
     def __init__(self, machines, seed):
         self.machines, self._rng = machines, random.Random(seed)
-        self.spill_files = [tempfile.TemporaryFile() for _ in RANKS]  # noqa: SIM115
+        self.spill_files = [open(spill_file.new(), "r+b") for _ in RANKS]  # noqa: SIM115
         self.sequencer, self._job = Sequencer(), 0
         workers, whole = Workers(self.sequencer, len(RANKS)), machines[0].platform
         two = dataclasses.replace(whole, devices=whole.devices[:2])

@@ -9,6 +9,7 @@ from absl import logging
 
 from pathways_plugin.allotments import placement
 from pathways_plugin.allotments.placement import Slots
+from pathways_plugin.cluster import membership_pb2 as pb
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head.cluster import Cluster
 from pathways_plugin.cluster.head.sequencer import Answers
@@ -36,7 +37,7 @@ class Claim:
         """`owner` is the user whose limit it counts towards."""
         self.cluster, self.allotment, self.owner = cluster, Allotment(cluster, number), owner
         self.is_shared = number == SHARED
-        self.name = ""  # Of the program that asked for it.
+        self.name = self.xla_flags = ""  # Of the program that asked for it.
         self.state, self.held = State.RUNNING, Slots()
         self.shape: placement.Shape = {}
         self.since = self.last_used = time.monotonic()
@@ -70,6 +71,14 @@ class Claim:
         self._may_have_spilled = self.wants_devices = False
         self.cluster.membership.resume(
             None if self.is_shared else [*placement.by_host(held).values()]
+        )
+
+    def loan_from(self, host: int) -> pb.Lend:
+        return pb.Lend(
+            allotment=self.allotment.number,
+            rank=sorted(self.shape).index(host),
+            device_count=self.shape[host],
+            xla_flags=self.xla_flags,
         )
 
     def can_give_way(self) -> bool:

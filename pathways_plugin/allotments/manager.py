@@ -17,7 +17,7 @@ from pathways_plugin.allotments.placement import Slot, Slots
 from pathways_plugin.allotments.request import Request
 from pathways_plugin.cluster import membership_pb2 as pb
 from pathways_plugin.cluster.head.cluster import Cluster
-from pathways_plugin.cluster.head.membership_service import Settings
+from pathways_plugin.cluster.head.members import Settings, Supervisor
 from pathways_plugin.cluster.worker import gpus
 from pathways_plugin.common import config, threads
 from pathways_plugin.common.credentials import Caller
@@ -43,6 +43,8 @@ class Manager(Allotments):
         self._line = Line(self._claims.values(), limits, self.cluster.membership.present)
         self._numbers = itertools.count(SHARED + 1)
         self._past_compilations = collections.Counter[str]()
+        self._replacing = collections.deque[tuple[int, Supervisor]]()  # Hosts, and their spares.
+        self.cluster.membership.on_replacing = lambda *pair: self._replacing.append(pair)
 
     def start(self) -> None:
         """Once the workers have said what devices they have."""
@@ -148,6 +150,7 @@ class Manager(Allotments):
             return {
                 "allotments": [reports.allotment(claim, slots) for claim in self._claims.values()],
                 "queue": [reports.request(request, len(slots)) for request in self._line.waiting],
+                "spares": self.cluster.membership.spares(),
             }
 
     def _redeem(self, ticket: str, caller: Caller) -> Claim:
@@ -169,6 +172,7 @@ class Manager(Allotments):
             self._has_changed.clear()
             with self._lock:
                 self._update_claims()
+                self._move_to_spares()
                 line.serve(self._start_allotment)
                 for request in list(line.granted):
                     self._hand_over(request)
@@ -185,6 +189,14 @@ class Manager(Allotments):
                 self._past_compilations.update(claim.cluster.compilations())
                 self._claims.pop(number).cluster.close()
 
+    def _move_to_spares(self) -> None:
+        """Gives each allotment on a host that is leaving a spare of its own, on the new host."""
+        while self._replacing:
+            host, spare = self._replacing.popleft()
+            for claim in self._claims.values():
+                if host in claim.shape and not claim.is_shared and claim.state is not State.ENDING:
+                    spare.send(pb.ToSupervisor(lend=claim.loan_from(host)))
+
     def _start_allotment(self, request: Request, slots: Slots) -> Claim:
         number, shape = next(self._numbers), placement.shape_of(slots)
         settings = dataclasses.replace(
@@ -192,17 +204,15 @@ class Manager(Allotments):
         )
         claim = Claim(Cluster(settings), number, request.owner, self._has_changed.set)
         self._claims[number], claim.name = claim, reports.name(request.user, request.program)
+        claim.xla_flags = request.xla_flags
         claim.take(slots)
         ids = sorted(map(self._line.slots.index, slots))
         logging.info(
             "Allotment %d has devices %s, for %r of %r.", number, ids, request.program, request.user
         )
         try:
-            for rank, (host, count) in enumerate(shape.items()):
-                lend = pb.Lend(
-                    allotment=number, rank=rank, device_count=count, xla_flags=request.xla_flags
-                )
-                self.cluster.membership.lend(host, lend)
+            for host in shape:
+                self.cluster.membership.lend(host, claim.loan_from(host))
         except StatusError as error:
             claim.failure = error.message.rstrip(".")
         return claim

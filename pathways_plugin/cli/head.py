@@ -11,7 +11,7 @@ from absl import logging
 
 from pathways_plugin.allotments.manager import Manager
 from pathways_plugin.cluster.head import worker_calls
-from pathways_plugin.cluster.head.membership_service import Settings
+from pathways_plugin.cluster.head.members import Settings
 from pathways_plugin.cluster.worker.host import Host
 from pathways_plugin.cluster.worker.supervisor import Options
 from pathways_plugin.common import config, socket_folder, threads

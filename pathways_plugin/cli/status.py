@@ -88,6 +88,17 @@ def _describe(report: dict[str, Any]) -> str:
         }
         for worker in report["workers"]
     ]
+    workers += [
+        {
+            "WORKER": "-",
+            "SLICE": "-",
+            "HOST": spare["host"],
+            "PID": spare["pid"],
+            "STATE": "spare",
+            "LOSSES": "-",
+        }
+        for spare in report.get("spares", ())
+    ]
     is_any_detached = any(s.get("detached_seconds") is not None for s in report["sessions"])
     sessions = [
         {

@@ -40,8 +40,8 @@ def run(flags: argparse.Namespace) -> None:
             cache_dir=flags.cache_dir and str(flags.cache_dir),
         )
         host = Host(head, options, patience)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: host.stop())
+        signal.signal(signal.SIGTERM, lambda *_: host.warn())
+        signal.signal(signal.SIGINT, lambda *_: host.stop())
         host.run()
         sys.exit(128 + signal.SIGTERM)  # Kubernetes would not restart it after a status of 0.
     finally:

@@ -7,28 +7,34 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FromSupervisor(_message.Message):
-    __slots__ = ("hello", "register", "heartbeat", "standby", "goodbye", "vacated")
+    __slots__ = ("hello", "register", "heartbeat", "standby", "goodbye", "vacated", "leaving", "fetched")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REGISTER_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     STANDBY_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     VACATED_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    FETCHED_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     register: Register
     heartbeat: Heartbeat
     standby: Standby
     goodbye: Goodbye
     vacated: Vacated
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., standby: _Optional[_Union[Standby, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., vacated: _Optional[_Union[Vacated, _Mapping]] = ...) -> None: ...
+    leaving: Leaving
+    fetched: Fetched
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., standby: _Optional[_Union[Standby, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., vacated: _Optional[_Union[Vacated, _Mapping]] = ..., leaving: _Optional[_Union[Leaving, _Mapping]] = ..., fetched: _Optional[_Union[Fetched, _Mapping]] = ...) -> None: ...
 
 class ToSupervisor(_message.Message):
-    __slots__ = ("settings", "welcome", "heartbeat", "lend", "stop", "prepare_next", "reset", "form")
+    __slots__ = ("settings", "welcome", "heartbeat", "lend", "stop", "spare", "fetch", "prepare_next", "reset", "form")
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     LEND_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
+    SPARE_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
     PREPARE_NEXT_FIELD_NUMBER: _ClassVar[int]
     RESET_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
@@ -37,10 +43,12 @@ class ToSupervisor(_message.Message):
     heartbeat: Heartbeat
     lend: Lend
     stop: Stop
+    spare: Spare
+    fetch: Fetch
     prepare_next: PrepareNext
     reset: Reset
     form: Form
-    def __init__(self, settings: _Optional[_Union[Settings, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., prepare_next: _Optional[_Union[PrepareNext, _Mapping]] = ..., reset: _Optional[_Union[Reset, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ...) -> None: ...
+    def __init__(self, settings: _Optional[_Union[Settings, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., spare: _Optional[_Union[Spare, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., prepare_next: _Optional[_Union[PrepareNext, _Mapping]] = ..., reset: _Optional[_Union[Reset, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ()
@@ -97,10 +105,38 @@ class Standby(_message.Message):
     def __init__(self, commands: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Goodbye(_message.Message):
-    __slots__ = ("reason",)
+    __slots__ = ("reason", "comes_back")
     REASON_FIELD_NUMBER: _ClassVar[int]
+    COMES_BACK_FIELD_NUMBER: _ClassVar[int]
     reason: str
-    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+    comes_back: bool
+    def __init__(self, reason: _Optional[str] = ..., comes_back: _Optional[bool] = ...) -> None: ...
+
+class Spare(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Leaving(_message.Message):
+    __slots__ = ("port", "secret")
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    secret: str
+    def __init__(self, port: _Optional[int] = ..., secret: _Optional[str] = ...) -> None: ...
+
+class Fetch(_message.Message):
+    __slots__ = ("address", "offer")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    offer: Leaving
+    def __init__(self, address: _Optional[str] = ..., offer: _Optional[_Union[Leaving, _Mapping]] = ...) -> None: ...
+
+class Fetched(_message.Message):
+    __slots__ = ("error",)
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    error: str
+    def __init__(self, error: _Optional[str] = ...) -> None: ...
 
 class Vacated(_message.Message):
     __slots__ = ()
@@ -119,8 +155,10 @@ class Lend(_message.Message):
     def __init__(self, allotment: _Optional[int] = ..., rank: _Optional[int] = ..., device_count: _Optional[int] = ..., xla_flags: _Optional[str] = ...) -> None: ...
 
 class Stop(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("was_replaced",)
+    WAS_REPLACED_FIELD_NUMBER: _ClassVar[int]
+    was_replaced: bool
+    def __init__(self, was_replaced: _Optional[bool] = ...) -> None: ...
 
 class PrepareNext(_message.Message):
     __slots__ = ()

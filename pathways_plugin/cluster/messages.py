@@ -22,6 +22,7 @@ from pathways_plugin.runtime.tasks import Task
 
 T = TypeVar("T")
 
+FAN_IN = 16  # The most answers to one `Wait` that the head, or a worker, has to read.
 SPILL_SECONDS = 120.0  # How long work that is under way may hold up a `Spill`.
 
 
@@ -171,7 +172,7 @@ class Spill:
 
 @dataclass
 class JobOpened:
-    """Every worker has restored its arrays, so the spill file can go."""
+    """Every worker has joined. Only now does each use up its spill file, by restoring it."""
 
 
 @dataclass
@@ -198,6 +199,7 @@ class Wait(Call[None]):
 
     session: int
     arrays: list[int]
+    ranks: tuple[int, ...] = ()  # If given, these gather their answers into one.
 
 
 @dataclass
@@ -295,6 +297,11 @@ class Drain(Call[None]):
     devices: tuple[int, ...]
 
 
+@dataclass
+class Settle(Call[None]):
+    """Follows `Lost`. A worker that the loss has left stuck sends `NeedsNewJob` first."""
+
+
 @dataclass(frozen=True)
 class Activity:
     is_busy: bool
@@ -328,7 +335,7 @@ ToWorker = (
     | Fail | Free | CloseSession | Lost | Spill | JobOpened | Reply
     | Wait | Fetch | ReadStaged | WriteStaged | CopyStaged | RunTask | Compile | GetCostAnalysis
     | GetProgramText | CheckFunction | GetDefaultLayout | GetMemoryStats | StartTrace | StopTrace
-    | Drain | GetActivity
+    | Drain | Settle | GetActivity
 )  # fmt: skip
 
 
@@ -342,6 +349,7 @@ class Answer:
     call: int
     value: Any = None
     error: StatusError | None = None
+    for_all: bool = False  # No other worker will answer.
 
 
 @dataclass

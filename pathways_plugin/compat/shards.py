@@ -50,6 +50,9 @@ class Shards:
     def own(self, ids: Iterable[int]) -> tuple[int, ...]:
         return tuple([i for i in ids if i in self._own])
 
+    def is_cpu(self, id: int) -> bool:
+        return id in self._cpus
+
     def own_part(self, spec: ArraySpec) -> ArraySpec:
         return dataclasses.replace(spec, devices=self.own(spec.devices))
 
@@ -73,6 +76,11 @@ class Shards:
 
     def split(self, value: Value) -> list[Value]:
         return value._arrays  # type: ignore[no-any-return]
+
+    def address(self, shard: Value) -> int:
+        """Of its memory, or 0 if it has none of its own. Raises if it was donated."""
+        shard.block_until_ready()
+        return 0 if shard.dtype.hasobject or not shard.size else int(shard.unsafe_buffer_pointer())
 
     def copy(self, value: Value, spec: ArraySpec, may_share: bool) -> Value:
         sharding = self._label(spec).sharding

@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError
 from pathways_plugin.common import credentials, threads
 from pathways_plugin.common.errors import StatusError, as_status, invalid
 from pathways_plugin.common.logs import logger
-from pathways_plugin.rpc import framing, http2, sockets
+from pathways_plugin.rpc import framing, http2, poller, sockets
 from pathways_plugin.rpc.tls import TlsSocket
 from pathways_plugin.rpc.watchdog import Reader, Watchdog
 
@@ -170,6 +170,7 @@ class Connection:
         self.on_close: Callable[[], object] = lambda: None  # Also if a diverter takes the socket.
         if watchdog:
             watchdog.readers.add(self._reader)
+        self._shares_reader = False
         self.unauthenticated_since: float | None = time.monotonic()
 
     @property
@@ -199,7 +200,27 @@ class Connection:
                 size = 0
                 if self._work and not self._do_work():
                     return
+                if self._shares_reader:
+                    poller.shared().when_readable(self.socket, self._serve_once)
+                    return
         self._close()
+
+    def share_reader(self) -> None:
+        """Gives up its own thread. TLS cannot, as it may hold bytes that no poll would show."""
+        self._shares_reader = isinstance(self.socket, socket.socket)
+
+    def _serve_once(self) -> None:
+        is_open = False
+        with _peer_may_be_gone:
+            is_open = self._take_in(self._read())
+        if not is_open:
+            self._close()
+            return
+        work = list(self._work)
+        self._work.clear()
+        poller.shared().when_readable(self.socket, self._serve_once)  # First, as work may block.
+        for run in work:
+            run()
 
     def _read(self) -> int:
         lazy = self._lazy

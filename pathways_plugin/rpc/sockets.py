@@ -95,3 +95,9 @@ def has_room(sock: Any) -> bool:
         (writable := select.poll()).register(sock, select.POLLOUT)
         return bool(writable.poll(0))
     return False
+
+
+def listen_anywhere(host: str) -> socket.socket:
+    """On a free port."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)

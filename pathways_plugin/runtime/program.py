@@ -63,7 +63,8 @@ class Program:
         self._executable = executable
         self._span_name = f"pathways.execute {self.signature.name}"
         self._can_serialize = compiled.can_serialize
-        self._locks = locks if len(devices) > 1 else None
+        needs_locks = len(devices if stubs else shards.own(devices)) > 1
+        self._locks = locks if needs_locks else None
         self.has_collectives = len(devices) > 1 and compiled.has_collectives
         self.has_callbacks = stubs is not None
         # A second copy with stubs of its own, since a nested launch may overlap any other.

@@ -89,4 +89,4 @@ class Allotments:
         return self.shared.runtime.compilations()
 
     def report(self) -> dict[str, list[dict[str, Any]]]:
-        return {"allotments": [], "queue": []}
+        return {"allotments": [], "queue": [], "spares": []}

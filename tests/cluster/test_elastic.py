@@ -5,6 +5,8 @@ import network
 import pytest
 from processes import REPOSITORY, wait_until
 
+from pathways_plugin.compat.devices import launches_can_starve
+
 pytestmark = pytest.mark.timeout(300)
 
 ELASTIC = REPOSITORY / "examples/elastic.py"
@@ -200,3 +202,94 @@ def test_a_short_run_of_the_chaos_script(launch):
     while "faults, all recovered" not in chaos.read_line():
         pass
     chaos.succeeds()
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_survivors_keep_their_processes_through_a_loss(launch, devices):
+    head = launch.head("--workers", 3, "--slices", 3, "--cpu-devices", devices)
+    workers = [launch.worker(head, "--rank", rank) for rank in range(3)]
+    client = launch.program(
+        """
+        spin = jax.jit(lambda x: jax.lax.while_loop(lambda x: x.sum() > 0, jnp.abs, x))
+        left = [d for d in jax.devices() if d.slice_index]
+        kept, x = sharded(np.arange(12), left), sharded(np.ones(12))
+        running = spin(x); time.sleep(1); print()
+        try: running.block_until_ready()
+        except jax.errors.JaxRuntimeError as error: print(str(error)[:9])
+        print(kept.sum())
+        """,
+        target=head.target,
+    )
+    client.read_line()
+    before = [worker.children() for worker in workers[1:]]
+    os.kill(workers[0].pid, signal.SIGKILL)
+    assert client.succeeds().stdout == "DATA_LOSS\n66\n"
+    if devices == 1 and not launches_can_starve("cpu"):
+        assert [worker.children() for worker in workers[1:]] == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [None, 2])
+def test_training_goes_through_warned_losses_with_a_spare(launch, devices):
+    count = int(os.environ.get("WARNED_LOSSES", 2))
+    code = """
+        step = jax.jit(lambda w: (w - 0.1 * jnp.sin(w) * jnp.cos(w).mean(), (w * w).mean()))
+        w = sharded(np.linspace(0, 3, 2**20, dtype=np.float32))
+        for line in sys.stdin:
+            for _ in range(300): w, loss = step(w)
+            print(float(loss))
+    """
+    head = launch.head("--workers", 2)
+    workers = [launch.worker(head) for _ in range(3)]
+    client = launch.program(code, target=head.target, PATHWAYS_DEVICES=devices)
+    plain = launch.program(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=2)
+
+    def expect_the_same():
+        plain.resume()
+        assert float(client.read_line()) == pytest.approx(float(plain.read_line()), rel=1e-5)
+
+    client.resume()
+    expect_the_same()
+    for turn in range(count):
+        wait_until(lambda: head.status()["spares"], 60)
+        pid = head.status()["workers"][turn % 2]["pid"]
+        client.resume()
+        os.kill(pid, signal.SIGTERM)
+        next(worker for worker in workers if worker.pid == pid).fails()
+        workers.append(launch.worker(head))
+        expect_the_same()
+    client.resume()
+    expect_the_same()
+    assert [worker["losses"] for worker in head.status()["workers"]] == [0, 0]
+
+    wait_until(lambda: head.status()["spares"], 60)
+    spare, lost = head.status()["spares"][0]["pid"], head.status()["workers"][1]["pid"]
+    os.kill(lost, signal.SIGKILL)
+    wait_until(lambda: head.status()["workers"][1]["pid"] == spare)
+
+
+@pytest.mark.slow
+def test_launches_that_run_ahead_as_on_an_accelerator(launch, tmp_path):
+    (tmp_path / "ahead.py").write_text(
+        "from pathways_plugin.cluster.worker import launches\n"
+        "launches.may_run_ahead = lambda program: True\n"
+        "launches.VotedLaunch.can_be_left_behind = lambda self: False"
+    )
+    head = launch.head("--workers", 2, "--slices", 2, "--preload", "ahead")
+    workers = [launch.worker(head, "--rank", rank, PYTHONPATH=tmp_path) for rank in range(2)]
+    client = launch.program(
+        """
+        step = jax.jit(lambda x: (x * 3 + x.sum()) % 1009, donate_argnums=0)
+        x, kept = sharded(expected := np.arange(8)), jax.device_put(7, jax.devices()[1])
+        try:
+            for turn in range(10**6):
+                for _ in range(50): x, expected = step(x), (expected * 3 + expected.sum()) % 1009
+                assert x.tolist() == expected.tolist()
+                if turn == 5: print()
+        except jax.errors.JaxRuntimeError as error: print(str(error)[:9], kept + 1)
+        """,
+        target=head.target,
+    )
+    client.read_line()
+    os.kill(workers[0].pid, signal.SIGKILL)
+    assert client.succeeds().stdout == "DATA_LOSS 8\n"

@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
+import queue
 import random
 import threading
 import typing
@@ -12,6 +14,8 @@ from processes import wait_until
 from simulated_cluster import RANK_OF, SIZE, Cluster, add_one, machines_of, spec
 
 from pathways_plugin.cluster import messages
+from pathways_plugin.cluster.head.sequencer import Work
+from pathways_plugin.cluster.head.workers import when_ready
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.runtime.machine import Machine
 
@@ -106,6 +110,34 @@ def test_a_loss_fails_only_what_needed_the_lost_worker(simulate, seed):
     held.clear()
     work(15)  # The replacement is sent the programs again.
     assert [cluster.read(h.array, h.spec) for h in held] == [h.values.tolist() for h in held]
+
+
+def test_shared_buffers_are_spilled_once_and_large_ones_come_back_whole(simulate):
+    values = np.arange(2**22, dtype=VALUES.dtype)
+    large = dataclasses.replace(spec((0,)), shape=values.shape, shard_shape=values.shape)
+    array = (cluster := simulate()).put(values, large)
+    views = [cluster.driver.rearrange(large, [(array, large, 0)]) for _ in range(3)]
+    cluster.spill()
+    assert values.nbytes < cluster.spill_files[0].seek(0, 2) < 1.01 * values.nbytes
+    cluster.open()
+    for view in (array, *views):
+        cluster.driver.fetch(
+            [(view, large)], 1, [0], (got := queue.Queue()).put, lambda error: None
+        )
+        assert b"".join(map(bytes, got.get(timeout=60)[0][0].chunks())) == values.tobytes()
+
+
+def test_answers_are_gathered_along_a_tree(simulate, monkeypatch):
+    monkeypatch.setattr(messages, "FAN_IN", 1)
+    array = (cluster := simulate()).put(VALUES, whole := spec((0, 2), True))
+    assert when_ready([array]).result(60) == {0: None}
+    waiting = when_ready([cluster.driver.copy(array, whole, whole, False)])
+    cluster.spill()
+    assert waiting.result(60) == {0: None}
+    cluster.open()
+    failure = messages.Fail(array.session, [array.id], StatusError(Code.UNKNOWN, "on 1"))
+    cluster.sequencer.submit(Work([((1,), failure)]))
+    assert when_ready([array]).exception(60).message == "on 1"
 
 
 def test_the_spill_file_outlasts_a_job_that_never_opens(simulate, monkeypatch):

@@ -1,14 +1,16 @@
 """The vote before each launch, with no sockets and no devices, under seeded message orders."""
 
 import concurrent.futures
+import itertools
 import random
 import threading
 import time
 import types
 
 import pytest
+from processes import wait_until
 
-from pathways_plugin.cluster.worker import launches
+from pathways_plugin.cluster.worker import launches, replica_groups
 from pathways_plugin.cluster.worker.launches import Launch, LaunchQueues
 from pathways_plugin.cluster.worker.peers import Inbox
 from pathways_plugin.common.errors import Code, StatusError
@@ -169,3 +171,48 @@ def test_one_workers_failed_callback_fails_the_results_everywhere(new_job):
     job.launch(0, {2: "after"}, has_callbacks=True)
     job.finish()
     assert (set(job.results(0)), job.reported_stuck) == ({"RuntimeError: after on 2"}, set())
+
+
+def test_the_next_launch_starts_while_one_runs_but_no_third(new_job):
+    job, ends, outcomes = new_job(2), [threading.Event() for _ in range(3)], []
+
+    def run(launch, rank, number):
+        def start():
+            job.started[rank].append(number)
+            return [types.SimpleNamespace(block_until_ready=lambda: ends[number].wait(60))]
+
+        outcomes.append(launch.run_ahead(lambda: start)[-1].posted)
+
+    def deliver_until(started):
+        deadline = time.monotonic() + 60
+        while list(job.started.values()) != [started] * 2 or job.in_flight:
+            assert time.monotonic() < deadline, job.started
+            job.in_flight.pop()() if job.in_flight else time.sleep(0.001)
+
+    for number, rank in itertools.product(range(3), job.ranks):
+        job._pool.submit(run, Launch(job.workers[rank], number, job.ranks, [0]), rank, number)
+    deliver_until([0, 1])
+    time.sleep(0.1)
+    assert not job.in_flight, "a third launch has voted"
+    ends[0].set()
+    deliver_until([0, 1, 2])
+    for end in ends:
+        end.set()
+    wait_until(lambda: len(outcomes) == 6)
+    assert [outcome.result(60) for outcome in outcomes] == [None] * 6
+
+
+@pytest.mark.parametrize(
+    ("groups", "is_whole"),
+    [
+        *[(text, True) for text in ("{}", "{{0,1,2,3}}", "[1,4]<=[4]")],
+        *[(text, False) for text in ("{{0,1},{2,3}}", "[2,2]<=[4]", "something new")],
+        ("mesh['a'=4,'b'=1] {'a'}", True),
+        ("mesh['a'=2,'b'=2], device_ids=([2,2]T(1,0)) {'b','a'}", True),
+        ("mesh['a'=2,'b'=2] {'a'}", False),
+        ("mesh['a'=4] {'a':(1)2}", False),
+    ],
+)
+def test_which_collectives_are_among_all_the_devices(groups, is_whole):
+    text = f"all-reduce(%a), replica_groups={{}}\nall-reduce(%b), replica_groups={groups}, x={{}}"
+    assert replica_groups.are_all_whole(text) == is_whole

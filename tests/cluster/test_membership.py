@@ -37,8 +37,9 @@ class World:
         assert self.has_arrays == set(up), (
             "a slice that is up has all its arrays, and no other has any"
         )
-        assert self.job == (up if self.cluster.is_open else None)
-        assert all(self.doing[rank] == "serving" for rank in self.job or ())
+        assert (self.job is not None) == self.cluster.is_open
+        assert set(self.job or up) >= set(up)
+        assert all(self.doing[rank] == "serving" for rank in (up if self.job else ()))
 
     def obey(self, instruction):
         match instruction:

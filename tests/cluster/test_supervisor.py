@@ -1,6 +1,7 @@
 """Real supervisors and the real membership service, with no sockets and no processes."""
 
 import collections
+import contextlib
 import functools
 import pickle
 import random
@@ -8,7 +9,8 @@ import random
 import pytest
 
 from pathways_plugin.cluster import membership_pb2 as pb
-from pathways_plugin.cluster.head.membership_service import MembershipService, Settings
+from pathways_plugin.cluster.head.members import Settings
+from pathways_plugin.cluster.head.membership_service import MembershipService
 from pathways_plugin.cluster.wire_format import HEARTBEAT_SECONDS
 from pathways_plugin.cluster.worker.supervisor import Devices, Options, Ready, Supervisor
 from pathways_plugin.common.errors import Code, SetupError, StatusError
@@ -28,10 +30,11 @@ class World:
         settings = Settings(workers, slices, TIMEOUT_SECONDS, "", Roots(), preload=["heads"])
         self.head = MembershipService(settings, self, lambda layout, options: None)
         self.head._restart_coordinator = lambda size: 1
-        self.workers, self.job, self.has_arrays = [], {}, set()
+        self.workers, self.everyone, self.job, self.has_arrays = [], [], {}, set()
 
     def add_worker(self, **options):
         self.workers.append(Worker(self, **options))
+        self.everyone.append(self.workers[-1])
         return self.workers[-1]
 
     def run(self, steps=10**4):
@@ -64,6 +67,9 @@ class World:
     def spill(self, ranks):
         for rank in ranks:
             self.channels[self.job[rank]].append(self.job[rank].spill)
+
+    def settling(self, survivors):
+        return contextlib.nullcontext()
 
     def lose(self, ranks, error, stay_down):
         self.has_arrays -= set(ranks)
@@ -154,7 +160,17 @@ class Worker:
         except SetupError as error:
             self.stop(str(error))
 
-    def stop(self, reason):
+    def offer_spill_file(self, address):
+        return pb.Leaving(port=self.world.everyone.index(self))
+
+    def fetch_spill_file(self, source):
+        def fetch():
+            self.spill_file = (other := self.world.everyone[source.offer.port]).spill_file
+            self.send(pb.FromSupervisor(fetched=pb.Fetched(error=other.ending)))
+
+        self.world.channels[self].append(fetch)
+
+    def stop(self, reason="it was told to stop"):
         self.ending = reason
         self.supervisor.stop(reason)
         assert not any(process.is_alive for process in self.processes)
@@ -186,22 +202,26 @@ def formed(workers, slices=1):
 @pytest.mark.parametrize("seed", range(60))
 def test_any_schedule_of_faults_keeps_survivors_arrays_and_ends_whole(seed):
     size, slices = [(1, 1), (2, 2), (4, 2), (3, 3), (6, 3)][seed % 5]
-    world = World(size, slices, seed)
+    world, spares = World(size, slices, seed), seed % 3
 
     def replace_the_dead():
         world.workers = [worker for worker in world.workers if not worker.ending]
-        for _ in range(size - len(world.workers)):
+        for _ in range(size + spares - len(world.workers)):
             world.add_worker()
 
     for _ in range(40):
         replace_the_dead()
         world.run(steps=world.rng.randrange(25 * size) % 100)
         worker = world.rng.choice(world.workers)
-        fault = world.rng.choice(["none", "stop", "crash", "stuck", "suspend", "resume", "drop"])
+        fault = world.rng.choice(
+            ["none", "stop", "crash", "stuck", "suspend", "resume", "drop", "warn"]
+        )
         if fault == "stop" and not worker.ending:
             worker.stop("it was told to stop")
         elif fault == "crash" and worker.processes:
             world.rng.choice(worker.processes[-2:]).exit(-11)
+        elif fault == "warn":
+            worker.tell(Supervisor.on_warning)
         elif fault == "stuck":
             world.head.end_job(world.head._job, None)
         elif fault in ("suspend", "resume"):
@@ -218,7 +238,9 @@ def test_any_schedule_of_faults_keeps_survivors_arrays_and_ends_whole(seed):
         replace_the_dead()
         world.tick()
     assert world.states() == ["ready"] * size
-    assert [sum(p.is_alive for p in worker.processes) for worker in world.workers] == [1] * size
+    assert [sum(p.is_alive for p in worker.processes) for worker in world.workers] == [1] * (
+        size + spares
+    )
 
 
 def test_a_workers_own_flags_win_and_only_its_first_process_describes_the_devices():
@@ -260,11 +282,23 @@ def test_a_worker_gives_up_a_silent_head():
     assert worker.ending == "The head at HEAD has been silent for 10 s."
 
 
+def test_a_warned_worker_hands_its_arrays_to_a_spare():
+    world = formed(2)
+    spare = world.add_worker()
+    world.run()
+    world.workers[1].tell(Supervisor.on_warning)
+    world.run()
+    assert (world.job[1].worker, world.workers[1].supervisor.was_replaced) == (spare, True)
+    assert [row["losses"] for row in world.head.report()] == [0, 0]
+
+
 def test_a_replacement_waits_for_its_rank_but_not_for_ever():
-    world = formed(1)
+    (world := World(2, 1)).add_worker(rank=0)
+    world.run()
     impatient = world.add_worker(rank=0)
     world.tick(int(PATIENCE_SECONDS / HEARTBEAT_SECONDS) + 1)
     assert impatient.ending == "The head at HEAD refused this worker: rank 0 is taken"
+    world = formed(1)
     replacement = world.add_worker(rank=0)
     world.workers[0].is_cut_off = True
     world.tick(int(TIMEOUT_SECONDS / HEARTBEAT_SECONDS) + 2)

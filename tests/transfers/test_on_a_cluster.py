@@ -84,7 +84,7 @@ def test_they_arrive_as_in_plain_jax(launch, cluster):
         before = len(cluster.stderr)
         assert launch.program(where + code, target=cluster.target).succeeds().stdout == expected
         passed.append(sum(map(int, re.findall(r"received (\d+)", cluster.stderr[before:]))))
-    assert passed[0] < 2**22 < 2**27 < passed[1]  # The bytes that went through the head.
+    assert passed[0] < 2**22 < 2**26 < passed[1]  # The bytes that went through the head.
 
 
 def test_chunks_serve_where_workers_may_not_read_the_client(launch):

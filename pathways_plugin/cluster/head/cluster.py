@@ -14,7 +14,8 @@ from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head.driver import ClusterDriver
 from pathways_plugin.cluster.head.handover import Handover
 from pathways_plugin.cluster.head.layout import Layout
-from pathways_plugin.cluster.head.membership_service import MembershipService, Settings
+from pathways_plugin.cluster.head.members import Settings
+from pathways_plugin.cluster.head.membership_service import MembershipService
 from pathways_plugin.cluster.head.sequencer import Answers, Sequencer
 from pathways_plugin.cluster.head.workers import T, Workers
 from pathways_plugin.common import threads
@@ -38,6 +39,7 @@ class Cluster:
         self._sequencer = Sequencer()
         self._workers = Workers(self._sequencer, settings.workers)
         self.membership = MembershipService(settings, self._sequencer, self._on_first_job)
+        self.has_many_workers, self.writers = settings.workers > 1, self._workers.pool
         self.tracer = _Tracer(self._workers)
         self._layouts = functools.lru_cache(_REMEMBERED_LAYOUTS)(self._ask_layout)
         threads.start("sequencer", self._sequencer.run, on_failure=threads.exit_process)

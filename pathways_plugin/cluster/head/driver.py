@@ -32,7 +32,9 @@ class ClusterDriver:
         self._session, self._window = next(workers.sequencer.ids), LaunchWindow()
         self._pool = workers.pool.owned_by(on_failure)
         self._after_answers = self._pool.with_volunteers()
-        self.after_operations = workers.sequencer.flush
+        # With many workers a write to each costs most, so a step lingers to go with its `Wait`.
+        is_small = len(workers.all_ranks) <= messages.FAN_IN
+        self.after_operations = workers.sequencer.flush if is_small else None
         self.staging = Staging(workers, self._session, self._pool)
         workers.objects[self._session] = set()
         workers.handover.open(self._session)

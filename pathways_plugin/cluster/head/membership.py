@@ -1,14 +1,14 @@
 """Who is in the cluster, and which slices are up: events in, instructions out. It does no I/O.
 
-XLA cannot change a job's members, so any change makes a new job. The workers of the slices that
-are up finish their work and spill their arrays. Each starts a fresh device process, and those form
-the next job.
+After a loss, the job goes on with the slices that are left. But XLA cannot add a member to a job,
+so a return makes a new one. The workers of the slices that are up finish their work and spill their
+arrays. Each starts a fresh device process, and those form the next job.
 
 Invariants:
-  * Work is sent only while the cluster is open, and then the job is exactly the slices that are up.
+  * Work is sent only while the cluster is open, and then the job has every slice that is up.
   * A slice is up only while it has all its workers. One that goes down keeps nothing.
   * The first job has every slice.
-  * While the cluster is suspended, no job begins, and its workers keep their arrays in host memory.
+  * No job begins while the cluster is suspended, or a worker is passing its arrays to a spare.
 """
 
 import dataclasses
@@ -77,6 +77,7 @@ class Membership:
         self._slices, self._slice_size = slices, workers // slices
         self._forming: tuple[int, ...] = ()
         self._has_opened = False
+        self._being_replaced: set[int] = set()
 
     def slice_of(self, rank: int) -> int:
         return rank // self._slice_size
@@ -118,6 +119,16 @@ class Membership:
         self.is_suspended = False
         return self._advance()
 
+    def begin_replacing(self, rank: int) -> list[Instruction]:
+        self._being_replaced.add(rank)
+        return self._advance()
+
+    def end_replacing(self, rank: int) -> list[Instruction]:
+        """A spare has the rank now, with all that its last worker had spilled."""
+        self._being_replaced.remove(rank)
+        self.states[rank] = State.STARTING
+        return [] if self.slice_of(rank) in self.up else [Reset(rank, keeps_arrays=False)]
+
     def drop_arrays(self) -> list[Instruction]:
         """For a suspended cluster that has no session left. Nothing needs to finish or be kept."""
         self._forming = ()
@@ -128,11 +139,12 @@ class Membership:
 
     def leave(self, rank: int) -> list[Instruction]:
         self.states[rank] = State.ABSENT
+        self._being_replaced.discard(rank)
         instructions: list[Instruction] = []
         restarting = set(self._forming if rank in self._forming else ())
         if (lost := self.slice_of(rank)) in self.up:
             self.up.remove(lost)
-            instructions += [Lose(lost), *self._spill()]
+            instructions += [Lose(lost), *([] if self.up else self._spill())]
             restarting |= {*self.ranks_of(lost), *self._forming}
         if restarting:
             self._forming = ()
@@ -151,7 +163,7 @@ class Membership:
 
     def _advance(self) -> list[Instruction]:
         """Takes the next step towards a job with every slice that is ready."""
-        if self.is_suspended:
+        if self.is_suspended or self._being_replaced:
             return self._spill()
         ready = {
             s

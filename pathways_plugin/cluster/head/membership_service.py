@@ -1,12 +1,11 @@
 """Admits workers, watches their heartbeats, and carries out what membership.py decides."""
 
-import dataclasses
+import contextlib
 import pickle
 import secrets
-import socket
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from absl import logging
 
@@ -14,59 +13,25 @@ from pathways_plugin.cluster import membership_pb2 as pb
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head import membership
 from pathways_plugin.cluster.head.layout import Layout
+from pathways_plugin.cluster.head.members import (
+    Member,
+    Settings,
+    Supervisor,
+    check_devices,
+    check_rank,
+    refusal,
+)
 from pathways_plugin.cluster.head.membership import Membership, State
 from pathways_plugin.cluster.head.sequencer import Outbox, Sequencer
 from pathways_plugin.cluster.wire_format import HEARTBEAT_SECONDS
 from pathways_plugin.common import threads, versions
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.common.specs import Platform
-from pathways_plugin.common.storage import Roots
 from pathways_plugin.compat import distributed
+from pathways_plugin.rpc import sockets
 
 _MAX_REASON_CHARACTERS = 400
 _TICKS_TO_SAY_WHY = 3
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    workers: int
-    slices: int
-    timeout: float
-    host: str  # Where jax.distributed's coordinator listens.
-    roots: Roots
-    # For workers that do not say otherwise.
-    platform: str | None = None
-    cpu_devices: int | None = None
-    preload: Sequence[str] = ()
-    local_workers: int = 0
-    # Whether sessions outlive the loss of a slice. If not, `on_crash` has to end them.
-    is_elastic: bool = True
-    allotment: int = 0  # The shared one is 0.
-    token: str = dataclasses.field(default="", repr=False)
-
-
-class Supervisor(Protocol):
-    """The call from one worker's supervisor. Neither method waits."""
-
-    def send(self, message: pb.ToSupervisor) -> None: ...
-
-    def hang_up(self, reason: str) -> None: ...
-
-
-@dataclasses.dataclass(eq=False)
-class _Member:
-    supervisor: Supervisor
-    rank: int
-    host: str
-    pid: int
-    address: str
-    port: int = 0  # Where its next device process takes other workers' connections.
-    commands: int = 0  # How many it has been sent.
-    missed_heartbeats: int = 0
-    ticket: str = ""  # What its device process has to show, while that is joining a job.
-    outbox: Outbox | None = None
-    has_devices: bool = False  # From `Form` until `Vacated`.
-    is_cut_off: bool = False  # Its device process's call has closed.
 
 
 class MembershipService:
@@ -79,8 +44,10 @@ class MembershipService:
         self._settings, self._sequencer, self._on_first_job = settings, sequencer, on_first_job
         self._lock = threading.RLock()
         self._state = Membership(settings.workers, settings.slices)
-        self._members: dict[int, _Member] = {}
-        self._by_supervisor: dict[Supervisor, _Member] = {}
+        self._members: dict[int, Member] = {}
+        self._by_supervisor: dict[Supervisor, Member] = {}
+        self._spares: list[Member] = []  # Not those that have been chosen as successors.
+        self._coming_back: dict[int, int] = {}  # For how many more ticks each rank is kept free.
         self._greeted: set[Supervisor] = set()  # Members, and those that are about to be.
         self._platforms: dict[int, Platform] = {}
         self._local_devices: Sequence[Sequence[int]] = [()] * settings.workers
@@ -95,6 +62,7 @@ class MembershipService:
         # These are called with the lock held.
         self.on_crash: Callable[[str], None] = lambda reason: None
         self.on_change: Callable[[], None] = lambda: None
+        self.on_replacing: Callable[[int, Supervisor], None] = lambda rank, spare: None
 
     @property
     def is_open(self) -> bool:
@@ -106,7 +74,11 @@ class MembershipService:
 
     def present(self) -> list[int]:
         with self._lock:
-            return sorted(self._members)
+            return sorted(rank for rank, member in self._members.items() if not member.leaving)
+
+    def spares(self) -> list[dict[str, Any]]:
+        with self._lock:
+            return [{"host": spare.host, "pid": spare.pid} for spare in self._spares]
 
     def has_devices(self) -> bool:
         with self._lock:
@@ -160,38 +132,48 @@ class MembershipService:
                     supervisor.send(pb.ToSupervisor(heartbeat=pb.Heartbeat()))
                     if member and not member.is_cut_off:
                         member.missed_heartbeats = 0
-                case "standby" if member:
+                case "standby" if member and member.rank >= 0:
                     if message.standby.commands == member.commands:  # Or it is out of date.
                         member.port = message.standby.port
                         self._carry_out(self._state.stand_by(member.rank))
                 case "vacated" if member:
                     member.has_devices = False
                     self.on_change()
+                case "leaving" if member and member.rank < 0:
+                    self._let_go(member)
+                case "leaving" if member:
+                    member.leaving = message.leaving
+                case "fetched" if member and member.is_fetching:
+                    self._finish_replacing(member, message.fetched.error)
                 case "goodbye":
+                    if member and message.goodbye.comes_back:
+                        ticks = round(self._settings.timeout / HEARTBEAT_SECONDS)
+                        self._coming_back[member.rank] = ticks
                     self.leave(supervisor, message.goodbye.reason[:_MAX_REASON_CHARACTERS])
                 case _:
                     raise invalid("A worker's message is out of turn.")
+            if not message.HasField("heartbeat"):
+                self._use_spares()
 
     def leave(self, supervisor: Supervisor, reason: str) -> None:
         with self._lock:
-            was_greeted = supervisor in self._greeted
-            self._greeted.discard(supervisor)
-            if member := self._by_supervisor.pop(supervisor, None):
-                del self._members[member.rank]
-                if not self._is_settled:
-                    del self._platforms[member.rank]
-                self._losses[member.rank] += 1
+            was_greeted, member = supervisor in self._greeted, self._forget(supervisor)
+            if member:
                 supervisor.hang_up(f"The head has given this worker up: {reason}.")
-                if member.outbox:
-                    member.outbox.hang_up()
             if self._is_stopping:
                 self.on_change()
-                return
-            if was_greeted and not self._settings.is_elastic:
-                self.on_crash(reason)
-            if member:
-                logging.warning("%s is lost: %s.", name := self._name(member), reason)
-                self._carry_out(self._state.leave(member.rank), f"{name} is lost: {reason}")
+            elif member and member.rank < 0:
+                logging.info(
+                    "The spare on %s (pid %d) is gone: %s.", member.host, member.pid, reason
+                )
+            elif was_greeted:
+                if not self._settings.is_elastic:
+                    self.on_crash(reason)
+                if member:
+                    self._losses[member.rank] += 1
+                    logging.warning("%s is lost: %s.", name := self._name(member), reason)
+                    self._carry_out(self._state.leave(member.rank), f"{name} is lost: {reason}")
+            self._use_spares()
 
     def attach(self, ticket: str, outbox: Outbox) -> tuple[int, int]:
         """A device process has joined its job. Gives its rank and the job's number."""
@@ -229,7 +211,8 @@ class MembershipService:
     def on_tick(self) -> None:
         """Time is counted in ticks, so that a pause of the head is not held against the workers."""
         with self._lock:
-            for member in list(self._members.values()):
+            self._coming_back = {r: ticks - 1 for r, ticks in self._coming_back.items() if ticks}
+            for member in list(self._by_supervisor.values()):
                 member.missed_heartbeats += 1
                 if member.is_cut_off and member.missed_heartbeats >= _TICKS_TO_SAY_WHY:
                     self.leave(member.supervisor, "its connection closed")
@@ -237,6 +220,7 @@ class MembershipService:
                     reason = f"it was silent for {self._settings.timeout:g} s"
                     self.leave(member.supervisor, reason)
                     self.on_silence(member.pid)
+            self._use_spares()
 
     def report(self) -> list[dict[str, Any]]:
         def row(rank: int) -> dict[str, Any]:
@@ -260,9 +244,9 @@ class MembershipService:
 
     def _greet(self, supervisor: Supervisor, hello: pb.Hello) -> None:
         if (theirs := hello.versions) != (ours := versions.with_python()):
-            raise _refusal(f"This worker has {theirs}, but the head has {ours}. Install the same.")
+            raise refusal(f"This worker has {theirs}, but the head has {ours}. Install the same.")
         if self._is_stopping:
-            raise _refusal("That allotment is over.")
+            raise refusal("That allotment is over.")
         self._greeted.add(supervisor)
         settings = pb.Settings(
             platform=self._settings.platform,
@@ -275,47 +259,101 @@ class MembershipService:
         supervisor.send(pb.ToSupervisor(settings=settings))
 
     def _admit(self, supervisor: Supervisor, worker: pb.Register) -> None:
-        platform, options = pickle.loads(worker.devices)
-        rank = self._choose_rank(worker.rank if worker.HasField("rank") else None)
+        platform, self._default_options = pickle.loads(worker.devices)
+        wanted = worker.rank if worker.HasField("rank") else None
+        check_rank(wanted, self._settings.workers)
         if not self._settings.allotment:  # Other allotments' shares of their hosts may differ.
-            self._check_devices(rank, platform)
+            other = next(iter(self._platforms.values()), platform)
+            check_devices(platform, other, self._settings.platform)
+        free = [rank for rank in range(self._settings.workers) if rank not in self._members]
+        if free and wanted in self._members:
+            # ABORTED makes it try again: it may replace a worker whose loss we have yet to notice.
+            raise StatusError(Code.ABORTED, f"rank {wanted} is taken")
         host = "".join(filter(str.isprintable, worker.host))
-        member = _Member(supervisor, rank, host, worker.pid, worker.address)
-        self._members[rank] = self._by_supervisor[supervisor] = member
-        self._platforms[rank], self._default_options = platform, options
+        member = Member(supervisor, wanted, platform, host, worker.pid, worker.address)
+        self._by_supervisor[supervisor] = member
+        self._spares.append(member)
+        self._use_spares()
+        if member in self._spares:
+            self._log("A spare has joined from %s (pid %d).", host, worker.pid)
+            supervisor.send(pb.ToSupervisor(spare=pb.Spare()))
+
+    def _forget(self, supervisor: Supervisor) -> Member | None:
+        self._greeted.discard(supervisor)
+        if not (member := self._by_supervisor.pop(supervisor, None)):
+            return None
+        self._spares = [spare for spare in self._spares if spare is not member]
+        for other in self._members.values():
+            if other.successor is member:
+                other.successor = None
+        if successor := member.successor:
+            self._spares += [] if successor.is_fetching else [successor]
+        if self._members.pop(member.rank, None) and not self._is_settled:
+            del self._platforms[member.rank]
+        if member.outbox:
+            member.outbox.hang_up()
+        return member
+
+    def _use_spares(self) -> None:
+        """Fills free ranks, and takes the next step for each worker that has been warned."""
+        if self._is_stopping:
+            return
+        for rank in range(self._settings.workers) if self._spares else ():
+            if rank not in self._members and (spare := self._take_spare(rank)):
+                self._seat(spare, rank)
+                self._carry_out(self._state.join(rank))
+        for member in [member for member in self._members.values() if member.leaving]:
+            is_up = self._state.slice_of(member.rank) in self._state.up
+            if not member.successor and is_up and (spare := self._take_spare(member.rank)):
+                logging.info("%s was told to stop, and a spare replaces it.", self._name(member))
+                member.successor = spare
+                self.on_replacing(member.rank, spare.supervisor)
+                self._carry_out(self._state.begin_replacing(member.rank))
+            if (spare := member.successor) and member.leaving:
+                if not (member.has_devices or spare.is_fetching):
+                    spare.is_fetching = True
+                    fetch = pb.Fetch(address=member.address, offer=member.leaving)
+                    spare.supervisor.send(pb.ToSupervisor(fetch=fetch))
+            elif not self._settings.allotment:  # Other allotments' spares come by `on_replacing`.
+                self._let_go(member)
+
+    def _take_spare(self, rank: int) -> Member | None:
+        """One that asked for that rank goes first."""
+        for wanted in [rank] if rank in self._coming_back else [rank, None]:
+            for spare in self._spares:
+                if spare.wanted_rank == wanted:
+                    self._spares.remove(spare)
+                    return spare
+        return None
+
+    def _seat(self, member: Member, rank: int) -> None:
+        member.rank, self._members[rank], self._platforms[rank] = rank, member, member.platform
+        self._coming_back.pop(rank, None)
         missing = [rank for rank in range(self._settings.workers) if rank not in self._members]
         self._log(
             "%s has joined.%s", self._name(member), f" Waiting for {missing}." * bool(missing)
         )
-        supervisor.send(pb.ToSupervisor(welcome=pb.Welcome(rank=rank)))
-        self._carry_out(self._state.join(rank))
+        member.supervisor.send(pb.ToSupervisor(welcome=pb.Welcome(rank=rank)))
 
-    def _choose_rank(self, wanted: int | None) -> int:
-        count = self._settings.workers
-        if wanted is not None and wanted not in range(count):
-            raise _refusal(
-                f"This worker's rank is {wanted}, but the head has ranks 0 to {count - 1}."
-            )
-        for rank in range(count) if wanted is None else [wanted]:
-            if rank not in self._members:
-                return rank
-        # ABORTED makes it try again: it may replace a worker whose loss we have yet to notice.
-        raise StatusError(
-            Code.ABORTED, "every rank is taken" if wanted is None else f"rank {wanted} is taken"
-        )
+    def _finish_replacing(self, spare: Member, error: str) -> None:
+        old = next((m for m in self._members.values() if m.successor is spare), None)
+        if old and not error:
+            old.supervisor.send(pb.ToSupervisor(stop=pb.Stop(was_replaced=True)))
+            self._forget(old.supervisor)
+            self._seat(spare, old.rank)
+            self._carry_out(self._state.end_replacing(old.rank))
+        else:
+            self._command(spare, pb.ToSupervisor(reset=pb.Reset(keeps_arrays=False)))
+            self._spares.append(spare)
+            if old:
+                logging.warning("%s could not pass its arrays on: %s", self._name(old), error[:200])
+                old.successor = None
+                self._let_go(old)
+        spare.is_fetching = False
 
-    def _check_devices(self, rank: int, theirs: Platform) -> None:
-        def summary(platform: Platform) -> str:
-            return f"{len(platform.devices)} x {platform.devices[0].kind} ({platform.name})"
-
-        other = self._platforms.get(rank) or next(iter(self._platforms.values()), theirs)
-        if summary(theirs) != summary(other):
-            raise _refusal(
-                f"This worker has {summary(theirs)}, but the cluster's have {summary(other)}."
-            )
-        wanted = self._settings.platform
-        if wanted not in (None, theirs.name, "gpu" if theirs.name in ("cuda", "rocm") else None):
-            raise _refusal(f"This worker has {summary(theirs)}, but the head wants {wanted}.")
+    def _let_go(self, member: Member) -> None:
+        member.leaving = None
+        member.supervisor.send(pb.ToSupervisor(stop=pb.Stop()))
 
     def _carry_out(self, instructions: list[membership.Instruction], cause: str = "") -> None:
         for instruction in instructions:
@@ -325,9 +363,14 @@ class MembershipService:
                 case membership.EndJob(ranks):
                     self._sequencer.spill(ranks)
                     for rank in ranks:
-                        self._command(rank, pb.ToSupervisor(prepare_next=pb.PrepareNext()))
+                        self._command(
+                            self._members[rank], pb.ToSupervisor(prepare_next=pb.PrepareNext())
+                        )
                 case membership.Reset(rank, keeps_arrays):
-                    self._command(rank, pb.ToSupervisor(reset=pb.Reset(keeps_arrays=keeps_arrays)))
+                    self._command(
+                        self._members[rank],
+                        pb.ToSupervisor(reset=pb.Reset(keeps_arrays=keeps_arrays)),
+                    )
                 case membership.Form(ranks):
                     self._form(ranks)
                 case membership.Open(ranks):
@@ -346,14 +389,15 @@ class MembershipService:
             error = StatusError(
                 Code.DATA_LOSS, f"Slice {lost} went down, with its arrays. {cause}."
             )
-        self._sequencer.lose(self._state.ranks_of(lost), error, self._settings.is_elastic)
+        survivors = self._state.ranks_of(*self._state.up) if self._state.is_open else ()
+        with self._sequencer.settling(survivors) if survivors else contextlib.nullcontext():
+            self._sequencer.lose(self._state.ranks_of(lost), error, self._settings.is_elastic)
 
     def _log(self, message: str, *values: object) -> None:
         """Workers and slices are news only to someone who has started a cluster."""
         logging.log(logging.INFO if self._settings.is_elastic else logging.DEBUG, message, *values)
 
-    def _command(self, rank: int, message: pb.ToSupervisor) -> None:
-        member = self._members[rank]
+    def _command(self, member: Member, message: pb.ToSupervisor) -> None:
         member.commands, member.ticket = member.commands + 1, message.form.ticket
         member.supervisor.send(message)
 
@@ -371,15 +415,14 @@ class MembershipService:
             device_counts=[len(self._platforms[rank].devices) for rank in everyone],
             storage_roots=self._settings.roots.locations,
         )
-        for rank in ranks:
-            form.ticket, form.local_devices[:] = secrets.token_hex(16), self._local_devices[rank]
-            self._members[rank].has_devices = True
-            self._command(rank, pb.ToSupervisor(form=form))
+        for member in members:
+            form.ticket, member.has_devices = secrets.token_hex(16), True
+            form.local_devices[:] = self._local_devices[member.rank]
+            self._command(member, pb.ToSupervisor(form=form))
 
     def _restart_coordinator(self, size: int) -> int:
         host = self._settings.host
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.bind((host, 0))
+        with sockets.listen_anywhere(host) as probe:
             port: int = probe.getsockname()[1]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self._replace_coordinator(distributed.start_coordinator(address, size))
@@ -390,10 +433,6 @@ class MembershipService:
         if old:  # On a thread, as it waits for the calls of processes that may be frozen.
             threads.start("coordinator", old.shutdown, on_failure=threads.carry_on)
 
-    def _name(self, member: _Member) -> str:
+    def _name(self, member: Member) -> str:
         of = f" of allotment {self._settings.allotment}" if self._settings.allotment else ""
         return f"Worker {member.rank}{of} ({member.host}, pid {member.pid})"
-
-
-def _refusal(message: str) -> StatusError:
-    return StatusError(Code.FAILED_PRECONDITION, message)

@@ -6,7 +6,8 @@ Invariants:
   * The epoch counts the losses of workers. Work and arrays carry the epoch in which they were
     made, and are lost if a worker that they need has been lost since, even once it is replaced.
   * Work that needs a lost worker either was sent before the survivors were told, or is never sent.
-  * From `spill` until `open` there is no job, and work is held back in order.
+  * From `spill` until `open` there is no job, and work is held back in order. So it is after a
+    loss, until the survivors have said whether they can go on.
 """
 
 import collections
@@ -30,6 +31,7 @@ T = TypeVar("T")
 Answers = concurrent.futures.Future[dict[int, T]]  # By rank.
 Sends = Sequence[tuple[Ranks, ToWorker]]
 
+_NO_JOB = 0
 _MAX_BATCH = 4096
 _LINGER_SECONDS = 0.005  # How long work that nobody flushes, such as a `Free`, waits for company.
 
@@ -72,6 +74,7 @@ class Sequencer:
         # A function in the queue is called in its turn, even while work is held back.
         self._queue = collections.deque[Work | Callable[[], None]]()
         self._alarm, self._has_alarm = queue.SimpleQueue[None](), False
+        self._drains = 0
         self._is_running, self._sending = False, threading.Lock()
         self._lock = threading.Lock()
         self._losses: dict[int, tuple[int, StatusError]] = {}  # Each worker's last, with its epoch.
@@ -83,7 +86,8 @@ class Sequencer:
         # Only the thread that holds `_sending` touches these.
         self._outboxes: dict[int, Outbox] = {}
         self._job = 0
-        self._held: list[Work] | None = []
+        self._holds = {_NO_JOB}  # The reasons to hold work back: that, and `Settle` calls.
+        self._held: list[Work] = []
         self._batch: list[ToWorker] = []
         self._batch_ranks: Ranks = ()
 
@@ -132,7 +136,7 @@ class Sequencer:
                 return
             call.answers[rank] = answer.value
             call.waiting_for.discard(rank)
-            if call.waiting_for and not answer.error:
+            if call.waiting_for and not (answer.error or answer.for_all):
                 return
             del self._calls[answer.call]
         if answer.error:
@@ -149,6 +153,21 @@ class Sequencer:
         for rank in ranks:
             self._fail_calls(rank, None, error)
         self.send_urgent(messages.Lost(ranks, error))
+
+    @contextlib.contextmanager
+    def settling(self, survivors: Ranks) -> Iterator[None]:
+        """Around a `lose` that the job may outlast. Work sent to a stuck worker would be lost."""
+        number, call = next(self.ids), _PendingCall(set(survivors))
+
+        def ask() -> None:
+            call.job = self._job
+            self._add(survivors, messages.Settle(call=number))
+
+        self.submit(lambda: self._holds.add(number))
+        self._calls[number] = call
+        call.future.add_done_callback(lambda _: self.submit(lambda: self._release(number)))
+        yield
+        self.submit(ask)
 
     def process_ended(self, rank: int, job: int, name: str) -> None:
         """Fails the calls that this job's device process had got and not answered."""
@@ -179,7 +198,7 @@ class Sequencer:
 
         def spill() -> None:
             self._add(ranks, messages.Spill())
-            self._held = []
+            self._holds.add(_NO_JOB)
 
         with self._spilling:
             self._delayed_spill = spill
@@ -195,10 +214,9 @@ class Sequencer:
 
         def release() -> None:
             self._send_batch()
-            held, self._held, self._outboxes, self._job = self._held, None, dict(outboxes), job
+            self._outboxes, self._job, self._holds = dict(outboxes), job, {_NO_JOB}
             self._add(tuple(outboxes), messages.JobOpened())
-            for work in held or ():
-                self._dispatch(work)
+            self._release(_NO_JOB)
 
         self._stop_delaying(self._delayed_spill)  # All who had to spill may have been lost first.
         with self._lock:
@@ -209,7 +227,9 @@ class Sequencer:
         self._is_running = True
         while not self._is_closed:
             self._alarm.get()
-            time.sleep(_LINGER_SECONDS)
+            drains = None
+            while drains != (drains := self._drains):  # Others are flushing, so leave it to them.
+                time.sleep(_LINGER_SECONDS)
             self._has_alarm = False
             self.drain()
 
@@ -225,6 +245,7 @@ class Sequencer:
                     self._take(self._queue.popleft())
                 self._send_batch()
             finally:
+                self._drains += 1
                 self._sending.release()
 
     def _stop_delaying(self, spill: Callable[[], None] | None) -> None:
@@ -244,10 +265,17 @@ class Sequencer:
             item()
             return
         self.uses += item.is_use
-        if self._held is None:
+        if not self._holds:
             self._dispatch(item)
         else:
             self._held.append(item)
+
+    def _release(self, hold: int) -> None:
+        self._holds.discard(hold)
+        if not self._holds:
+            held, self._held = self._held, []
+            for work in held:
+                self._dispatch(work)
 
     def _dispatch(self, work: Work) -> None:
         if error := self.loss(work.needs, work.epoch):

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-import queue
+import threading
 from collections.abc import Callable, Sequence
 
 from pathways_plugin.cluster import wire_format
@@ -49,6 +49,8 @@ class _JoinCall(Streaming):
 
         super().__init__(call, framing.MessageReader(take, _MAX_JOIN_BYTES))
         self.cleanup.callback(cluster.membership.leave, self, "its connection closed")
+        if cluster.has_many_workers:
+            call.connection.share_reader()
 
     def send(self, message: ToSupervisor) -> None:
         self._call.send(message.SerializeToString())
@@ -61,8 +63,9 @@ class _WorkCall(Streaming):
     """From a device process."""
 
     def __init__(self, cluster: Cluster, call: Call) -> None:
-        self._call, self._frames = call, queue.SimpleQueue[Sequence[Bytes] | None]()
-        self._queued = self._written = 0  # Frames. One thread at a time adds to each.
+        self._call, self._pool = call, cluster.writers.owned_by(self.hang_up)
+        self._lock, self._frames = threading.Lock(), list[Sequence[Bytes]]()
+        self._is_writing = False  # Whether a thread of the pool is working through `_frames`.
         ticket = call.header(wire_format.TICKET_HEADER).decode(errors="replace")
         rank, job = cluster.membership.attach(ticket, self)
         frames = wire_format.FrameReader(functools.partial(cluster.receive, rank, job))
@@ -76,18 +79,20 @@ class _WorkCall(Streaming):
 
         super().__init__(call, framing.ChunkReader(feed))
         self.cleanup.callback(cluster.membership.detach, rank, job, self)
-        self.cleanup.callback(self._frames.put, None)
         call.connection.widen(call, BULK_WINDOW)
-        # A thread for each worker, so that a slow one holds up no other.
-        threads.start("worker", self._keep_writing, on_failure=self.hang_up)
+        if cluster.has_many_workers:
+            call.connection.share_reader()
 
     def send(self, frame: Sequence[Bytes]) -> None:
         is_small = sum(map(len, frame)) <= sockets.SMALL_WRITE_BYTES
-        if is_small and self._queued == self._written and self._call.connection.has_room():
-            self._call.send(framing.as_chunk(b"".join(frame)))  # Waking the writer takes longer.
-        elif not self._call.finished:
-            self._queued += 1
-            self._frames.put(frame)
+        with self._lock:
+            if is_small and not self._is_writing and self._call.connection.has_room():
+                self._call.send(framing.as_chunk(b"".join(frame)))  # Quicker than waking a thread.
+            elif not self._call.finished:
+                self._frames.append(frame)
+                if not self._is_writing:  # On a thread, so that a slow worker holds up no other.
+                    self._is_writing = True
+                    self._pool.submit(self._keep_writing)
 
     def hang_up(self) -> None:
         self._call.abort(StatusError(Code.UNAVAILABLE, "The head has given this worker up."))
@@ -97,8 +102,9 @@ class _WorkCall(Streaming):
             pass
 
     def _write_batch(self) -> bool:
-        frames = [self._frames.get(), *(self._frames.get() for _ in range(self._frames.qsize()))]
-        chunks = wire_format.chunks(itertools.chain.from_iterable(filter(None, frames)))
+        with self._lock:
+            frames, self._frames = self._frames, []
+            self._is_writing = bool(frames)
+        chunks = wire_format.chunks(itertools.chain.from_iterable(frames))
         self._call.send_framed((framing.chunk_prefix(len(chunk)), chunk) for chunk in chunks)
-        self._written += len(frames)
-        return None not in frames
+        return bool(frames)

@@ -76,4 +76,8 @@ def when_ready(arrays: Sequence[Remote]) -> Answers[None]:
             for rank in ranks:
                 by_rank.setdefault((rank,), []).extend(ids)
         groups = by_rank
-    return sequencer.ask([(r, messages.Wait(session, ids)) for r, ids in groups.items()], epoch)
+    sends = [
+        (ranks, messages.Wait(session, ids, ranks if len(ranks) > messages.FAN_IN else ()))
+        for ranks, ids in groups.items()
+    ]
+    return sequencer.ask(sends, epoch)

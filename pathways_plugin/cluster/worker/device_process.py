@@ -38,7 +38,7 @@ from pathways_plugin.common.address import Endpoint, TcpAddress
 from pathways_plugin.common.errors import SetupError, StatusError
 from pathways_plugin.common.storage import Roots
 from pathways_plugin.compat import devices, distributed
-from pathways_plugin.rpc import framing
+from pathways_plugin.rpc import framing, sockets
 from pathways_plugin.rpc.client import SharedStream
 from pathways_plugin.rpc.watchdog import Reader, Watchdog
 from pathways_plugin.runtime.cache import new_cache
@@ -55,7 +55,7 @@ def main(supervisor: Connection, spill_file: int) -> NoReturn:
         if not options.devices:
             supervisor.send(describing.describe(options))
         try:
-            listener = peers.listen(options.address)
+            listener = sockets.listen_anywhere(options.address)
         except OSError as error:
             raise SetupError(f"Cannot listen on --address {options.address}: {error}") from None
         supervisor.send(Ready(listener.getsockname()[1]))
@@ -152,9 +152,13 @@ def _serve(
     addresses = {peer.rank: (peer.address, peer.port) for peer in form.peers}
     network = peers.TcpNetwork(job.rank, listener, addresses, form.secret.encode(), on_unreachable)
     executor: Executor = Executor(
-        machine, network, rank_of, tell_head, on_spill, lambda: os.ftruncate(spill_file, 0)
+        machine,
+        network,
+        rank_of,
+        tell_head,
+        on_spill,
+        lambda: spilling.restore(executor, spill_file),
     )
-    spilling.restore(executor, spill_file)
     gc.freeze()  # Or every full collection would walk all of JAX's modules.
     gc.enable()
     endpoint = Endpoint(options.head, options.token)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, assert_never
 from pathways_plugin.callbacks.stubs import Posted, Values
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.messages import Answer, Call, ProgramFacts
+from pathways_plugin.cluster.worker import gathering
 from pathways_plugin.cluster.worker.in_flight import InFlight
 from pathways_plugin.cluster.worker.launches import LaunchQueues, WorkerProgram
 from pathways_plugin.cluster.worker.peers import Network
@@ -26,6 +27,7 @@ from pathways_plugin.runtime.interface import Source
 from pathways_plugin.runtime.machine import Machine, release_memory_soon
 from pathways_plugin.runtime.operations import OnEnd
 from pathways_plugin.runtime.program import Program
+from pathways_plugin.transfers.wire_format import CHUNK_BYTES
 
 T = TypeVar("T")
 
@@ -73,6 +75,8 @@ class Executor:
                 self._free(m)
             case messages.Execute():
                 self.session(m.session).execute(m, self.programs[m.program])
+            case messages.Wait() if m.ranks:
+                gathering.wait(self.session(m.session), m, self.network, self.tell_head)
             case messages.Wait():
                 self.session(m.session).wait(m.arrays, self._answerer(m))
             case messages.Put():
@@ -92,9 +96,10 @@ class Executor:
             case messages.WriteStaged():
                 self.session(m.session).staging.write(m.staged, m.offset, m.data)
                 self._answer_later(m, lambda: None)
+            case messages.CopyStaged() if m.size <= CHUNK_BYTES:  # Chunks have to stay in order.
+                self.tell_head(Answer(m.call, self.session(m.session).staging.copy(m)))
             case messages.CopyStaged():
-                copy = functools.partial(self.session(m.session).staging.copy, m)
-                self._answer_later(m, copy)
+                self._answer_later(m, functools.partial(self.session(m.session).staging.copy, m))
             case messages.ReadStaged():
                 staging = self.session(m.session).staging
                 self._answer_later(m, lambda: staging.get(m.staged)[m.start : m.stop])
@@ -123,6 +128,8 @@ class Executor:
                 self._answer_later(m, lambda: self.machine.memory_stats(m.device))
             case messages.Drain():
                 self._drain(m)
+            case messages.Settle():
+                self._answer_later(m, self.launches.settle)
             case messages.GetActivity():
                 self._report_activity(m)
             case messages.StartTrace():
@@ -257,7 +264,10 @@ class Executor:
             source = message.source
             ranks = sorted({self._rank_of[device] for device in source.devices})
             own = self.machine.shards.own(source.devices)
-            program = WorkerProgram(self.launches, source, message.facts, compiled, ranks, own)
+            on_cpu = self.machine.shards.is_cpu(own[0])
+            program = WorkerProgram(
+                self.launches, source, message.facts, compiled, ranks, own, on_cpu
+            )
             self.programs[message.program] = program
 
     def _start_trace(self, message: messages.StartTrace) -> None:

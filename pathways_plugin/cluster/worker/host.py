@@ -4,6 +4,7 @@ devices of its own here. A crash of one's device process leaves the others alone
 import contextlib
 import dataclasses
 import threading
+import time
 
 from absl import logging
 
@@ -15,6 +16,7 @@ from pathways_plugin.common.errors import SetupError
 
 _RETRY_SECONDS = 2.0  # After a device process that did not even open its devices.
 _STOP_SECONDS = 5.0
+_REPLACING_SECONDS = 300.0  # For the other allotments, once the shared one has been replaced.
 
 
 class Host:
@@ -22,17 +24,19 @@ class Host:
         self._head, self._options, self._patience = head, options, patience
         self._running: set[SupervisorIo] = set()
         self._lent: list[threads.Thread] = []
-        self._is_stopping = threading.Event()
+        self._is_stopping, self._is_warned = threading.Event(), False
 
     def run(self, rejoins_after: type[SetupError] = Crash) -> None:
         """Returns when told to stop. Raises if the devices have never worked, and after any error
         that is not of that class."""
         options, has_served = self._options, False
         try:
-            while not self._is_stopping.is_set():
+            while not (self._is_stopping.is_set() or self._is_warned):
                 io = self._new_supervisor(options)
                 try:
                     self._run(io)
+                    if io.supervisor.was_replaced:
+                        self._wait_for_the_others()
                     return
                 except rejoins_after as error:
                     if not (has_served := has_served or io.supervisor.has_served):
@@ -50,13 +54,26 @@ class Host:
         for io in self._running.copy():
             io.stop()
 
+    def warn(self) -> None:
+        """Hands everything to a spare, if there is one. A second warning stops at once."""
+        if self._is_warned:
+            self.stop()
+        self._is_warned = True
+        for io in self._running.copy():
+            io.warn()
+
+    def _wait_for_the_others(self) -> None:
+        deadline = time.monotonic() + _REPLACING_SECONDS
+        for thread in self._lent:
+            thread.join(deadline - time.monotonic())
+
     def _new_supervisor(self, options: Options) -> SupervisorIo:
         head = dataclasses.replace(self._head, token=options.token)
         return SupervisorIo(head, options, self._patience, self._lend)
 
     def _run(self, io: SupervisorIo) -> None:
         self._running.add(io)
-        if self._is_stopping.is_set():
+        if self._is_stopping.is_set() or self._is_warned:
             io.stop()
         try:
             io.run()

@@ -79,11 +79,6 @@ class Network(Protocol):
         """To that worker's inbox, which may be this one's. It does not wait."""
 
 
-def listen(address: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    return socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
-
-
 class TcpNetwork:
     def __init__(
         self,

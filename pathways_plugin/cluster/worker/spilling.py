@@ -1,34 +1,54 @@
 """Carries a worker's arrays and programs from one device process to the next.
 
-The spill file is in host memory, and belongs to the supervisor. It is a series of frames, each with
-one of the records below or one of the head's own messages, which the next process replays.
+Each frame of the spill file has one of the records below, or one of the head's own messages, which
+the next process replays. Every buffer is written once, under an id of its own, and the arrays are
+then put together from those. So arrays that shared memory still do.
 """
 
 import dataclasses
 import functools
-import os
+import itertools
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from pathways_plugin.cluster import messages, wire_format
+import numpy as np
+
+from pathways_plugin.cluster import messages
+from pathways_plugin.cluster.worker import spill_file
 from pathways_plugin.cluster.worker.executor import Executor
 from pathways_plugin.common.errors import Code, StatusError, as_status
-from pathways_plugin.common.specs import ArraySpec
-from pathways_plugin.runtime.dispatcher import COMPLETION, Array
+from pathways_plugin.common.specs import ArraySpec, DType, HostArray, Shape
+from pathways_plugin.runtime.dispatcher import COMPLETION, Array, Buffer
 from pathways_plugin.runtime.operations import Operation
 from pathways_plugin.runtime.tasks import Done
 from pathways_plugin.transfers.staging import Block
 
 _STUCK_PATIENCE_SECONDS = 1.0  # Work behind a stuck program may never end.
 _POLL_SECONDS = 0.01
-_READ_BYTES = 2**20
 
 
 @dataclasses.dataclass
-class _DeviceArray:
-    put: messages.Put
+class _Memory:
+    """The contents of one or more buffers. On CPU, replicas may be views of the same memory."""
+
+    session: int
+    buffers: list[tuple[int, ArraySpec]]
     layout: Any
+    dtype: DType
+    shape: Shape
+    data: HostArray  # As bytes, if it is dense: numpy would copy some dtypes to pickle them.
+
+
+@dataclasses.dataclass
+class _Source:
+    """What a `_Memory` is made from."""
+
+    session: int
+    shard: Any
+    start: int  # Its range of addresses, if it has one.
+    stop: int
+    buffers: list[tuple[int, ArraySpec]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -48,7 +68,7 @@ class _Staged:
     block: Block | StatusError
 
 
-_Record = _DeviceArray | _HostValue | _Staged | messages.ToWorker
+_Record = _Memory | _HostValue | _Staged | messages.ToWorker
 
 
 class SpillWriter:
@@ -57,6 +77,7 @@ class SpillWriter:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self._outcomes: dict[int, StatusError | None] = {}  # Of the arrays that have been computed.
+        self._buffer_ids: dict[Buffer, int] = {}  # Negative, unlike any of the head's.
         self._sessions = {id: s for id, s in executor.sessions.items() if not s.is_closed}
         for session_id, session in self._sessions.items():
             for id in session.arrays:
@@ -70,11 +91,22 @@ class SpillWriter:
             lost = messages.Lost((executor.network.rank,), abandoned)
             executor.tell_head(messages.NeedsNewJob(lost))
         executor.has_spilled = True
-        os.ftruncate(descriptor, 0)
-        with open(descriptor, "wb", closefd=False) as file:
-            file.seek(0)
-            for record in self._records(abandoned):
-                file.writelines(wire_format.frame(record))
+        file, sources = spill_file.Writer(descriptor), dict[object, _Source]()
+        records = list(self._records(abandoned, sources))
+        for session in self._sessions.values():
+            session.arrays.clear()  # So that each buffer goes as soon as it is written.
+        for record in records:
+            if not isinstance(record, messages.Rearrange):
+                file.write(record)
+        buffers = [(source.session, id) for source in sources.values() for id, _ in source.buffers]
+        ordered = sorted(sources.values(), key=lambda source: source.start)
+        sources.clear()
+        self._write_memory(file, ordered)
+        for record in records:
+            if isinstance(record, messages.Rearrange):
+                file.write(record)
+        for session_id, id in buffers:
+            file.write(messages.Free(session_id, id))
 
     def _wait_for_work(self) -> StatusError | None:
         """Gives the reason, if it has to abandon some."""
@@ -96,7 +128,10 @@ class SpillWriter:
                 )
             time.sleep(_POLL_SECONDS)
 
-    def _records(self, abandoned: StatusError | None) -> Iterator[_Record]:
+    def _records(
+        self, abandoned: StatusError | None, sources: dict[object, _Source]
+    ) -> Iterator[_Record]:
+        """All but the contents of buffers, which it lists in `sources`."""
         for id, program in self._executor.programs.copy().items():
             yield messages.LoadProgram(id, program.source, program.facts)
         for session_id, session in self._sessions.items():
@@ -108,29 +143,76 @@ class SpillWriter:
                 if error := self._outcomes.get(id, abandoned):
                     yield messages.Fail(session_id, [id], error)
                 else:
-                    yield self._record_of(session_id, id, array)
+                    yield self._record_of(session_id, id, array, sources)
 
-    def _record_of(self, session: int, id: int, array: Array) -> _Record:
+    def _record_of(
+        self, session: int, id: int, array: Array, sources: dict[object, _Source]
+    ) -> _Record:
         if isinstance(array.value, Done):
             return _HostValue(session, id, array.spec, array.value)
         if array.spec is COMPLETION:
             return _HostValue(session, id, array.spec, Done())
-        shards = self._executor.machine.shards
+        shards, spec = self._executor.machine.shards, array.spec
         try:
-            data = [shards.fetch(shard) for shard in shards.split(array.value)]
-            put = messages.Put(session, id, array.spec, data)
-            return _DeviceArray(put, shards.custom_layout(array.value))
+            found = [(shard, shards.address(shard)) for shard in shards.split(array.value)]
         except Exception as error:  # It was donated.
             return messages.Fail(session, [id], as_status(error))
+        for index, buffer in enumerate(array.identify_buffers()):
+            if buffer not in self._buffer_ids:
+                self._buffer_ids[buffer] = -1 - len(self._buffer_ids)
+                shard, start = found[index]
+                start = start if shards.is_cpu(spec.devices[index]) else 0
+                key = (session, start, spec.dtype, spec.shard_shape) if start else buffer
+                source = _Source(session, shard, start, start and start + spec.shard_bytes)
+                sources.setdefault(key, source).buffers.append(
+                    (self._buffer_ids[buffer], spec.shard(index))
+                )
+        return messages.Rearrange(
+            session, id, spec, [(self._buffer_ids[b], 0) for b in array.buffers]
+        )
+
+    def _write_memory(self, file: spill_file.Writer, sources: list[_Source]) -> None:
+        """From the highest address down, destroying each that no later one overlaps."""
+        shards = self._executor.machine.shards
+        # A client may be copying from staged bytes, which can be views of the devices' memory.
+        blocks = [
+            b
+            for s in self._executor.sessions.copy().values()
+            for b in s.staging.blocks.copy().values()
+        ]
+        staged = [np.lib.array_utils.byte_bounds(b.data) for b in blocks if isinstance(b, Block)]
+        reaches = [0, *itertools.accumulate((source.stop for source in sources), max)]
+        while sources:
+            source = sources.pop()
+            try:
+                data, layout = shards.fetch(source.shard), shards.custom_layout(source.shard)
+            except Exception as error:
+                file.write(
+                    messages.Fail(
+                        source.session, [id for id, _ in source.buffers], as_status(error)
+                    )
+                )
+                continue
+            is_dense = data.flags.c_contiguous and not data.dtype.hasobject
+            contents = data.reshape(-1).view(np.uint8) if is_dense else data
+            is_needed = reaches[len(sources)] > source.start or any(
+                start < source.stop and source.start < stop for start, stop in staged
+            )
+            record = _Memory(
+                source.session, source.buffers, layout, data.dtype, data.shape, contents
+            )
+            file.write(record, data.ctypes.data if is_dense and not is_needed else 0)
 
 
 def restore(executor: Executor, descriptor: int) -> None:
-    """Leaves the spill file as it is: the next process needs it if this job fails to form."""
-
     def replay(record: _Record) -> None:
         match record:
-            case _DeviceArray(put, layout):
-                (session := executor.session(put.session)).put(put, layout)
+            case _Memory():
+                session, data = executor.session(record.session), record.data
+                if data.shape != record.shape or data.dtype != record.dtype:
+                    data = np.ndarray(record.shape, record.dtype, data)
+                for id, spec in record.buffers:
+                    session.put(messages.Put(record.session, id, spec, [data]), record.layout)
                 session.dispatcher.queue.run()  # Now, so that host copies do not pile up.
             case _HostValue(session_id, id, spec, value):
                 session = executor.session(session_id)
@@ -142,7 +224,4 @@ def restore(executor: Executor, descriptor: int) -> None:
             case _:
                 executor.handle([record])
 
-    frames, offset = wire_format.FrameReader(replay), 0
-    while data := os.pread(descriptor, _READ_BYTES, offset):
-        frames.feed(data)
-        offset += len(data)
+    spill_file.consume(descriptor, replay)

@@ -113,6 +113,11 @@ class Io(Protocol):
 
     def clear_spill_file(self) -> None: ...
 
+    def offer_spill_file(self, address: str) -> pb.Leaving: ...
+
+    def fetch_spill_file(self, source: pb.Fetch) -> None:
+        """Does not wait. It sends the head `Fetched`."""
+
     def lend(self, options: Options) -> None:
         """Starts another supervisor, which outlives this one."""
 
@@ -126,7 +131,7 @@ class Supervisor:
         self._io, self._head, self._options, self._patience = io, head, options, patience
         self._own_options = options  # Without the head's.
         self._devices = options.devices
-        self.has_served = False
+        self.has_served = self.was_replaced = False
         self._current: DeviceProcess | None = None  # The one that is in a job.
         self._next: DeviceProcess | None = None
         self._next_port = 0  # Known once it is ready.
@@ -169,7 +174,12 @@ class Supervisor:
                     logging.info("Joined the head at %s as worker %d.", self._head, self._rank)
             case "lend":
                 self._lend(message.lend)
+            case "spare" if not self._options.loan:
+                logging.info("The head at %s has all its workers. Waiting as a spare.", self._head)
+            case "fetch":
+                self._io.fetch_spill_file(message.fetch)
             case "stop":
+                self.was_replaced = message.stop.was_replaced
                 self._io.stop()
             case "prepare_next":
                 self._start_next()
@@ -178,6 +188,14 @@ class Supervisor:
             case "form":
                 self._form(message.form)
         self._stand_by_if_ready()
+
+    def on_warning(self) -> None:
+        """This machine is about to go. `Stop` comes once any spare has taken over."""
+        if self._rank is None:
+            self._io.stop()
+        else:
+            leaving = self._io.offer_spill_file(self._options.address)
+            self._io.send(pb.FromSupervisor(leaving=leaving))
 
     def on_head_error(self, error: StatusError) -> None:
         """The Join call has ended."""
@@ -221,11 +239,13 @@ class Supervisor:
         self._vacate()
         self._stand_by_if_ready()
 
-    def stop(self, reason: str) -> None:
+    def stop(self, reason: str, comes_back: bool = False) -> None:
         for process in filter(None, (self._current, self._next)):
             process.kill()
         if self._is_connected:
-            self._io.send(pb.FromSupervisor(goodbye=pb.Goodbye(reason=reason)))
+            self._io.send(
+                pb.FromSupervisor(goodbye=pb.Goodbye(reason=reason, comes_back=comes_back))
+            )
 
     def _take_settings(self, head: pb.Settings) -> None:
         self._own_options = own = dataclasses.replace(self._own_options, token=head.token)

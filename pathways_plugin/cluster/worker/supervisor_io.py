@@ -10,14 +10,20 @@ import os
 import queue
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 
 import psutil
 
 from pathways_plugin.cluster import wire_format
-from pathways_plugin.cluster.membership_pb2 import FromSupervisor, ToSupervisor
+from pathways_plugin.cluster.membership_pb2 import (
+    Fetch,
+    Fetched,
+    FromSupervisor,
+    Leaving,
+    ToSupervisor,
+)
+from pathways_plugin.cluster.worker import spill_file, spill_transfer
 from pathways_plugin.cluster.worker.supervisor import Crash, Job, Options, Supervisor
 from pathways_plugin.common import threads
 from pathways_plugin.common.address import Endpoint
@@ -34,28 +40,48 @@ class SupervisorIo:
         self.supervisor, self._lend = Supervisor(self, str(head), options, patience), lend
         self._head, self._headers = head, {wire_format.ALLOTMENT_HEADER: str(options.allotment)}
         self._events = queue.SimpleQueue[Callable[[], None] | None]()  # None means stop.
-        self._spill_file = _memory_file()
+        self._spill_file = spill_file.new()
         self._call: grpcio_client.Stream | None = None
 
     def run(self) -> None:
         """Returns when told to stop, and raises when the worker has lost its place."""
-        reason, has_ended = "it was told to stop", threading.Event()
+        reason, comes_back, has_ended = "it was told to stop", False, threading.Event()
         threads.start("ticks", self._tick, has_ended, on_failure=threads.exit_process)
         try:
             for event in iter(self._events.get, None):
                 event()
         except SetupError as error:
             reason = str(error).rstrip(".")
+            comes_back = isinstance(error, Crash) and self.supervisor.has_served
             raise
         finally:
             has_ended.set()
-            self.supervisor.stop(reason)
+            self.supervisor.stop(reason, comes_back)
             os.close(self._spill_file)
             self._hang_up()
 
     def stop(self) -> None:
         """Any thread may call it, and so may a signal handler."""
         self._events.put(None)
+
+    def warn(self) -> None:
+        """Like `stop`, but a spare may take the arrays first."""
+        self._post(self.supervisor.on_warning)
+
+    def offer_spill_file(self, address: str) -> Leaving:
+        return spill_transfer.offer(address, self._spill_file)
+
+    def fetch_spill_file(self, source: Fetch) -> None:
+        def fetch(file: int) -> None:
+            try:
+                spill_transfer.fetch(source, file)
+                fetched = Fetched()
+            except OSError as error:
+                fetched = Fetched(error=str(error) or repr(error))
+            os.close(file)
+            self._post(self.send, FromSupervisor(fetched=fetched))
+
+        threads.start("spill-file", fetch, os.dup(self._spill_file), on_failure=self.stop)
 
     def lend(self, options: Options) -> None:
         self._lend(options)
@@ -111,10 +137,10 @@ class SupervisorIo:
 
 
 class _DeviceProcess:
-    def __init__(self, options: Options, spill_file: int) -> None:
+    def __init__(self, options: Options, spill_descriptor: int) -> None:
         self.pipe, theirs = multiprocessing.Pipe()
         with theirs:
-            descriptors = theirs.fileno(), spill_file
+            descriptors = theirs.fileno(), spill_descriptor
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", _DEVICE_PROCESS, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
@@ -141,11 +167,3 @@ class _DeviceProcess:
     def _send(self, message: Options | Job) -> None:
         with contextlib.suppress(OSError):  # It has exited, which is an event of its own.
             self.pipe.send(message)
-
-
-def _memory_file() -> int:
-    """It has no name, so it goes with the worker however that ends."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("pathways-spill")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())

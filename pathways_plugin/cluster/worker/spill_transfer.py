@@ -1,0 +1,52 @@
+"""Copies the spill file of a worker that is leaving to the spare that replaces it.
+
+The spare sends the secret, and gets the file's size and then its bytes.
+"""
+
+import contextlib
+import hmac
+import os
+import secrets
+import socket
+
+from pathways_plugin.cluster import membership_pb2 as pb
+from pathways_plugin.common import threads
+from pathways_plugin.rpc import sockets
+
+_SILENCE_SECONDS = 30.0
+_PIECE_BYTES = 2**20
+_SIZE_BYTES = 8
+
+
+def offer(address: str, spill_file: int) -> pb.Leaving:
+    """Serves the file for as long as this process lives."""
+    listener, secret = sockets.listen_anywhere(address), secrets.token_hex(16)
+    file = open(os.dup(spill_file), "rb")  # noqa: SIM115 (The supervisor may close its own first.)
+
+    def send(sock: socket.socket) -> None:
+        with sock, contextlib.suppress(OSError):  # The spare reports it.
+            sock.settimeout(_SILENCE_SECONDS)
+            if hmac.compare_digest(sock.makefile("rb").read(len(secret)), secret.encode()):
+                sock.sendall((size := os.fstat(file.fileno()).st_size).to_bytes(_SIZE_BYTES))
+                for offset in range(0, size, _PIECE_BYTES):
+                    sock.sendall(os.pread(file.fileno(), _PIECE_BYTES, offset))
+
+    def accept() -> None:
+        while True:
+            threads.start("spill-file", send, listener.accept()[0], on_failure=threads.carry_on)
+
+    threads.start("spill-file", accept, on_failure=listener.close)
+    return pb.Leaving(port=listener.getsockname()[1], secret=secret)
+
+
+def fetch(source: pb.Fetch, spill_file: int) -> None:
+    """Raises OSError unless it gets the whole file."""
+    os.ftruncate(spill_file, 0)
+    at = source.address, source.offer.port
+    with socket.create_connection(at, _SILENCE_SECONDS) as sock, sock.makefile("rb") as stream:
+        sock.sendall(source.offer.secret.encode())
+        header, offset = stream.read(_SIZE_BYTES), 0
+        while piece := stream.read(_PIECE_BYTES):
+            offset += os.pwrite(spill_file, piece, offset)
+    if header != offset.to_bytes(_SIZE_BYTES):
+        raise OSError(f"the connection closed after {offset} bytes")
