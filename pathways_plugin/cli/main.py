@@ -78,6 +78,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     profile.add_argument("--out", required=True, metavar="DIR", help="where to write the profile")
 
+    check = commands.add_parser("check", help="test this machine's devices, or a running server")
+    check.add_argument(
+        "target", nargs="?", metavar="TARGET", help="default: $JAX_BACKEND_TARGET, or start servers"
+    )
+    check.add_argument("--platform", type=str.lower, help="default: what plain JAX would pick")
+    check.add_argument("--checkpoints", metavar="DIR", help="a folder that the server sees too")
+    check.add_argument("--logs", metavar="DIR", help="keep the output of every process there")
+
     _add_token(commands.add_parser("token", help="add, revoke and list a server's users"))
     return parser
 

@@ -39,6 +39,11 @@ def join(coordinator: str, index: int, size: int, own_address: str) -> None:
     )
 
 
+def count_as_a_host() -> None:
+    """After `join`. XLA would take processes of one machine to have NVLink between their GPUs."""
+    distributed.global_state.partition_index = distributed.global_state.process_id
+
+
 def devices_by_process(platform: str | None, size: int) -> Sequence[list[Any]]:
     grouped: list[list[Any]] = [[] for _ in range(size)]
     for device in sorted(jax.devices(platform), key=lambda device: device.id):

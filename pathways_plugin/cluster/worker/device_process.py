@@ -87,12 +87,15 @@ def _open_machine(options: Options, job: Job, form: Form) -> tuple[Machine, list
     ranks, counts, name = [p.rank for p in form.peers], form.device_counts, job.devices.platform
     os.environ.update(job.devices.environment)
     os.environ.update(gpus.only(name, form.local_devices, os.environ))
+    os.environ.update(gpus.network(options.address, os.environ))
     if len(counts) > 1:
         if name != "cpu":
             # Or a compile on some of the workers would wait for the others to share its autotuning.
             _add_xla_flags("--xla_gpu_shard_autotuning=false")
         coordinator = TcpAddress(options.head_host, form.coordinator_port)
         distributed.join(str(coordinator), ranks.index(job.rank), len(ranks), options.address)
+        if gpus.is_shared(job.devices.environment):
+            distributed.count_as_a_host()
     platforms = [name] if name == "cpu" else [name, "cpu"]
     backend = devices.open_backend(",".join(platforms), job.devices.count)
     preload(options.preload)
