@@ -12,7 +12,7 @@ from jax._src.lib import version as jaxlib_version
 
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.specs import Attributes, Device, DType, Platform, Shape
-from pathways_plugin.compat import proxy, settings
+from pathways_plugin.compat import gpu_flags, proxy, settings
 
 JAXLIB_VERSION: str = jax.lib.__version__
 
@@ -28,7 +28,8 @@ def open_backend(platform: str | None, cpu_devices: int | None) -> Any:
     """Starts the backend that plain JAX would pick."""
     configure(platform, cpu_devices)
     try:
-        return jax.devices()[0].client
+        with gpu_flags.while_opening(jax.config.jax_platforms):
+            return jax.devices()[0].client
     except (RuntimeError, AssertionError) as error:
         wanted, reason = (
             repr(platform) if platform else "default",

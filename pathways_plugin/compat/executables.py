@@ -13,6 +13,7 @@ from jax._src.lib import version as jaxlib_version
 
 from pathways_plugin.common.errors import invalid
 from pathways_plugin.common.specs import TOKEN, ArraySpec, Signature
+from pathways_plugin.compat import collectives, gpu_flags
 
 Executable = Any
 Callbacks = Sequence[Callable[..., Any]]
@@ -20,7 +21,6 @@ Callbacks = Sequence[Callable[..., Any]]
 _ALIASES = re.compile(r"\{[\d, ]*\}: \((\d+), \{([\d, ]*)\}, m[a-z]+-alias\)")
 _DONORS = re.compile(r"buffer_donor=\{ (.*?\)) \}")
 _DONOR = re.compile(r"\((\d+), \{([\d, ]*)\}\)")
-_COLLECTIVE = re.compile(r" (all-[a-z-]+|collective-[a-z-]+|reduce-scatter|ragged-all-to-all)\(")
 _MEMORY_STATS = (
     *(
         f"{where}{what}_size_in_bytes"
@@ -63,6 +63,8 @@ def _options(data: bytes, devices: Sequence[Any]) -> Any:
     options = _jax.CompileOptions.ParseFromString(data)
     ids = np.array([device.id for device in devices], np.int32)
     options.device_assignment = _jax.DeviceAssignment.create(ids.reshape(options.num_replicas, -1))
+    if len(devices) > 1 and devices[0].platform == "gpu":
+        gpu_flags.add_to(options)
     return options
 
 
@@ -77,7 +79,8 @@ class Compiled:
         output_shardings = _shardings(executable.get_output_shardings())
 
         self.text_bytes = len(text)
-        self.has_collectives = _COLLECTIVE.search(text) is not None
+        self.has_collectives = len(devices) > 1 and collectives.may_be_in(text)
+        self.groupings = collectives.groupings(text) if self.has_collectives else ()
         # Serialising such a program is a segfault in jaxlib 0.10. It is fixed by 0.12.
         takes_shared_token = len(devices) > 1 and any(shape.is_token() for shape in parameters)
         self.can_serialize = not takes_shared_token or jaxlib_version >= (0, 12)

@@ -7,7 +7,7 @@ import hashlib
 import importlib
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pathways_plugin.callbacks.stubs import CallbackStubs, ClientFunctions
@@ -19,6 +19,7 @@ from pathways_plugin.common.storage import Roots
 from pathways_plugin.compat import client_calls, devices, executables, kernels, profiler
 from pathways_plugin.compat.shards import Shards
 from pathways_plugin.profiling.tracer import Tracer
+from pathways_plugin.runtime.before_launch import GlooGroups, wait_for_room
 from pathways_plugin.runtime.cache import ProgramCache, Recipe
 from pathways_plugin.runtime.driver import LocalDriver
 from pathways_plugin.runtime.fair_share import CPU_PATIENCE_SECONDS, Scheduler
@@ -60,6 +61,7 @@ class Machine:
         self.shards = Shards(self._devices)
         local = self.shards.own(range(len(self._devices)))
         self.locks = LaunchLocks(local, devices.launches_can_starve(backend.platform))
+        self._gloo_groups = GlooGroups()
 
     def new_driver(
         self, on_failure: threads.OnFailure, before_making: BeforeMaking = lambda uid: None
@@ -97,7 +99,7 @@ class Machine:
         targets = [self._devices[i] for i in source.devices]
         if source.is_compiled:
             loaded = executables.deserialize(source.module, source.options or None, targets, [])
-            return Program(loaded, source.devices, self.shards, self.locks, None)
+            return self._program(loaded, source, None)
         module = calls = stubs = None
         if client_calls.may_be_in(source.module):
             module = executables.parse(source.module)
@@ -115,15 +117,29 @@ class Machine:
                 executable = executables.compile_module(parsed, source.options, targets, callbacks)
             except Exception as error:
                 raise _with_advice(as_status(error)) from None
-            return Program(executable, source.devices, self.shards, self.locks, stubs)
+            return self._program(executable, source, stubs)
 
         def load(data: bytes) -> Program:
             executable = executables.deserialize(data, source.options, targets, callbacks)
-            return Program(executable, source.devices, self.shards, self.locks, stubs)
+            return self._program(executable, source, stubs)
 
         if calls and calls.hooks:  # Not cached, as it depends on the client's Python hooks.
             return self.cache.bypass(compile_program)
         return self.cache.get(Recipe(self._key(source), compile_program, load, not callbacks))
+
+    def _program(self, executable: Any, source: Source, stubs: CallbackStubs | None) -> Program:
+        ids = source.devices
+        return Program(executable, ids, self.shards, self.locks, stubs, self._preparation)
+
+    def _preparation(self, compiled: executables.Compiled) -> Callable[[], None] | None:
+        signature = compiled.signature
+        targets = [self._devices[i] for i in signature.devices]
+        own = {i: self._devices[i] for i in self.shards.own(signature.devices)}
+        if targets[0].platform == "cpu" and len(own) < len(targets):
+            return functools.partial(self._gloo_groups.connect, targets, compiled.groupings)
+        if targets[0].platform == "gpu" and len(own) > 1:
+            return functools.partial(wait_for_room, own, signature)
+        return None
 
     def default_layout(self, device: int, dtype: DType, shape: Shape) -> str:
         return devices.default_layout(self._devices[device], dtype, shape)

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from pathways_plugin.callbacks.stubs import CallbackStubs
@@ -56,7 +56,9 @@ class Program:
         shards: Shards,
         locks: LaunchLocks,
         stubs: CallbackStubs | None,
+        preparation: Callable[[executables.Compiled], Callable[[], None] | None] = lambda _: None,
     ) -> None:
+        """`preparation` gives what has to be done before each launch, if it has collectives."""
         compiled = executables.Compiled(executable, devices)
         self.signature = compiled.signature
         self.estimated_bytes = _OVERHEAD_BYTES + compiled.text_bytes + self.signature.code_bytes
@@ -64,7 +66,8 @@ class Program:
         self._span_name = f"pathways.execute {self.signature.name}"
         self._can_serialize = compiled.can_serialize
         self._locks = locks if len(devices) > 1 else None
-        self.has_collectives = len(devices) > 1 and compiled.has_collectives
+        self.has_collectives = compiled.has_collectives
+        self._prepare = preparation(compiled) if self.has_collectives else None
         self.has_callbacks = stubs is not None
         # A second copy with stubs of its own, since a nested launch may overlap any other.
         self.for_nested_launches: Lazy[Program] | None = None
@@ -93,6 +96,8 @@ class Program:
         if self._locks is None:
             return executables.execute(executable, arguments, handlers, with_completion)
         with self._locks.holding(self.signature.devices, nested):
+            if self._prepare:
+                self._prepare()
             if not self._keeps_locks:
                 return executables.execute(executable, arguments, handlers, with_completion)
             with stubs.failing_at_the_end() if stubs else contextlib.nullcontext():

@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Callable
 from typing import TypeVar
 
-from pathways_plugin.cluster.worker import gpus
+from pathways_plugin.cluster.worker import gpus, tpus
 from pathways_plugin.cluster.worker.supervisor import Devices, Loan, Options
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.compat import devices
@@ -29,6 +29,7 @@ _LOG_PREFIX = re.compile(r"^.*?\.cc:\d+\] ")
 def describe(options: Options) -> Devices:
     if options.loan:
         return _describe_loan(options.loan)
+    tpus.check_before_opening(options.platform, os.environ)
     found, rank = _describe_all(options), options.rank or 0
     if share := gpus.share(found.platform, found.count, rank, options.local_workers, os.environ):
         os.environ.update(share)
@@ -40,6 +41,8 @@ def _describe_all(options: Options) -> Devices:
     def open_devices() -> Devices:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         backend = devices.open_backend(options.platform, options.cpu_devices)
+        if (everywhere := backend.device_count()) > backend.local_device_count():
+            raise tpus.refusal(f"some of the {everywhere} devices here are another host's")
         preload(options.preload)
         platform = devices.describe(backend, devices.colocated_cpus(backend))
         pickled = pickle.dumps((platform, devices.default_compile_options()))

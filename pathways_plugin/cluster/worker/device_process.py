@@ -23,7 +23,7 @@ from absl import flags
 
 from pathways_plugin.cluster import messages, wire_format
 from pathways_plugin.cluster.membership_pb2 import Form
-from pathways_plugin.cluster.worker import describing, gpus, peers, spilling
+from pathways_plugin.cluster.worker import describing, gpus, peers, spilling, tpus
 from pathways_plugin.cluster.worker.executor import Executor
 from pathways_plugin.cluster.worker.supervisor import (
     DEVICE_IS_BROKEN,
@@ -89,9 +89,8 @@ def _open_machine(options: Options, job: Job, form: Form) -> tuple[Machine, list
     os.environ.update(gpus.only(name, form.local_devices, os.environ))
     os.environ.update(gpus.network(options.address, os.environ))
     if len(counts) > 1:
-        if name != "cpu":
-            # Or a compile on some of the workers would wait for the others to share its autotuning.
-            _add_xla_flags("--xla_gpu_shard_autotuning=false")
+        if name == "tpu":
+            raise tpus.refusal(f"this cluster has {len(counts)} workers")
         coordinator = TcpAddress(options.head_host, form.coordinator_port)
         distributed.join(str(coordinator), ranks.index(job.rank), len(ranks), options.address)
         if gpus.is_shared(job.devices.environment):
