@@ -95,6 +95,8 @@ class Program:
     def _start(self, arguments: list[Any], with_completion: bool, nested: bool) -> list[Any]:
         executable, handlers, stubs = self._executable, self._handlers, self._deferring_stubs
         if self._locks is None:
+            if self._prepare:
+                self._prepare()
             return executables.execute(executable, arguments, handlers, with_completion)
         with self._locks.holding(self.signature.devices, nested):
             if self._prepare:
