@@ -15,8 +15,7 @@ def main() -> NoReturn:
         versions.check_operating_system()
         arguments = _parser().parse_args()
         name += f" {arguments.command}"
-        folder = "deploy" if arguments.command == "kubernetes" else "cli"
-        importlib.import_module(f"pathways_plugin.{folder}.{arguments.command}").run(arguments)
+        importlib.import_module(f"pathways_plugin.cli.{arguments.command}").run(arguments)
     except SetupError as error:
         sys.exit(f"{name}: {error}")
     except KeyboardInterrupt:
@@ -25,7 +24,8 @@ def main() -> NoReturn:
 
 
 def _parser() -> argparse.ArgumentParser:
-    from pathways_plugin.cli import serve_flags, values  # Late: they fail to import on Windows.
+    # Late: they fail to import on Windows.
+    from pathways_plugin.cli import scheduler_flags, serve_flags, values
 
     parser = argparse.ArgumentParser(
         prog="pathways", description="Serve this machine's devices to JAX programs."
@@ -37,22 +37,13 @@ def _parser() -> argparse.ArgumentParser:
 
     commands.add_parser("relay").add_argument("socket")  # For ssh:// clients, so not in the help.
 
-    kubernetes = commands.add_parser("kubernetes", help="print a JobSet for a cluster")
-    label = values.matching("[a-z]([a-z0-9-]*[a-z0-9])?", "made of a-z, 0-9 and -")
-    count = values.whole_number(1, serve_flags.MAX_WORKERS)
-    kubernetes.add_argument(
-        "--image", required=True, type=values.matching(r"\w[\w./:@-]*", "an image")
+    scheduler_flags.add_to_slurm(
+        commands.add_parser(
+            "slurm", help="run a program on a Slurm job's nodes", allow_abbrev=False
+        )
     )
-    kubernetes.add_argument("--workers", required=True, type=count, metavar="N")
-    kubernetes.add_argument("--slices", type=count, default=1, metavar="K")
-    kubernetes.add_argument("--name", type=label, default="pathways")
-    kubernetes.add_argument(
-        "--resource",
-        action="append",
-        type=values.resource,
-        default=[],
-        metavar="NAME=AMOUNT",
-        help="of each worker, such as nvidia.com/gpu=8; can be repeated",
+    scheduler_flags.add_to_kubernetes(
+        commands.add_parser("kubernetes", help="print a JobSet for a cluster")
     )
 
     def about_a_server(name: str, text: str) -> argparse.ArgumentParser:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import re
+import shlex
 from collections.abc import Callable
 
 from pathways_plugin.common import sizes
@@ -50,6 +51,13 @@ def matching(pattern: str, what: str) -> Callable[[str], str]:
         return text.strip()
 
     return parse
+
+
+def words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be split into words: {error}") from None
 
 
 def resource(text: str) -> tuple[str, str]:

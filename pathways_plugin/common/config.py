@@ -88,6 +88,11 @@ def rank() -> int | None:
     return None
 
 
+def slurm_nodes() -> str:
+    """The nodes of the Slurm job that this process is in, such as "gpu[1-4]"."""
+    return os.environ.get("SLURM_JOB_NODELIST", "").strip()
+
+
 def token() -> str:
     return os.environ.get(TOKEN, "").strip()
 
@@ -119,6 +124,12 @@ def target(configured: str) -> str:
     """The target as it was typed. JAX's config has it in lower case, which spoils paths."""
     typed = os.environ.get(TARGET, "")
     return (typed if typed.lower() == configured else configured).strip()
+
+
+def for_client_of(server: str) -> dict[str, str]:
+    """The variables that point a program at a server. It keeps a list such as "proxy,cpu"."""
+    given = os.environ.get("JAX_PLATFORMS", "")
+    return {"JAX_PLATFORMS": given if given.startswith("proxy,") else "proxy", TARGET: server}
 
 
 def plaintext_allowed() -> bool:
