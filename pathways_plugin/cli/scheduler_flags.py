@@ -8,7 +8,10 @@ from pathways_plugin.cli import serve_flags, values
 from pathways_plugin.common.errors import SetupError
 
 _COUNT = values.whole_number(1, serve_flags.MAX_WORKERS)
-_LABEL = values.matching("[a-z]([a-z0-9-]*[a-z0-9])?", "made of a-z, 0-9 and -")
+_NAME = values.matching("[a-z]([a-z0-9-]*[a-z0-9])?", "made of a-z, 0-9 and -")
+_DOMAIN = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*"
+_LABEL_WORD = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+_LABEL_KEY = f"({_DOMAIN}/)?{_LABEL_WORD}"
 # Flags of `pathways serve` that would break a scheduler's cluster, and why.
 _NOT_FOR_THE_HEAD = {
     "listen": "its address is chosen for it",
@@ -42,15 +45,37 @@ def add_to_kubernetes(kubernetes: argparse.ArgumentParser) -> None:
         "--image", required=True, type=values.matching(r"\w[\w./:@-]*", "an image")
     )
     kubernetes.add_argument("--workers", required=True, type=_COUNT, metavar="N")
-    kubernetes.add_argument("--name", type=_LABEL, default="pathways")
+    kubernetes.add_argument("--name", type=_NAME, default="pathways")
     _add_shared(kubernetes)
+    key = values.matching(_LABEL_KEY, "a taint's key, such as nvidia.com/gpu")
+    selector = values.pair(_LABEL_KEY, "=", f"({_LABEL_WORD})?", "like pool=h100")
+    volume = values.pair(_DOMAIN, ":", "(/[^/:]+)+", "like my-claim:/data")
+    variable = values.pair(r"[A-Za-z_]\w*", "=", ".*", "like NCCL_DEBUG=INFO")
+    for name, parse, metavar, text in (
+        ("resource", values.resource, "NAME=AMOUNT", "of each worker, such as nvidia.com/gpu=8"),
+        ("head-resource", values.resource, "NAME=AMOUNT", "of the head, and of the program"),
+        ("node-selector", selector, "LABEL=VALUE", "that the workers' nodes must have"),
+        ("tolerate", key, "TAINT", "that the workers' nodes may have"),
+        ("volume", volume, "CLAIM:PATH", "mount a PersistentVolumeClaim in every pod"),
+        ("env", variable, "NAME=VALUE", "a variable for every pod"),
+    ):
+        kubernetes.add_argument(
+            f"--{name}",
+            action="append",
+            type=parse,
+            default=[],
+            metavar=metavar,
+            help=f"{text}; can be repeated",
+        )
     kubernetes.add_argument(
-        "--resource",
-        action="append",
-        type=values.resource,
-        default=[],
-        metavar="NAME=AMOUNT",
-        help="of each worker, such as nvidia.com/gpu=8; can be repeated",
+        "--user",
+        type=values.whole_number(0, 2**31 - 1),
+        default=1000,
+        metavar="UID",
+        help="that the pods run as; 0 leaves it to the image; default: %(default)s",
+    )
+    kubernetes.add_argument(
+        "program", nargs="*", default=[], metavar="COMMAND", help="after --, a program to run on it"
     )
 
 

@@ -60,6 +60,22 @@ def words(text: str) -> list[str]:
         raise argparse.ArgumentTypeError(f"{text!r} cannot be split into words: {error}") from None
 
 
+def pair(left: str, separator: str, right: str, what: str) -> Callable[[str], tuple[str, str]]:
+    """`left` and `right` are patterns."""
+
+    def parse(text: str) -> tuple[str, str]:
+        first, found, second = text.partition(separator)
+        if (
+            found
+            and re.fullmatch(left, first, re.ASCII)
+            and re.fullmatch(right, second, re.DOTALL | re.ASCII)
+        ):
+            return first, second
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
+
+    return parse
+
+
 def resource(text: str) -> tuple[str, str]:
     check = matching(
         r"\w[\w./-]*=\d+(\.\d+)?(m|[kMGTPE]|[KMGTPE]i)?", "like nvidia.com/gpu=8 or memory=64Gi"
