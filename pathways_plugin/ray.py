@@ -1,24 +1,28 @@
-"""Starts a cluster in a placement group of the Ray cluster that this process is connected to."""
+"""Starts a head and its workers on the Ray cluster that this process is connected to."""
 
 import contextlib
 import os
-import secrets
-import socket
-import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
 from ray.util import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
-from pathways_plugin.client import probe
-from pathways_plugin.common import config
-from pathways_plugin.common.address import Endpoint, TcpAddress
-from pathways_plugin.deploy import restarts
+from pathways_plugin.common import address, config, credentials
+from pathways_plugin.common.errors import SetupError
+from pathways_plugin.common.logs import logger
+from pathways_plugin.deploy.head_process import HeadProcess
+from pathways_plugin.deploy.restarts import Restarter
 
 __all__ = ["Cluster", "start"]
+
+_POLL_SECONDS = 0.5
+_ROUNDING = 1e-6  # 0.3 / 0.1 is a little under 3.
 
 
 class Cluster:
@@ -49,6 +53,8 @@ class Cluster:
                 from pathways_plugin.compat.patches import quiet
 
                 quiet.from_now_on()
+        for actor in self._actors:
+            ray.kill(actor)
         remove_placement_group(self._group)
 
     def __enter__(self) -> "Cluster":
@@ -78,67 +84,97 @@ def start(
     if min(workers, slices) < 1 or workers % slices:
         raise ValueError(f"{workers} workers do not make {slices} equal slices.")
     bundle = dict(resources or {"CPU": 1})
-    group = placement_group([bundle] * workers, strategy="SPREAD")
-    cluster = Cluster(group, secrets.token_urlsafe(24))
-
-    def actor(
-        kind: type, index: int, needs: dict[str, float], *arguments: Any, **options: Any
-    ) -> Any:
-        strategy = PlacementGroupSchedulingStrategy(group, index)
-        options |= {"num_cpus": needs.pop("CPU", 0), "num_gpus": needs.pop("GPU", 0)}
-        options |= {"memory": needs.pop("memory", None), "resources": needs}
-        made = ray.remote(kind).options(scheduling_strategy=strategy, **options)
-        cluster._actors.append(made.remote(cluster.token, *arguments))
-        return cluster._actors[-1]
-
+    cluster = Cluster(
+        placement_group([bundle] * workers, strategy="SPREAD"), credentials.new_token()
+    )
     try:
-        if not group.wait(timeout):
-            raise TimeoutError(
-                f"Ray found no room for {workers} x {bundle} in {timeout:g} s. It has "
-                f"{ray.available_resources()} free."
-            )
+        _wait_for_room(cluster._group, workers, bundle, timeout)
+        # Losing this process's node ends the session in any case. Losing a worker's need not.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         flags = ["--workers", str(workers), "--slices", str(slices), *serve_flags]
-        address = ray.get(actor(_Head, 0, {}, flags).address.remote(), timeout=timeout)
-        cluster.target = f"grpc://{address}"
+        head = _actor(_Head, {}, scheduling_strategy=here).remote(cluster.token, flags)
+        cluster._actors.append(head)
+        cluster.target = ray.get(head.target.remote(), timeout=timeout)
         for rank in range(workers):
-            actor(_Worker, rank, dict(bundle), cluster.target, rank, max_restarts=-1)
-        probe.check_welcome(Endpoint(address, cluster.token), time.monotonic() + timeout)
+            place = PlacementGroupSchedulingStrategy(cluster._group, rank)
+            worker = _actor(_Worker, bundle, scheduling_strategy=place, max_restarts=-1)
+            cluster._actors.append(worker.remote(cluster.token, cluster.target, rank))
+        _wait_for_workers(head, cluster._actors[1:], timeout)
     except BaseException:
         cluster.stop()
         raise
     return cluster
 
 
+def _actor(kind: type, needs: Mapping[str, float], **options: Any) -> Any:
+    rest = dict(needs)
+    options |= {"num_cpus": rest.pop("CPU", 0), "num_gpus": rest.pop("GPU", 0)}
+    return ray.remote(kind).options(memory=rest.pop("memory", None), resources=rest, **options)
+
+
+def _wait_for_room(group: Any, workers: int, bundle: Mapping[str, float], timeout: float) -> None:
+    """Ray does not say whether it has an autoscaler, so too small a cluster may yet grow."""
+    if shortage := _shortage(workers, bundle):
+        logger.warning("%s Waiting up to %g s for more nodes.", shortage, timeout)
+    if not ray.wait([group.ready()], timeout=timeout)[0]:
+        free = ray.available_resources()
+        reason = _shortage(workers, bundle) or (
+            f"Other work holds what {workers} x {bundle} need: Ray has "
+            f"{ {name: free.get(name, 0) for name in bundle} } free."
+        )
+        raise TimeoutError(f"{reason} Gave up after {timeout:g} s. Ask for less, or add nodes.")
+
+
+def _shortage(workers: int, bundle: Mapping[str, float]) -> str:
+    """Says why the nodes could not hold the workers even if they were idle, if that is so."""
+    needs = {name: amount for name, amount in bundle.items() if amount}
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    room = sum(
+        int(min(node.get(name, 0) / amount for name, amount in needs.items()) + _ROUNDING)
+        for node in nodes
+    )
+    if room >= workers:
+        return ""
+    total = {name: sum(node.get(name, 0) for node in nodes) for name in needs}
+    return (
+        f"The Ray cluster has room for {room} of the {workers} workers. Each needs {needs} on one "
+        f"node, and its {len(nodes)} nodes have {total} in all."
+    )
+
+
+def _wait_for_workers(head: Any, workers: Sequence[Any], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    checks = {worker.has_exited.remote(): rank for rank, worker in enumerate(workers)}
+    while not ray.get(head.is_ready.remote(_POLL_SECONDS), timeout=timeout):
+        for check in ray.wait(list(checks), num_returns=len(checks), timeout=0)[0]:
+            rank = checks.pop(check)
+            if ray.get(check):
+                raise SetupError(f"Worker {rank} could not start. Its message is in Ray's logs.")
+            checks[workers[rank].has_exited.remote()] = rank
+        if time.monotonic() > deadline:
+            raise SetupError(
+                f"The workers were not all ready in {timeout:g} s. See Ray's logs, or raise "
+                "`timeout`."
+            )
+
+
 class _Head:
     def __init__(self, token: str, flags: Sequence[str]) -> None:
-        host = ray.util.get_node_ip_address()
-        with socket.create_server((host, 0)) as free:
-            self._address = TcpAddress(host, free.getsockname()[1])
-        # The workers' own traffic is unencrypted in any case, as Ray's is by default.
-        self._process = subprocess.Popen(
-            restarts.command("serve", "--listen", str(self._address), "--insecure", *flags),
-            env={**os.environ, config.TOKEN: token},
-        )
+        environment = {**os.environ, config.TOKEN: token}
+        self._head = HeadProcess(ray.util.get_node_ip_address(), flags, environment)
 
-    def address(self) -> TcpAddress:
-        while self._process.poll() is None:
-            with (
-                contextlib.suppress(OSError),
-                socket.create_connection((self._address.host, self._address.port)),
-            ):
-                return self._address
-            time.sleep(0.1)
-        raise RuntimeError("`pathways serve` could not start. Its message is in Ray's logs.")
+    def target(self) -> str:
+        return address.url(self._head.address)
+
+    def is_ready(self, seconds: float) -> bool:
+        return self._head.is_ready(seconds)
 
 
 class _Worker:
     def __init__(self, token: str, head: str, rank: int) -> None:
-        arguments = [
-            "--head",
-            head,
-            "--rank",
-            str(rank),
-            "--address",
-            ray.util.get_node_ip_address(),
-        ]
-        self._restarter = restarts.Restarter(arguments, {**os.environ, config.TOKEN: token})
+        arguments = ["--head", head, "--rank", str(rank)]
+        arguments += ["--address", ray.util.get_node_ip_address()]
+        self._restarter = Restarter(arguments, {**os.environ, config.TOKEN: token})
+
+    def has_exited(self) -> bool:
+        return self._restarter.exits > 0

@@ -1,6 +1,7 @@
 """Starts a `pathways serve` for workers on other machines, on a port that is free."""
 
 import contextlib
+import select
 import signal
 import socket
 import subprocess
@@ -34,7 +35,7 @@ class HeadProcess:
                 start_new_session=True,  # Ctrl-C is for the program.
             )
             assert self._process.stdout
-            self.output = self._process.stdout  # It gets a line when every worker is ready.
+            self._output = self._process.stdout
             self.is_muted = False
             self._copier = threads.start(
                 "head-log", self._copy_log, self._process.stderr, on_failure=threads.carry_on
@@ -45,6 +46,14 @@ class HeadProcess:
                     raise SetupError("The head could not start. Its own message is in the log.")
                 time.sleep(_POLL_SECONDS)
 
+    def is_ready(self, seconds: float) -> bool:
+        """Waits up to that long for the line that it prints once every worker is ready."""
+        if not select.select([self._output], [], [], seconds)[0]:
+            return False
+        if not self._output.readline():
+            raise SetupError("The head has stopped. Its own message is in the log.")
+        return True
+
     def stop(self) -> None:
         self._process.send_signal(signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -52,7 +61,7 @@ class HeadProcess:
         self._process.kill()
         self._process.wait()
         self._copier.join(_STOP_SECONDS)
-        self.output.close()
+        self._output.close()
 
     def _copy_log(self, log: IO[bytes]) -> None:
         with log:

@@ -29,6 +29,7 @@ _SRUN = (
     *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),  # One node's end is not the others'.
     *("--export=ALL", "--mpi=none", "--input=all"),
 )
+_POLL_SECONDS = 0.2
 _SCONTROL_SECONDS = 60.0
 _STOP_SECONDS = 20.0
 
@@ -116,13 +117,10 @@ def _blocked(signals: Sequence[signal.Signals]) -> Iterator[None]:
 def _wait_for_workers(head: HeadProcess, srun: "subprocess.Popen[bytes]", patience: float) -> None:
     assert srun.stdout
     deadline = time.monotonic() + patience
-    while (left := deadline - time.monotonic()) > 0:
-        readable = select.select([head.output, srun.stdout], [], [], left)[0]
-        if head.output in readable:
-            if head.output.readline():
-                return
-            raise SetupError("The head has stopped. Its own message is above.")
-        if readable:
+    while time.monotonic() < deadline:
+        if head.is_ready(_POLL_SECONDS):
+            return
+        while select.select([srun.stdout], [], [], 0)[0]:
             if not (line := srun.stdout.readline().decode(errors="replace")):
                 raise SetupError("srun could not start the workers. Its own message is above.")
             if node := line.partition(slurm_node.WORKER_EXITED)[2].strip():
