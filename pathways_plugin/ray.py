@@ -90,7 +90,8 @@ def start(
     try:
         _wait_for_room(cluster._group, workers, bundle, timeout)
         # Losing this process's node ends the session in any case. Losing a worker's need not.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        # Ray ignores a soft affinity for an actor that reserves nothing.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         flags = ["--workers", str(workers), "--slices", str(slices), *serve_flags]
         head = _actor(_Head, {}, scheduling_strategy=here).remote(cluster.token, flags)
         cluster._actors.append(head)

@@ -41,6 +41,8 @@ with pathways_plugin.ray.start(2, slices=2) as cluster:
     with pytest.raises(TimeoutError, match="Other work holds"):
         pathways_plugin.ray.start(1, timeout=0.1)
     lost, kept = jax.block_until_ready([jax.device_put(np.arange(4), d) for d in jax.devices()])
+    raylet = nodes.head_node.all_processes["raylet"][0].process.pid
+    assert [raylet in [p.pid for p in head.parents()] for head in ours("serve")] == [True]
     first = ray.util.placement_group_table(cluster._group)["bundles_to_node_id"][0]
     nodes.remove_node(next(node for node in others if node.node_id == first))
     wait_until(lambda: not works(lambda: lost + 1), 120)
