@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import re
+import shlex
 from collections.abc import Callable
 
 from pathways_plugin.common import sizes
@@ -48,6 +49,29 @@ def matching(pattern: str, what: str) -> Callable[[str], str]:
         if not re.fullmatch(pattern, text.strip(), re.ASCII):
             raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
         return text.strip()
+
+    return parse
+
+
+def words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be split into words: {error}") from None
+
+
+def pair(left: str, separator: str, right: str, what: str) -> Callable[[str], tuple[str, str]]:
+    """`left` and `right` are patterns."""
+
+    def parse(text: str) -> tuple[str, str]:
+        first, found, second = text.partition(separator)
+        if (
+            found
+            and re.fullmatch(left, first, re.ASCII)
+            and re.fullmatch(right, second, re.DOTALL | re.ASCII)
+        ):
+            return first, second
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
 
     return parse
 
