@@ -258,10 +258,9 @@ class Launcher:
     def pathways(self, *arguments, **variables):
         return self.command(*PATHWAYS, *arguments, **variables)
 
-    def server(self, *arguments, listen="127.0.0.1:0", **settings):
-        """With `setup`, it is a single process unless it is a cluster, so that `setup` reaches the
-        devices."""
-        if settings.get("setup") and "--local-workers" not in arguments:
+    def server(self, *arguments, listen="127.0.0.1:0", as_typed=False, **settings):
+        """With `setup`, one machine's is a single process, so that `setup` reaches the devices."""
+        if settings.get("setup") and "--local-workers" not in arguments and not as_typed:
             arguments = (*arguments, "--single-process")
         return self._serve("--listen", listen, *arguments, **settings).wait_until_ready()
 

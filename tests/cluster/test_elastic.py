@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 
 import network
 import pytest
@@ -293,3 +294,19 @@ def test_launches_that_run_ahead_as_on_an_accelerator(launch, tmp_path):
     client.read_line()
     os.kill(workers[0].pid, signal.SIGKILL)
     assert client.succeeds().stdout == "DATA_LOSS 8\n"
+
+
+@pytest.mark.slow
+def test_the_example_waits_quietly_while_every_slice_is_down(launch):
+    head = launch.head("--workers", 2, "--slices", 2)
+    workers = [launch.worker(head) for _ in range(2)]
+    run = launch.script(ELASTIC, "--steps", 1000, target=head.target)
+    while "step 6 " not in run.read_line():
+        pass
+    for worker in workers:
+        os.kill(worker.pid, signal.SIGKILL)
+    wait_until(lambda: "Elastic event detected" in run.stderr)
+    time.sleep(4)
+    assert run.stderr.count("Elastic event detected") <= 2, run.stderr[-3000:]
+    launch.worker(head)
+    assert "Every slice was lost at once" in run.fails().stderr

@@ -14,12 +14,14 @@ from pathways_plugin.cluster.head.sequencer import Answers, Work
 from pathways_plugin.cluster.head.workers import Remote, T, Workers, when_ready
 from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.common.specs import Attributes
+from pathways_plugin.compat import executables
 from pathways_plugin.runtime.interface import Source
 
 _MARKERS_AHEAD = 8  # On one set of devices. It is also how many long steps can be in flight.
 _MARKER_SECONDS = 0.1  # Of work from one marker to the next.
 _SECONDS_PER_ANSWER = 0.003  # With many workers markers are rarer, or the head would only read.
 _MAX_STRIDE = 128
+_SMALL_PROGRAM_BYTES = 2**12
 
 
 class RemoteProgram(Remote):
@@ -117,6 +119,8 @@ class RemoteProgram(Remote):
                 self._workers.compilations |= {rank: n for rank, (_, n) in answers.items()}
                 facts, _ = answers[reporter]
                 assert facts
+                if len(self._source.module) < _SMALL_PROGRAM_BYTES and not self._source.is_compiled:
+                    self._workers.recent.append((self._source, facts))
                 return facts
 
     def _compile_elsewhere(self, loss: StatusError) -> messages.ProgramFacts:
@@ -127,10 +131,26 @@ class RemoteProgram(Remote):
         kind = everything[devices[0]].kind
         others = [d.id for d in everything if d.kind == kind and workers.is_up(rank_of[d.id])]
         if len(others) < len(devices):
-            raise loss
+            return self._recall_facts(loss)
         source = dataclasses.replace(self._source, devices=tuple(others[: len(devices)]))
         program = RemoteProgram(workers, self._owner, self._window, source, self._client)
         return program.facts.on(devices)
+
+    def _recall_facts(self, loss: StatusError) -> messages.ProgramFacts:
+        """Elastic code polls the slices with a small program, which it compiles anew after a loss.
+        If that failed while all are down, it would retry at once instead of waiting."""
+
+        def without_locations(source: Source) -> str:
+            return str(executables.parse(source.module))
+
+        ours, recent = self._source, list(self._workers.recent)
+        if len(ours.module) < _SMALL_PROGRAM_BYTES and not ours.is_compiled:
+            text = without_locations(ours)
+            for source, facts in reversed(recent):
+                is_alike = (source.devices, source.options) == (ours.devices, ours.options)
+                if is_alike and without_locations(source) == text:
+                    return facts
+        raise loss
 
     def _ask_one_worker(self, message: messages.Call[T]) -> T:
         self.sequencer.check(self.ranks, epoch := self.sequencer.epoch)

@@ -1,5 +1,6 @@
 """The workers as sessions see them, and the head's handles on what they hold."""
 
+import collections
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -10,9 +11,11 @@ from pathways_plugin.cluster.head.handover import Handover
 from pathways_plugin.cluster.head.layout import Layout, Ranks
 from pathways_plugin.cluster.head.sequencer import Answers, Sequencer, Work
 from pathways_plugin.common import threads
+from pathways_plugin.runtime.interface import Source
 
 T = TypeVar("T")
 
+_RECENT_PROGRAMS = 1024
 _THREADS = 1024  # They start as they are needed. Each host callback under way takes one.
 
 
@@ -29,6 +32,10 @@ class Workers:
         self.pool = threads.Pool("answer", _THREADS, threads.exit_process)
         self.programs = weakref.WeakValueDictionary[int, ClientFunctions]()  # For their callbacks.
         self.objects: dict[int, set[tuple[int, int]]] = {}  # By session. See `ClaimObject`.
+        # The latest small programs, for answering a compile while every worker is down.
+        self.recent = collections.deque[tuple[Source, messages.ProgramFacts]](
+            maxlen=_RECENT_PROGRAMS
+        )
         self.distant: set[int] = set()  # The ranks that have failed to read this process's memory.
         self.compilations: dict[int, Mapping[str, int]] = {}  # Each worker's latest counts.
 

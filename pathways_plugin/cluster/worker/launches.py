@@ -212,6 +212,8 @@ class Launch:
             raise as_status(error)
         if failure := running.exception():
             raise self._after_own_failure(as_status(failure), has_callbacks)
+        if error := self._loss():  # NCCL may have given up, and left anything in the results.
+            raise error
         return running.result()
 
     def _after_own_failure(self, error: StatusError, has_callbacks: bool) -> StatusError:
