@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import functools
 import os
+import resource
 import shutil
 
 from absl import logging
@@ -55,6 +56,10 @@ def start(
         token=options.users.worker_token,
         is_elastic=bool(flags.workers or flags.local_workers),
     )
+    with contextlib.suppress(ValueError):  # Each worker takes two, and the usual limit is 1,024.
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
+        )
     shared_memory.allow_child(os.getpid())  # Local workers copy large uploads from here.
     manager = Manager(settings, options.limits)
     cluster, methods, local = manager.cluster, worker_calls.methods(manager.cluster_of), []

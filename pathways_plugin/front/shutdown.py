@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from multiprocessing.connection import wait  # Unlike `select`, it takes a descriptor over 1023.
 from typing import TYPE_CHECKING, NoReturn
 
 from absl import logging
@@ -79,9 +80,7 @@ class Shutdown:
         self._on_signals(lambda number: None)
 
         def next_signal(timeout: float | None) -> int | None:
-            number = (
-                os.read(signals, 1)[0] if select.select([signals], [], [], timeout)[0] else None
-            )
+            number = os.read(signals, 1)[0] if wait([signals], timeout) else None
             return number if number in self._signals else None
 
         def wait_for_sessions(seconds: float) -> None:
