@@ -3,6 +3,7 @@
 import os
 import signal
 
+import allotment_chaos
 import psutil
 import pytest
 from processes import is_gone, wait_until
@@ -77,3 +78,8 @@ def test_a_gpu_error_that_sticks_is_a_crash(launch, console, tmp_path):
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in client.ask(fail)
     assert client.ask("there(lambda: len(os.environ.setdefault('BROKEN', '1')))") == "1"
     assert "a GPU error that only a restart clears" in client.ask(fail)
+
+
+@pytest.mark.slow
+def test_a_short_run_of_the_chaos_script(launch):
+    allotment_chaos.Run(launch, seed=0, clients=5, is_cluster=False).run()  # It asserts.

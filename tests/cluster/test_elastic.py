@@ -199,7 +199,9 @@ def test_the_example_shrinks_grows_and_ends_with_undisturbed_losses(launch):
 @pytest.mark.slow
 @pytest.mark.skipif(not network.is_available(), reason="needs root and iproute2")
 def test_a_short_run_of_the_chaos_script(launch):
-    chaos = launch.script(REPOSITORY / "tests/chaos.py", "--faults", 6, JAX_PLATFORMS="")
+    chaos = launch.script(
+        REPOSITORY / "tests/chaos.py", "--faults", 6, "--mib", 4, JAX_PLATFORMS=""
+    )
     while "faults, all recovered" not in chaos.read_line():
         pass
     chaos.succeeds()
