@@ -94,7 +94,9 @@ class Worker:
 
     def _spill(self):
         spill = spilling.SpillWriter(self.executor)
-        threading.Thread(target=lambda: (spill.write(self._file), self.has_spilled.set())).start()
+        threading.Thread(
+            target=lambda: (spill.write(self._file, lambda: None), self.has_spilled.set())
+        ).start()
 
 
 class Cluster:

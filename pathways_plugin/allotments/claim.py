@@ -14,6 +14,7 @@ from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head.cluster import Cluster
 from pathways_plugin.cluster.head.sequencer import Answers
 from pathways_plugin.common import config, sizes
+from pathways_plugin.common.errors import StatusError
 from pathways_plugin.server.allotment import SHARED, Allotment
 
 _SPARE_MEMORY = 0.1  # The part of a host's free memory that a spill has to leave.
@@ -51,7 +52,7 @@ class Claim:
     def update(self) -> None:
         """Catches up with what its sessions and its processes have done."""
         membership, uses = self.cluster.membership, self.cluster.uses
-        is_starting = self.state is State.RUNNING and not membership.is_open
+        is_starting = self.state is State.RUNNING and not (membership.is_open or membership.is_down)
         if uses != self._uses or is_starting:
             self.last_used, self._activity, self.stays_because = time.monotonic(), None, ""
         if uses != self._uses and self.state in (State.SPILLING, State.SPILLED):
@@ -83,14 +84,17 @@ class Claim:
 
     def can_give_way(self) -> bool:
         """Whether spilling now would lose nothing. It asks the workers, so at first it says no."""
-        if not self.allotment.tenants:
+        if not self.allotment.tenants or self.cluster.membership.is_down:
             return True
         if self.cluster.has_colocated_objects:
             return self._stay("its colocated objects cannot be moved")
         if self.cluster.tracer.is_tracing:
             return self._stay("it is being profiled")
         if not self._activity:
-            self._activity = self.cluster.ask_activity()
+            try:
+                self._activity = self.cluster.ask_activity()
+            except StatusError:  # A worker has just been lost.
+                return False
             self._activity.add_done_callback(lambda _: self._on_change())
         if not self._activity.done():
             return False

@@ -114,6 +114,9 @@ class Manager(Allotments):
         with self._lock:
             claim = self._redeem(ticket, caller) if ticket else self._shared
             claim.allotment.tenants.add(tenant)
+            if claim.failure and not claim.is_shared:  # After the `add`, so that none is missed.
+                claim.allotment.tenants.remove(tenant)
+                raise StatusError(Code.UNAVAILABLE, f"Its devices did not start: {claim.failure}.")
             claim.last_used = time.monotonic()
             return claim.allotment
 
@@ -248,8 +251,7 @@ class Manager(Allotments):
             limit = None if line.is_within_limit(request, ()) else self._limits.max_devices
             note = reports.note(request, place, claims, limit, len(line.slots))
             if request.client and note and note != request.note:
-                request.note = note
-                request.client.tell(note)
+                request.note = note if request.client.tell(note) else ""
             elif not request.client and request.claim:
                 notes[request.claim] = note
         for claim, note in notes.items():

@@ -12,7 +12,8 @@ from pathways_plugin.common.errors import StatusError
 class Client(Protocol):
     """One that has no session yet. No method waits."""
 
-    def tell(self, note: str) -> None: ...
+    def tell(self, note: str) -> bool:
+        """False if the client is not reading."""
 
     def give(self, ticket: str) -> None: ...
 

@@ -4,6 +4,7 @@ import re
 
 from pathways_plugin.allotments.manager import Manager
 from pathways_plugin.allotments.request import Request
+from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.common.storage import Roots
 from pathways_plugin.protocol import extensions, messages
@@ -14,6 +15,7 @@ from pathways_plugin.server.activity import as_name
 from pathways_plugin.server.session import Server
 
 _MAX_REQUEST_BYTES = 2**16
+_MAX_NOTE_CHARACTERS = 1000  # Few enough to be written without waiting.
 # XLA splits its flags at white space, and takes quotes only around a whole value.
 _FLAG = re.compile(r"""--(\w+)(?:=('[^']*'|"[^"\\]*"|[^\s'"]\S*|))?(?:\s+|$)""", re.ASCII)
 
@@ -27,11 +29,16 @@ class QueueCall(Streaming):
         server.on_health.add(self._leave_if_draining)
         self.cleanup.callback(server.on_health.discard, self._leave_if_draining)
 
-    def tell(self, note: str) -> None:
-        self._call.send(messages.QueueUpdate(note=note).SerializeToString())
+    def tell(self, note: str) -> bool:
+        if has_room := self._call.connection.has_room():
+            self._call.send(
+                messages.QueueUpdate(note=note[:_MAX_NOTE_CHARACTERS]).SerializeToString()
+            )
+        return has_room
 
     def give(self, ticket: str) -> None:
-        self._call.send(messages.QueueUpdate(ticket=ticket).SerializeToString())
+        update = messages.QueueUpdate(ticket=ticket).SerializeToString()
+        threads.start("ticket", self._call.send, update, on_failure=self._call.connection.shut_down)
 
     def refuse(self, error: StatusError) -> None:
         self._call.abort(error)

@@ -294,7 +294,7 @@ class Drain(Call[None]):
     """Is answered when the session's programs on those devices have ended, well or not."""
 
     session: int
-    devices: tuple[int, ...]
+    devices: tuple[int, ...] | None  # None stands for any.
 
 
 @dataclass

@@ -72,7 +72,6 @@ def make_arrays(session: Session, request: Any) -> list[Array]:
     results = []
     for item, uploads in zip(request.specs, claimed, strict=True):
         spec = session.allotment.specs.read_message(item.array_spec)
-        _check_default_layout(session, spec, item.array_spec.layout)
         indices = [shards.indices[:] for shards in item.addressable_shard_indices]
         filled = sorted(index for group in indices for index in group)
         if len(indices) != len(uploads) or filled != list(range(len(spec.devices))):
@@ -82,7 +81,8 @@ def make_arrays(session: Session, request: Any) -> list[Array]:
             if (dtype, shape) != (spec.dtype, spec.shard_shape):
                 raise invalid(f"A buffer of {dtype.name}{list(shape)} is no shard of {spec}.")
         strides = [buffer.byte_strides.strides[:] for buffer in item.host_buffers]
-        results.append(_put(session, spec, list(zip(uploads, strides, indices, strict=True))))
+        sources = list(zip(uploads, strides, indices, strict=True))
+        results.append(_put(session, spec, sources, item.array_spec.layout))
     return results
 
 
@@ -95,9 +95,13 @@ def _check_default_layout(session: Session, spec: ArraySpec, layout: bytes) -> N
 
 
 def _put(
-    session: Session, spec: ArraySpec, sources: list[tuple[Upload, list[int], Sequence[int]]]
+    session: Session,
+    spec: ArraySpec,
+    sources: list[tuple[Upload, list[int], Sequence[int]]],
+    layout: bytes = b"",
 ) -> Array:
     def parts() -> list[HostArray]:
+        _check_default_layout(session, spec, layout)  # Not in the handler, as it may wait.
         shards: dict[int, HostArray] = {}
         for upload, strides, indices in sources:
             part = host_data.from_buffer(upload.data, spec.dtype, spec.shard_shape, strides)

@@ -229,9 +229,9 @@ def default_assignment(session: Session, op_id: int, request: Any) -> None:
 def default_layout(session: Session, op_id: int, request: Any) -> None:
     (device,) = session.allotment.specs.checked_devices([request.device_id])
     dtype, shape = arrays.read_dtype(request.dtype), arrays.checked_shape(request.dims)
-    response = {
-        "serialized_pjrt_layout": session.allotment.runtime.default_layout(
-            device, dtype, shape
-        ).encode()
-    }
-    session.replies.succeed(op_id, body(get_default_layout_response=response))
+
+    def reply() -> bytes:  # It may have to ask a device process, which may have to wait in line.
+        layout = session.allotment.runtime.default_layout(device, dtype, shape).encode()
+        return body(get_default_layout_response={"serialized_pjrt_layout": layout})
+
+    session.reply_later(op_id, reply)

@@ -89,3 +89,23 @@ def test_a_waiter_follows_a_restart_of_the_server(launch, console):
     server.succeeds()
     launch.server(**flags)
     assert waiter.ready().ids == "[0]"
+
+
+@pytest.mark.slow
+def test_a_spilled_session_that_waits_for_another_sessions_program_joins_the_line(launch, console):
+    server = launch.server("--cpu-devices", 2, "--idle-timeout", 1)
+    first, second = console(server).ready(), console(server).ready()
+    assert first.ask(STATE + "step(x + 0)[0]") == "28.0"
+    assert second.ask(STATE + "y = step(x); 'launched'") == "launched"
+    console(server, 1).ready().leave()
+    assert first.ask("step(x)[0]") == "28.0"
+
+
+@pytest.mark.slow
+def test_a_slice_that_is_down_does_not_keep_its_other_workers_from_the_queue(launch, console):
+    head = launch.head("--workers", 2, "--idle-timeout", 1)
+    workers = [launch.worker(head) for _ in range(2)]
+    console(head).ready()
+    workers[0].popen.kill()
+    wait_until(lambda: "absent" in head.states())
+    assert console(head, 1).ready().ask("jnp.arange(3).sum()") == "3"

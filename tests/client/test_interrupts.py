@@ -54,6 +54,8 @@ def fail(*_): raise kind(62, "Timer expired")
 signal.signal(signal.SIGALRM, fail)
 for name, wait in waits.items():
     for kind in (KeyboardInterrupt, SystemExit, TimeoutError)[:: 1 if name == "asarray" else 2]:
+        if name == "running ahead":  # So that the alarm meets the wait, and not a connect.
+            jax.block_until_ready(wait(x))
         y = spin(x, n)
         try:
             signal.setitimer(signal.ITIMER_REAL, 0.02)

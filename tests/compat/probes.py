@@ -441,11 +441,16 @@ def an_import_hook_hears_of_loaded_modules():
 # This comes last, as it ends the session.
 @probe("Connection to IFRT proxy server was terminated", slow=True)
 def an_error_says_why_the_session_ended():
+    import socket
+
+    from pathways_plugin.client import monitor
     from pathways_plugin.client.sockets import Connections
     from pathways_plugin.common import address
 
     x = jnp.ones(1).block_until_ready()
     jax._src.dispatch.runtime_tokens.clear()  # Or JAX waits for them at exit, and fails.
+    if monitor._latest:  # First, or the server could tell it that this client had hung up.
+        monitor._latest._stream.socket.shutdown(socket.SHUT_RDWR)
     Connections(address.parse_target(os.environ["JAX_BACKEND_TARGET"], "")).cut()
     error = outcome_of(lambda: jax.jit(jnp.tan)(x))
     assert "The server may have crashed" in error, error

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 
+import psutil
 import pytest
 from forwarded_port import ForwardedPort
 from processes import free_port, is_gone, wait_until
@@ -126,6 +127,9 @@ def test_ctrl_c_ends_a_wait_and_keeps_the_session(launch, port):
     port.close()
     client.resume()
     client.read_line()
+    # Python misses a signal that comes just as it enters a system call, so let it get there first.
+    wait_until(lambda: "is down" in client.stderr)
+    wait_until(lambda: psutil.Process(client.pid).status() == psutil.STATUS_SLEEPING)
     os.killpg(client.pid, signal.SIGINT)
     assert client.read_line() == "interrupted"
     port.open()

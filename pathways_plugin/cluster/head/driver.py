@@ -100,6 +100,10 @@ class ClusterDriver:
 
     def when_ready(self, values: Sequence[Any], end: OnEnd) -> bool:
         remote = [value for value in values if isinstance(value, Remote)]
+        if len(ranks := self._workers.all_ranks) == 1 and any(value is None for value in values):
+            # A progress marker, whose program has no completion here. One worker is cheap to ask.
+            drained = self._workers.ask(ranks, messages.Drain(self._session, None))
+            return self._then(drained, lambda answers: None, end)
         return bool(remote) and self._then(when_ready(remote), lambda answers: None, end)
 
     def fetch(

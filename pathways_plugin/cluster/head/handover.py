@@ -14,7 +14,7 @@ import time
 
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head.layout import Layout
-from pathways_plugin.cluster.head.sequencer import Answers, Sequencer
+from pathways_plugin.cluster.head.sequencer import Answers, Sequencer, Work
 from pathways_plugin.common.errors import StatusError, as_status
 from pathways_plugin.compat.devices import launches_can_starve
 from pathways_plugin.runtime.fair_share import CPU_PATIENCE_SECONDS
@@ -94,6 +94,7 @@ class Handover:
         return launch
 
     def _wait_for(self, launch: Launch, waiter: int, deadline: float) -> None:
+        self._sequencer.submit(Work([]))  # A use, so that a spilled allotment joins the line.
         self._awaited.append(launch)
         try:
             while time.monotonic() < deadline:

@@ -86,6 +86,10 @@ class Membership:
         size = self._slice_size
         return tuple(rank for s in sorted(slices) for rank in range(s * size, (s + 1) * size))
 
+    def has_a_whole_slice(self) -> bool:
+        absent = {self.slice_of(rank) for rank, s in enumerate(self.states) if s is State.ABSENT}
+        return len(absent) < self._slices
+
     def join(self, rank: int) -> list[Instruction]:
         self.states[rank] = State.STARTING
         return []

@@ -69,6 +69,12 @@ class MembershipService:
         return self._state.is_open
 
     @property
+    def is_down(self) -> bool:
+        """No slice is up, and none can be until a lost worker is replaced."""
+        with self._lock:
+            return not self._state.up and self._is_settled and not self._state.has_a_whole_slice()
+
+    @property
     def is_suspended(self) -> bool:
         return self._state.is_suspended
 

@@ -61,6 +61,7 @@ class _PendingCall:
     waiting_for: set[int]
     future: Answers[Any] = dataclasses.field(default_factory=concurrent.futures.Future)
     answers: dict[int, Any] = dataclasses.field(default_factory=dict)
+    root: int | None = None  # If the workers gather their answers, the one that gives them.
     job: int | None = None  # The one that it was sent to, once it has been.
 
 
@@ -123,6 +124,8 @@ class Sequencer:
         number, call = next(self.ids), _PendingCall(set(needs))
         for _, message in sends:
             message.call = number
+            if isinstance(message, messages.Wait) and message.ranks:
+                call.root = message.ranks[0]
         with self._lock:
             self.check(needs, epoch)
             self._calls[number] = call
@@ -257,7 +260,8 @@ class Sequencer:
 
     def _fail_calls(self, rank: int, job: int | None, error: StatusError) -> None:
         for number, call in self._calls.copy().items():
-            if rank in call.waiting_for and job in (None, call.job):
+            has_ended_early = job == call.job and call.root in (None, rank)
+            if rank in call.waiting_for and (job is None or has_ended_early):
                 self.take_answer(rank, messages.Answer(number, error=as_status(error)))
 
     def _take(self, item: Work | Callable[[], None]) -> None:

@@ -141,8 +141,7 @@ def _serve(
         tell_head(messages.NeedsNewJob(messages.Lost((job.rank, rank), error)))
 
     def finish(spill: spilling.SpillWriter) -> None:
-        spill.write(spill_file)
-        network.close()
+        spill.write(spill_file, network.close)
         has_spilled.set()
         head.send(b"", last=True)  # The head ends the call once it has read everything.
 

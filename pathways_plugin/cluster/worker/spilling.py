@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -84,13 +84,14 @@ class SpillWriter:
                 note = functools.partial(self._outcomes.__setitem__, id)
                 executor.session(session_id).wait([id], note)
 
-    def write(self, descriptor: int) -> None:
+    def write(self, descriptor: int, finish_sending: Callable[[], None]) -> None:
         """Waits for the work that is under way. Arrays whose work never ends are kept as errors."""
         executor, abandoned = self._executor, self._wait_for_work()
         if abandoned:  # Other workers may be waiting for our votes and pieces.
             lost = messages.Lost((executor.network.rank,), abandoned)
             executor.tell_head(messages.NeedsNewJob(lost))
         executor.has_spilled = True
+        finish_sending()  # Pieces on their way to other workers may be views of the arrays.
         file, sources = spill_file.Writer(descriptor), dict[object, _Source]()
         records = list(self._records(abandoned, sources))
         for session in self._sessions.values():
@@ -101,7 +102,7 @@ class SpillWriter:
         buffers = [(source.session, id) for source in sources.values() for id, _ in source.buffers]
         ordered = sorted(sources.values(), key=lambda source: source.start)
         sources.clear()
-        self._write_memory(file, ordered)
+        self._write_memory(file, ordered, may_destroy=not abandoned)  # That work may still read it.
         for record in records:
             if isinstance(record, messages.Rearrange):
                 file.write(record)
@@ -171,7 +172,9 @@ class SpillWriter:
             session, id, spec, [(self._buffer_ids[b], 0) for b in array.buffers]
         )
 
-    def _write_memory(self, file: spill_file.Writer, sources: list[_Source]) -> None:
+    def _write_memory(
+        self, file: spill_file.Writer, sources: list[_Source], may_destroy: bool
+    ) -> None:
         """From the highest address down, destroying each that no later one overlaps."""
         shards = self._executor.machine.shards
         # A client may be copying from staged bytes, which can be views of the devices' memory.
@@ -201,7 +204,9 @@ class SpillWriter:
             record = _Memory(
                 source.session, source.buffers, layout, data.dtype, data.shape, contents
             )
-            file.write(record, data.ctypes.data if is_dense and not is_needed else 0)
+            file.write(
+                record, data.ctypes.data if may_destroy and is_dense and not is_needed else 0
+            )
 
 
 def restore(executor: Executor, descriptor: int) -> None:
