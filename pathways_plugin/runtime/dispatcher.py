@@ -175,7 +175,7 @@ class Dispatcher:
         return results if with_completion else results[:-1]
 
     def when_programs_end(self, on_end: OnEnd) -> None:
-        """Calls back when the programs queued so far have ended or, to several workers, been sent."""
+        """Calls back when the programs so far have ended or, to several workers, been sent."""
         self.when_ready([self._last_end] if self._last_end else [], on_end)
 
     def when_ready(self, arrays: Sequence[Array], on_end: OnEnd) -> None:
