@@ -50,7 +50,7 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
     limits = Limits(**{f.name: getattr(flags, f.name) for f in dataclasses.fields(Limits)})
     shutdown = _start_private(flags, listen, limits, on_exit) or Shutdown(on_exit)
     check_security(flags, listen)
-    listener = Listener(listen, limits.timeout_without_resuming)
+    listener = Listener(listen, limits.timeout_without_resuming, flags.workers or 0)
     on_exit.callback(listener.close)
     security = Security(flags, listen, listener.address)
     security.protect(listener, "h2")

@@ -29,10 +29,12 @@ class Listener:
     """Binds at once, so that a bad address fails before the devices start. Connections wait from
     `listen`, and are served from `start`."""
 
-    def __init__(self, address: Address, keepalive_seconds: float) -> None:
+    def __init__(self, address: Address, keepalive_seconds: float, workers: int = 0) -> None:
         with _explained(address):
             self._socket, self.address = _bind(address)
         self._keepalive_seconds = keepalive_seconds
+        # A head's workers all connect at the same moment, and must not push each other out.
+        self._max_unauthenticated = _MAX_UNAUTHENTICATED + workers
         self.tls: ssl.SSLContext | None = None  # Replacing it affects later connections.
         self._watchdog, self._connections = Watchdog(), set[Connection]()
         self._closed = False
@@ -91,7 +93,7 @@ class Listener:
     def _drop_unauthenticated(self) -> None:
         connections = self._connections.copy()
         since = {c: moment for c in connections if (moment := c.unauthenticated_since)}
-        for connection in sorted(since, key=since.__getitem__)[: 1 - _MAX_UNAUTHENTICATED]:
+        for connection in sorted(since, key=since.__getitem__)[: 1 - self._max_unauthenticated]:
             connection.shut_down()
 
 

@@ -101,6 +101,17 @@ def test_idle_strangers_cannot_fill_the_server(launch):
         assert len(server.status()["sessions"]) == 1
 
 
+def test_a_head_has_room_for_all_its_workers_to_connect_at_once(launch):
+    head = launch.head("--workers", 400)
+    with contextlib.ExitStack() as stack:
+        for _ in range(400):
+            worker = stack.enter_context(socket.create_connection(head.address.split(":"), 30))
+            worker.sendall(b"P")
+            worker.recv(1)
+        assert head.states() == ["absent"] * 400
+        assert psutil.Process(head.pid).num_fds() > 400
+
+
 def test_health_and_draining(launch):
     server = launch.server()
     client = launch.program(f"{SUM}; input(); {SUM}", target=server.target)

@@ -31,6 +31,7 @@ from pathways_plugin.compat import distributed
 from pathways_plugin.rpc import sockets
 
 _MAX_REASON_CHARACTERS = 400
+_MAX_LISTED_RANKS = 32
 _TICKS_TO_SAY_WHY = 3
 
 
@@ -336,9 +337,8 @@ class MembershipService:
         member.rank, self._members[rank], self._platforms[rank] = rank, member, member.platform
         self._coming_back.pop(rank, None)
         missing = [rank for rank in range(self._settings.workers) if rank not in self._members]
-        self._log(
-            "%s has joined.%s", self._name(member), f" Waiting for {missing}." * bool(missing)
-        )
+        who = missing if len(missing) <= _MAX_LISTED_RANKS else f"{len(missing)} more"
+        self._log("%s has joined.%s", self._name(member), f" Waiting for {who}." * bool(missing))
         member.supervisor.send(pb.ToSupervisor(welcome=pb.Welcome(rank=rank)))
 
     def _finish_replacing(self, spare: Member, error: str) -> None:
