@@ -170,6 +170,17 @@ def _layouts(query: Callable[[], Any]) -> tuple[bytes, ...] | None:
     return tuple(layout._xla_layout().__getstate__()[0] for layout in layouts)
 
 
+def are_row_major(layouts: tuple[bytes, ...] | None) -> bool:
+    """Whether each of a signature's layouts is the default one of CPUs and GPUs."""
+    return layouts is not None and all(map(_is_row_major, set(layouts)))
+
+
+def _is_row_major(data: bytes) -> bool:
+    layout = xla_client.Layout.__new__(xla_client.Layout)
+    layout.__setstate__((data,))
+    return bool(layout == xla_client.Layout(sorted(layout.minor_to_major(), reverse=True)))
+
+
 def _memory_stats(executable: Executable) -> dict[str, int | bytes] | None:
     stats = _if_supported(executable.get_compiled_memory_stats)
     if stats is None:

@@ -18,7 +18,7 @@ from jax._src.lib import _jax
 from jax.experimental import topologies
 from jax.experimental.layout import Format, Layout
 
-from pathways_plugin.compat import devices, executables, gpu_flags
+from pathways_plugin.compat import devices, executables, gpu_flags, permutes
 from pathways_plugin.protocol import messages, programs
 
 pytestmark = pytest.mark.skipif(not gpu_flags._has_gpu_plugin(), reason="needs JAX's CUDA plugin")
@@ -181,7 +181,28 @@ def test_layouts_are_read(mesh, through_server):
     compiled, _ = through_server(jax.jit(lambda a: (a + 1, a * 2), out_shardings=outputs).lower(x))
     by_column, by_row = compiled.signature.output_layouts
     assert by_column != by_row == compiled.signature.parameter_layouts[0]
+    assert executables.are_row_major((by_row,))
+    assert not executables.are_row_major((by_row, by_column))
     assert not compiled.has_collectives
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e4m3fn, jnp.int64])
+def test_a_copy_between_workers_takes_no_temporary_memory(mesh, dtype):
+    gpus, shard = list(mesh.devices), (np.dtype(dtype), (1024, 1024))
+    options = permutes.options(devices.default_compile_options(), len(gpus))
+
+    def compile(module):
+        listed, parsed = _jax.DeviceList(tuple(gpus)), executables._options(options, gpus)
+        executable = gpus[0].client.compile(executables.parse(module), listed, parsed)
+        return executables.Compiled(Unloaded(executable), tuple(range(len(gpus))))
+
+    copy, zeros = compile(permutes.permute(*shard, RING[:2])), compile(permutes.zeros(*shard))
+    assert (copy.has_collectives, zeros.has_collectives) == (True, False)
+    assert copy.signature.parameters == (shard,)
+    for signature in (copy.signature, zeros.signature):
+        assert [(o.dtype, o.shard_shape) for o in signature.outputs] == [shard]
+        assert executables.are_row_major(signature.output_layouts)
+        assert signature.memory_stats["temp_size_in_bytes"] == 0
 
 
 def test_the_compiler_gets_our_settings(mesh, through_server, tmp_path):

@@ -161,7 +161,8 @@ class Cluster:
         if layout.platform.name == "cpu":
             self.scheduler = Scheduler(CPU_PATIENCE_SECONDS)
         self._workers.layout, self._workers.handover = layout, Handover(self._sequencer, layout)
-        self.default_options, self.platform = default_options, layout.platform
+        self.default_options = self._workers.default_options = default_options
+        self.platform = layout.platform
         self.ready.set()
 
 

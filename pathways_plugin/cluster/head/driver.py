@@ -10,6 +10,7 @@ from typing import Any
 from pathways_plugin.callbacks.stubs import ClientFunctions
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head import moves
+from pathways_plugin.cluster.head.device_copies import DeviceCopies
 from pathways_plugin.cluster.head.layout import Ranks
 from pathways_plugin.cluster.head.programs import LaunchWindow, RemoteProgram
 from pathways_plugin.cluster.head.sequencer import Answers, Sends, Work
@@ -35,6 +36,7 @@ class ClusterDriver:
         # With many workers a write to each costs most, so a step lingers to go with its `Wait`.
         is_small = len(workers.all_ranks) <= messages.FAN_IN
         self.after_operations = workers.sequencer.flush if is_small else None
+        self._device_copies = DeviceCopies(workers, self._session, self._window)
         self.staging = Staging(workers, self._session, self._pool)
         workers.objects[self._session] = set()
         workers.handover.open(self._session)
@@ -81,7 +83,8 @@ class ClusterDriver:
 
     def copy(self, value: Remote, source: ArraySpec, spec: ArraySpec, may_share: bool) -> Remote:
         if self._layout.by_rank(source.devices) != self._layout.by_rank(spec.devices):
-            return self._move(value, source, spec, by_tile=False)
+            direct = self._device_copies.copy(value, source, spec, self.rearrange)
+            return direct or self._move(value, source, spec, by_tile=False)
         result = self._new_array(spec)
         sends = [
             ((rank,), messages.Copy(self._session, result.id, value.id, own, may_share))
@@ -156,6 +159,8 @@ class ClusterDriver:
         for value in values:
             self._sequencer.check(value.ranks, value.epoch)
         results = [self._new_array(spec, epoch) for spec in outputs]
+        for result in results:
+            result.may_have_custom_layout = True
         involved = {rank for array in (*values, *results) for rank in array.ranks}
         sent: Task | int = task
         if isinstance(task, RemoteFunction):
@@ -205,6 +210,7 @@ class ClusterDriver:
         for value, ranks in (*inputs, (result, result.ranks)):
             self._sequencer.check(ranks, value.epoch)
             needs.update(ranks)
+            result.may_have_custom_layout |= value.may_have_custom_layout
         results = result.ranks, self._session, [result.id]
         self._sequencer.submit(Work(sends, tuple(needs), result.epoch, results))
         return result

@@ -7,6 +7,7 @@ import dataclasses
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 
 from pathways_plugin.callbacks.stubs import ClientFunctions, Posted, Values
 from pathways_plugin.cluster import messages
@@ -33,8 +34,9 @@ class RemoteProgram(Remote):
         session: int,
         window: "LaunchWindow",
         source: Source,
-        client: ClientFunctions,
+        client: ClientFunctions | None,
     ) -> None:
+        """`client` is None for a program of the head's own, which calls no function."""
         super().__init__(workers.sequencer, 0, workers.layout.ranks(source.devices), -1)
         self._workers, self._owner, self._window = workers, session, window
         self._source, self._client = source, client
@@ -43,6 +45,7 @@ class RemoteProgram(Remote):
         workers.programs[self.id] = self
         self.facts = self._compile()
         self.signature = self.facts.signature
+        self._has_custom_layouts = not executables.are_row_major(self.signature.output_layouts)
         self._hook_answers.clear()
 
     def launch(self, arguments: list[Remote], with_completion: bool, nested: bool) -> list[Remote]:
@@ -55,8 +58,11 @@ class RemoteProgram(Remote):
             )
         devices, count = facts.signature.devices, len(facts.signature.outputs)
         is_marker = not nested and self._window.before_launch(self, devices, len(ranks))
-        turn = self._workers.handover.launch(session, devices, nested)
-        with turn, contextlib.ExitStack() as until_it_ends:
+        if not facts.has_callbacks or nested:
+            until_it_ends = contextlib.ExitStack()
+        else:  # Before the turn: others may wait for that, while a copy of ours waits for them.
+            until_it_ends = self._window.callbacks.add()
+        with until_it_ends, self._workers.handover.launch(session, devices, nested):
             if facts.has_callbacks and not nested:
                 until_it_ends.enter_context(sequencer.delaying_spill())
             epoch = sequencer.epoch
@@ -64,6 +70,9 @@ class RemoteProgram(Remote):
             self._load(epoch)
             completes = with_completion or is_marker or facts.has_callbacks
             results = [Remote(sequencer, session, ranks, epoch) for _ in range(count + completes)]
+            if self._has_custom_layouts:
+                for result in results:
+                    result.may_have_custom_layout = True
             inputs, ids = [a.id for a in arguments], [result.id for result in results]
             launch = ids[0] if ids else next(sequencer.ids)
             message = messages.Execute(session, self.id, inputs, ids, launch, nested)
@@ -84,13 +93,16 @@ class RemoteProgram(Remote):
         return self._ask_one_worker(messages.GetProgramText(self.id))
 
     def call(self, index: int, arguments: Values, execution: int) -> Values:
+        assert self._client
         return self._client.call(index, arguments, execution)
 
     def post(self, index: int, arguments: Values, execution: int) -> Posted:
+        assert self._client
         return self._client.post(index, arguments, execution)
 
     def call_compiler_hook(self, name: str, arguments: bytes) -> bytes:
         """Every worker's compiler asks the same, and the client should hear it once."""
+        assert self._client
         with self._hook_lock:
             if (key := (name, arguments)) not in self._hook_answers:
                 self._hook_answers[key] = self._client.call_compiler_hook(name, arguments)
@@ -167,6 +179,27 @@ class _Markers:
     last_sent: float = 0.0
 
 
+class _CallbackPrograms:
+    """Counts a session's programs with callbacks, from before they are sent until they end."""
+
+    def __init__(self) -> None:
+        self._lock, self._running = threading.Lock(), set[object]()
+
+    def add(self) -> contextlib.ExitStack:
+        """Close the stack when the program has ended."""
+        stack, entry = contextlib.ExitStack(), object()
+        with self._lock:
+            self._running.add(entry)
+        stack.callback(self._running.remove, entry)
+        return stack
+
+    @contextlib.contextmanager
+    def held_off(self) -> Iterator[bool]:
+        """Keeps new ones from being sent, and gives whether none is under way."""
+        with self._lock:
+            yield not self._running
+
+
 class LaunchWindow:
     """Flow control for one session's launches: a sliding window over progress markers.
 
@@ -179,6 +212,7 @@ class LaunchWindow:
         self._markers = collections.defaultdict[tuple[int, ...], _Markers](_Markers)  # By devices.
         self._strides = weakref.WeakKeyDictionary[RemoteProgram, int]()
         self._held: set[contextlib.ExitStack] = set()
+        self.callbacks = _CallbackPrograms()
 
     def hold(self, stack: contextlib.ExitStack, ended: Answers[None]) -> None:
         """Closes the stack when the program or the session ends."""

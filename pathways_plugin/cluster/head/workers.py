@@ -25,6 +25,7 @@ class Workers:
     # These are known once the first job has formed.
     layout: Layout
     handover: Handover
+    default_options: bytes
 
     def __init__(self, sequencer: Sequencer, count: int) -> None:
         self.sequencer, self.all_ranks = sequencer, tuple(range(count))
@@ -53,11 +54,11 @@ class Workers:
 class Remote:
     """An array, program or function on some workers. They free it when this is dropped."""
 
-    __slots__ = ("epoch", "id", "ranks", "sequencer", "session")
+    __slots__ = ("epoch", "id", "may_have_custom_layout", "ranks", "sequencer", "session")
 
     def __init__(self, sequencer: Sequencer, session: int, ranks: Ranks, epoch: int) -> None:
         self.sequencer, self.session, self.ranks, self.epoch = sequencer, session, ranks, epoch
-        self.id = next(sequencer.ids)
+        self.id, self.may_have_custom_layout = next(sequencer.ids), False
 
     def __del__(self) -> None:
         free = messages.Free(self.session, self.id)
