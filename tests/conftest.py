@@ -25,8 +25,9 @@ COUNT_BYTES = """
     Connection._on_data = on_data
 """
 
-# A shell ignores Ctrl-C for a background job, and the programs that we start would inherit that.
+# A background job ignores Ctrl-C, and nohup SIGHUP. The programs that we start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 hypothesis.settings.register_profile(
     "seeded",
