@@ -29,7 +29,7 @@ class World:
         self.rng, self.channels = random.Random(seed), collections.defaultdict(collections.deque)
         settings = Settings(workers, slices, TIMEOUT_SECONDS, "", Roots(), preload=["heads"])
         self.head = MembershipService(settings, self, lambda layout, options: None)
-        self.head._restart_coordinator = lambda size: 1
+        self.head._coordinator.restart = lambda processes: 1
         self.workers, self.everyone, self.job, self.has_arrays = [], [], {}, set()
 
     def add_worker(self, **options):

@@ -12,6 +12,7 @@ from absl import logging
 from pathways_plugin.cluster import membership_pb2 as pb
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head import membership
+from pathways_plugin.cluster.head.coordinator import Coordinator
 from pathways_plugin.cluster.head.layout import Layout
 from pathways_plugin.cluster.head.members import (
     Member,
@@ -23,12 +24,11 @@ from pathways_plugin.cluster.head.members import (
 )
 from pathways_plugin.cluster.head.membership import Membership, State
 from pathways_plugin.cluster.head.sequencer import Outbox, Sequencer
+from pathways_plugin.cluster.head.spares import Spares
 from pathways_plugin.cluster.wire_format import HEARTBEAT_SECONDS
-from pathways_plugin.common import threads, versions
+from pathways_plugin.common import versions
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.common.specs import Platform
-from pathways_plugin.compat import distributed
-from pathways_plugin.rpc import sockets
 
 _MAX_REASON_CHARACTERS = 400
 _MAX_LISTED_RANKS = 32
@@ -47,8 +47,7 @@ class MembershipService:
         self._state = Membership(settings.workers, settings.slices)
         self._members: dict[int, Member] = {}
         self._by_supervisor: dict[Supervisor, Member] = {}
-        self._spares: list[Member] = []  # Not those that have been chosen as successors.
-        self._coming_back: dict[int, int] = {}  # For how many more ticks each rank is kept free.
+        self._spares = Spares()
         self._greeted: set[Supervisor] = set()  # Members, and those that are about to be.
         self._platforms: dict[int, Platform] = {}
         self._local_devices: Sequence[Sequence[int]] = [()] * settings.workers
@@ -58,7 +57,7 @@ class MembershipService:
         self._is_settled = False  # Once clients have seen the devices, they cannot change.
         self._losses = [0] * settings.workers
         self._job = 0
-        self._coordinator: Any = None
+        self._coordinator = Coordinator(settings.host)
         self.on_silence: Callable[[int], None] = lambda pid: None  # For killing a frozen worker.
         # These are called with the lock held.
         self.on_crash: Callable[[str], None] = lambda reason: None
@@ -85,7 +84,7 @@ class MembershipService:
 
     def spares(self) -> list[dict[str, Any]]:
         with self._lock:
-            return [{"host": spare.host, "pid": spare.pid} for spare in self._spares]
+            return [{"host": spare.host, "pid": spare.pid} for spare in self._spares.waiting]
 
     def has_devices(self) -> bool:
         with self._lock:
@@ -124,7 +123,7 @@ class MembershipService:
     def close(self) -> None:
         self._is_closed.set()
         with self._lock:
-            self._replace_coordinator(None)
+            self._coordinator.close()
 
     def receive(self, supervisor: Supervisor, message: pb.FromSupervisor) -> None:
         """Raises to refuse the worker."""
@@ -155,7 +154,7 @@ class MembershipService:
                 case "goodbye":
                     if member and message.goodbye.comes_back:
                         ticks = round(self._settings.timeout / HEARTBEAT_SECONDS)
-                        self._coming_back[member.rank] = ticks
+                        self._spares.reserve(member.rank, ticks)
                     self.leave(supervisor, message.goodbye.reason[:_MAX_REASON_CHARACTERS])
                 case _:
                     raise invalid("A worker's message is out of turn.")
@@ -218,7 +217,7 @@ class MembershipService:
     def on_tick(self) -> None:
         """Time is counted in ticks, so that a pause of the head is not held against the workers."""
         with self._lock:
-            self._coming_back = {r: ticks - 1 for r, ticks in self._coming_back.items() if ticks}
+            self._spares.on_tick()
             for member in list(self._by_supervisor.values()):
                 member.missed_heartbeats += 1
                 if member.is_cut_off and member.missed_heartbeats >= _TICKS_TO_SAY_WHY:
@@ -279,9 +278,9 @@ class MembershipService:
         host = "".join(filter(str.isprintable, worker.host))
         member = Member(supervisor, wanted, platform, host, worker.pid, worker.address)
         self._by_supervisor[supervisor] = member
-        self._spares.append(member)
+        self._spares.add(member)
         self._use_spares()
-        if member in self._spares:
+        if member in self._spares.waiting:
             self._log("A spare has joined from %s (pid %d).", host, worker.pid)
             supervisor.send(pb.ToSupervisor(spare=pb.Spare()))
 
@@ -289,12 +288,12 @@ class MembershipService:
         self._greeted.discard(supervisor)
         if not (member := self._by_supervisor.pop(supervisor, None)):
             return None
-        self._spares = [spare for spare in self._spares if spare is not member]
+        self._spares.discard(member)
         for other in self._members.values():
             if other.successor is member:
                 other.successor = None
-        if successor := member.successor:
-            self._spares += [] if successor.is_fetching else [successor]
+        if (successor := member.successor) and not successor.is_fetching:
+            self._spares.add(successor)
         if self._members.pop(member.rank, None) and not self._is_settled:
             del self._platforms[member.rank]
         if member.outbox:
@@ -305,13 +304,13 @@ class MembershipService:
         """Fills free ranks, and takes the next step for each worker that has been warned."""
         if self._is_stopping:
             return
-        for rank in range(self._settings.workers) if self._spares else ():
-            if rank not in self._members and (spare := self._take_spare(rank)):
+        for rank in range(self._settings.workers) if self._spares.waiting else ():
+            if rank not in self._members and (spare := self._spares.take(rank)):
                 self._seat(spare, rank)
                 self._carry_out(self._state.join(rank))
         for member in [member for member in self._members.values() if member.leaving]:
             is_up = self._state.slice_of(member.rank) in self._state.up
-            if not member.successor and is_up and (spare := self._take_spare(member.rank)):
+            if not member.successor and is_up and (spare := self._spares.take(member.rank)):
                 logging.info("%s was told to stop, and a spare replaces it.", self._name(member))
                 member.successor = spare
                 self.on_replacing(member.rank, spare.supervisor)
@@ -324,18 +323,8 @@ class MembershipService:
             elif not self._settings.allotment:  # Other allotments' spares come by `on_replacing`.
                 self._let_go(member)
 
-    def _take_spare(self, rank: int) -> Member | None:
-        """One that asked for that rank goes first."""
-        for wanted in [rank] if rank in self._coming_back else [rank, None]:
-            for spare in self._spares:
-                if spare.wanted_rank == wanted:
-                    self._spares.remove(spare)
-                    return spare
-        return None
-
     def _seat(self, member: Member, rank: int) -> None:
         member.rank, self._members[rank], self._platforms[rank] = rank, member, member.platform
-        self._coming_back.pop(rank, None)
         missing = [rank for rank in range(self._settings.workers) if rank not in self._members]
         who = missing if len(missing) <= _MAX_LISTED_RANKS else f"{len(missing)} more"
         self._log("%s has joined.%s", self._name(member), f" Waiting for {who}." * bool(missing))
@@ -350,7 +339,7 @@ class MembershipService:
             self._carry_out(self._state.end_replacing(old.rank))
         else:
             self._command(spare, pb.ToSupervisor(reset=pb.Reset(keeps_arrays=False)))
-            self._spares.append(spare)
+            self._spares.add(spare)
             if old:
                 logging.warning("%s could not pass its arrays on: %s", self._name(old), error[:200])
                 old.successor = None
@@ -416,7 +405,7 @@ class MembershipService:
         members = [self._members[rank] for rank in ranks]
         form = pb.Form(
             secret=secrets.token_hex(16),
-            coordinator_port=self._restart_coordinator(len(ranks)) if len(everyone) > 1 else 0,
+            coordinator_port=self._coordinator.restart(len(ranks)) if len(everyone) > 1 else 0,
             peers=[pb.Form.Peer(rank=m.rank, address=m.address, port=m.port) for m in members],
             device_counts=[len(self._platforms[rank].devices) for rank in everyone],
             storage_roots=self._settings.roots.locations,
@@ -425,19 +414,6 @@ class MembershipService:
             form.ticket, member.has_devices = secrets.token_hex(16), True
             form.local_devices[:] = self._local_devices[member.rank]
             self._command(member, pb.ToSupervisor(form=form))
-
-    def _restart_coordinator(self, size: int) -> int:
-        host = self._settings.host
-        with sockets.listen_anywhere(host) as probe:
-            port: int = probe.getsockname()[1]
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        self._replace_coordinator(distributed.start_coordinator(address, size))
-        return port
-
-    def _replace_coordinator(self, new: Any) -> None:
-        old, self._coordinator = self._coordinator, new
-        if old:  # On a thread, as it waits for the calls of processes that may be frozen.
-            threads.start("coordinator", old.shutdown, on_failure=threads.carry_on)
 
     def _name(self, member: Member) -> str:
         of = f" of allotment {self._settings.allotment}" if self._settings.allotment else ""
