@@ -83,6 +83,7 @@ class Run:
             flags = ["--cpu-devices", 2, "--tls-self-signed" if route == "tls" else "--insecure"]
             self._box = launch.server(*flags, listen=f"{BOX}:0", under=under)
             settings = {"target": self._box.target, "PATHWAYS_TOKEN": self._box.token}
+        self._lasting = self._box.children()  # A server's shared device process outlives sessions.
         self._client = launch.program(
             PROGRAM.replace("IS_ORACLE", "False"),
             under=self._network.laptop,
@@ -132,7 +133,8 @@ class Run:
     def finish(self, faults):
         # An sshd that serves a vanished address stays until its TCP gives up. That is not ours.
         everyone = [*self._client.children(), *self._private_servers()]
-        everyone += [child for child in self._box.children() if "sshd" not in ask(child, "name")]
+        on_the_box = [child for child in self._box.children() if child not in self._lasting]
+        everyone += [child for child in on_the_box if "sshd" not in ask(child, "name")]
         commands = " ".join(word for process in everyone for word in ask(process, "cmdline"))
         self.results += self._client.succeeds().stdout.splitlines()
         wait_until(lambda: all(map(is_gone, everyone)))

@@ -44,10 +44,11 @@ def plain(shared_launch):
 
 def test_the_training_example_leaves_nothing_behind_however_it_ends(launch, start_box, plain):
     box = start_box()
+    lasting = set(box.children())  # A server's shared device process outlives sessions.
     for ending in (None, signal.SIGINT, signal.SIGKILL):
         client = launch.script(TRAIN, "--epochs", 1000 if ending else 3, **box.client)
         start = [client.read_line(), client.read_line()]
-        children = [*client.children(), *box.children()]
+        children = {*client.children(), *box.children()} - lasting
         commands = " ".join(word for child in children for word in ask(child, "cmdline"))
         folders = set(re.findall(r"/[\w/.-]*/pathways-[\w-]+", commands))
         assert any(map(os.path.exists, folders))
