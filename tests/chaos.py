@@ -113,6 +113,12 @@ def check(array, expected):
     np.testing.assert_array_equal(np.asarray(array), expected)
 
 
+def restore(snapshot, sharding):
+    # By way of device memory, as JAX on CPU cannot split a pinned_host array of one device.
+    on_devices = jax.device_put(snapshot, snapshot.sharding.with_memory_kind("device"))
+    return jax.device_put(on_devices, sharding)
+
+
 def check_copy(array, expected):
     check(jax.device_put(array, may_alias=False), expected)
 
@@ -246,7 +252,7 @@ def one_round(cluster, activities, ballast, randomness, plan, expected):
 
     def go_on():
         survivors = rows([s for s in everyone if s not in cluster.broken])
-        check(step(jax.device_put(snapshots[survivor], survivors)), expect_step(expected))
+        check(step(restore(snapshots[survivor], survivors)), expect_step(expected))
 
     while is_lost(go_on):
         assert pattern != "alone", "work on the survivors failed"
@@ -262,7 +268,7 @@ def one_round(cluster, activities, ballast, randomness, plan, expected):
         assert is_lost(lambda s=snapshot: check(s, expected)) == (index in lost)
     ballast.check(lost)
     activities.check_last_save()
-    check(step(jax.device_put(snapshots[survivor], rows(everyone))), expect_step(expected))
+    check(step(restore(snapshots[survivor], rows(everyone))), expect_step(expected))
     return expect_step(expected), to_error, to_step
 
 
