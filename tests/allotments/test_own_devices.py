@@ -36,6 +36,7 @@ def test_sessions_get_their_own_devices_processes_and_flags(lab, console, launch
     wait_until(lambda: len(lab.device_processes()) == workers)
 
 
+@pytest.mark.slow
 def test_results_are_plain_jaxs(lab, launch, plain_training):
     assert (
         launch.script(TRAIN, target=lab.target, PATHWAYS_DEVICES=4).succeeds().stdout

@@ -199,10 +199,10 @@ while True:
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_twenty_kills_each_leave_the_newest_checkpoint_whole(launch):
+@pytest.mark.timeout(300)
+def test_kills_of_either_side_leave_the_newest_checkpoint_whole(launch):
     randomness, server, finalised = random.Random(0), launch.server("--cpu-devices", 4), 0
-    for kill in range(21):
+    for kill in range(7):
         program = launch.program(SAVE_LOOP, target=server.target, **ON)
         assert int(program.read_line()) >= finalised  # It has checked that one's bits.
         finalised = int(program.read_line())

@@ -8,6 +8,7 @@ from processes import AS_GPU, Server, ask, free_port, is_gone, wait_until
 from pathways_plugin.cluster.worker import gpus
 
 
+@pytest.mark.slow
 def test_any_start_order_and_each_refusal(launch, tmp_path):
     at = f"127.0.0.1:{free_port()}"
     token = {"PATHWAYS_TOKEN": "a-token-of-our-own-choosing"}

@@ -1,6 +1,7 @@
 """A program that installs every patch, and prints what each installer replaced, as JSON."""
 
 import builtins
+import gc
 import importlib
 import json
 import sys
@@ -50,6 +51,7 @@ def run_and_record(patch, *arguments, run=table.Patch.run):
     by_installer[patch.installer] = sorted(replaced_since(before))
 
 
+gc.disable()  # Collecting among the snapshots would take most of the time.
 for module in ("orbax.checkpoint", "pathwaysutils", "jax.experimental.colocated_python"):
     importlib.import_module(module)
 OWNERS, by_installer = owners(), {}

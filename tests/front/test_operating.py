@@ -104,6 +104,7 @@ def test_workers_go_on_after_the_token_has_changed(launch, tmp_path, kind):
     assert program.succeeds().stdout == "6\n"
 
 
+@pytest.mark.slow
 def test_tokens_survive_a_restart_and_a_client_waits_for_the_next_server(launch, tmp_path):
     flags = "--tls-self-signed", "localhost", "--drain-seconds", 100
     listen = f"127.0.0.1:{free_port()}"
@@ -140,6 +141,7 @@ def test_tokens_survive_a_restart_and_a_client_waits_for_the_next_server(launch,
     assert "devices" in second.status()
 
 
+@pytest.mark.slow
 def test_a_client_gives_up_if_no_server_follows_a_draining_one(launch):
     server = launch.server("--drain-seconds", 100)
     launch.program(f"{SUM}; input()", target=server.target).read_line()

@@ -42,6 +42,7 @@ def test_status_and_metrics_name_the_user_and_kill_ends_one_session(launch):
     assert clients[2].succeeds().stdout == "1.0\n"
 
 
+@pytest.mark.slow
 def test_a_frozen_server_is_an_error_and_a_frozen_client_is_not(launch):
     server = launch.server("--link-timeout", 3)
     patient, waiting = (
@@ -59,6 +60,7 @@ def test_a_frozen_server_is_an_error_and_a_frozen_client_is_not(launch):
     assert patient.succeeds().stdout == "1.0\n"
 
 
+@pytest.mark.slow
 def test_slow_work_shows_on_a_terminal_and_nowhere_else(launch):
     server = launch.server(
         setup="""

@@ -136,6 +136,7 @@ def test_ctrl_c_ends_a_wait_and_keeps_the_session(launch, port):
     assert client.succeeds().stdout == "[1 2 3]\n"
 
 
+@pytest.mark.slow
 def test_ctrl_c_twice_ends_the_session(launch, port):
     ignore = "\n    import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
     client = launch.program(ignore + EVERY_CALL, **port.client)
@@ -148,6 +149,7 @@ def test_ctrl_c_twice_ends_the_session(launch, port):
 
 
 @pytest.mark.parametrize("when", ["attached", "detached"])
+@pytest.mark.slow
 def test_a_killed_session_says_so(launch, port, when):
     client = launch.program(EVERY_CALL, **port.client)
     client.read_line()
@@ -160,6 +162,7 @@ def test_a_killed_session_says_so(launch, port, when):
     check_ending(client, "This session was ended with `pathways kill`.")
 
 
+@pytest.mark.slow
 def test_a_session_that_timed_out_says_so(launch, port):
     client = launch.program(EVERY_CALL, PATHWAYS_LINK_TIMEOUT_SECS=3, **port.client)
     client.read_line()
@@ -168,6 +171,7 @@ def test_a_session_that_timed_out_says_so(launch, port):
     wait_until(lambda: not sessions(port))
 
 
+@pytest.mark.slow
 def test_a_restarted_server_says_so(launch, port):
     port.server = launch.server("--cpu-devices", 2)
     client = launch.program(EVERY_CALL, **{**port.client, "PATHWAYS_TOKEN": port.server.token})

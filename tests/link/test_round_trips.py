@@ -25,6 +25,7 @@ def count(launch, server):
         yield count
 
 
+@pytest.mark.slow
 def test_reading_and_calling_back(count):
     targets = {"device_get": 3, "asarray": 12, "metrics": 25, "callbacks": 4}
     trips = {case: n for case, (n, _) in zip(targets, count(*targets), strict=True)}

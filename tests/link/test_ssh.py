@@ -3,6 +3,7 @@ import signal
 import stat
 
 import psutil
+import pytest
 from processes import ask, is_gone, wait_until
 from sshd import private_servers
 
@@ -35,6 +36,7 @@ def test_a_program_runs_there_outlives_ctrl_c_and_opens_no_port(launch, start_ss
     assert not any(map(os.path.exists, folders))
 
 
+@pytest.mark.slow
 def test_each_failure_has_its_cause_and_its_cure(launch, start_sshd, tmp_path):
     sshd = start_sshd()
 
@@ -59,6 +61,7 @@ def test_each_failure_has_its_cause_and_its_cure(launch, start_sshd, tmp_path):
     wait_until(lambda: not sshd.children() and not private_servers(sshd))
 
 
+@pytest.mark.slow
 def test_a_killed_ssh_is_a_pause_and_a_killed_server_says_so(launch, start_sshd):
     sshd = start_sshd("127.0.0.1", (), "DisableForwarding=yes")
     code = """

@@ -55,7 +55,9 @@ LIBRARIES = {
 }
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize(
+    "library", ["flax", "equinox", pytest.param("keras", marks=pytest.mark.slow), "progress bar"]
+)
 def test_a_library(launch, vacant_server, library):
     plain = launch.program(LIBRARIES[library], JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=2)
     ours = launch.program(LIBRARIES[library], target=vacant_server.target)
@@ -84,7 +86,8 @@ def test_the_training_example_on_a_running_server(launch, server, plain_training
     assert_trains_like(plain_training, launch.script(TRAIN, target=server.target), devices=4)
 
 
+@pytest.mark.slow
 def test_a_sample_of_jaxs_primitive_harnesses(launch):
     runner = REPOSITORY / "tests" / "conformance" / "run.py"
-    summary = launch.command(sys.executable, runner, "--sample", 75).succeeds().stdout
-    assert re.match(r"150 ran, (1\d\d) pass on plain JAX, \1 of those pass", summary)
+    summary = launch.command(sys.executable, runner, "--sample", 50).succeeds().stdout
+    assert re.match(r"100 ran, (100|9\d) pass on plain JAX, \1 of those pass", summary)

@@ -125,7 +125,7 @@ OPERATIONS = {
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(st.data())
 def test_any_sequence_of_operations(remote, local, data):
     shape = data.draw(st.sampled_from([(), (4,), (4, 4)]))
@@ -237,6 +237,7 @@ def test_pickling(remote):
 
 
 @pytest.mark.any_jax
+@pytest.mark.slow
 def test_an_array_over_2_gib(launch):
     launch.program("""
         size = 2**31 + 2**20

@@ -14,6 +14,7 @@ SPIN = "spin = jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda i, x: jnp.sin
 FOREVER = 2**31 - 1
 
 
+@pytest.mark.slow
 def test_eight_clients_get_right_answers_while_two_more_are_killed(launch, tmp_path):
     server = launch.server("--cpu-devices", 4)
     worker = """

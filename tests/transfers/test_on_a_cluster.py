@@ -37,6 +37,7 @@ HALF_WAY = (
 )
 
 
+@pytest.mark.slow
 def test_the_head_holds_little_of_them(launch):
     head = launch.server("--local-workers", 2, "--max-transfer-size", "8MiB")
     client = launch.program(
@@ -87,6 +88,7 @@ def test_they_arrive_as_in_plain_jax(launch, cluster):
     assert passed[0] < 2**22 < 2**26 < passed[1]  # The bytes that went through the head.
 
 
+@pytest.mark.slow
 def test_chunks_serve_where_workers_may_not_read_the_client(launch):
     setup = """
         from pathways_plugin.transfers.staging import StagedBytes
