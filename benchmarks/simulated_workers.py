@@ -63,6 +63,7 @@ def worker(rank):
         frames.feed(work.receive())
 
 
+sys.setswitchinterval(1)  # Or a thousand threads that wait for the GIL would each wake every 5 ms.
 probe.wait_for_listener(head.address, 60)
 for rank in range(count):
     threading.Thread(target=worker, args=[rank], daemon=True).start()
