@@ -151,6 +151,7 @@ class Dispatcher:
             if in_order and self._share and self._share.is_contended:
                 values = self._share.launch(
                     frozenset(signature.devices),
+                    id(program),
                     lambda: program.launch(inputs, True, False),
                     self.queue.has_ordered_work,
                 )

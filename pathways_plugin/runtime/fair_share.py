@@ -11,6 +11,7 @@ Invariants:
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 import math
 import threading
@@ -32,7 +33,23 @@ _MAX_IN_FLIGHT = 2  # One program that runs, and one queued behind it.
 # Programs count as short while this many fit in a time slice.
 _SHORT_PROGRAMS_PER_SLICE = 12
 
+# To wait for a program in another process takes a round trip, which is longer than a tiny program.
+# So while nobody else wants the devices, a batch of tiny programs counts as one in flight.
+_BATCH_SIZE = 16
+_TINY_SECONDS = TIME_SLICE_SECONDS / (_MAX_IN_FLIGHT * _BATCH_SIZE)
+_REMEMBERED_PROGRAMS = 4096
+
 Devices = frozenset[int]
+
+
+@dataclasses.dataclass(slots=True)
+class _Batch:
+    """Launches in a row, of which only the last is waited for. The other fields describe it."""
+
+    size: int
+    program: int
+    completion: Any
+    launched: float
 
 
 class Scheduler:
@@ -72,7 +89,8 @@ class Share:
         self._virtual_time, self._arrival = 0.0, 0
         self._holds: Devices = frozenset()
         self._wants: Devices = frozenset()
-        self._in_flight: dict[Devices, collections.deque[Any]] = {}
+        self._in_flight: dict[Devices, collections.deque[_Batch]] = {}
+        self._tiny_programs: set[int] = set()
         self._launch_times = collections.deque[float](maxlen=_SHORT_PROGRAMS_PER_SLICE)
         self._is_launching = self._is_draining = False
         self._turn_began = self._last_active = 0.0
@@ -81,26 +99,34 @@ class Share:
             self._update_contention()
 
     def launch(
-        self, devices: Devices, start: Callable[[], list[Any]], has_more: Callable[[], bool]
+        self,
+        devices: Devices,
+        program: int,
+        start: Callable[[], list[Any]],
+        has_more: Callable[[], bool],
     ) -> list[Any]:
         """Waits for this session's turn on `devices`, then returns `start()`.
 
-        The last value that `start` returns must become ready when its program ends. `has_more`
-        tells whether the session has another program queued.
+        `program` identifies what `start` launches. The last value that `start` returns must become
+        ready when that ends. `has_more` tells whether the session has another program queued.
         """
         changed = self._scheduler.changed
         with changed:
             self._is_launching = True
             earlier = self._in_flight.setdefault(devices, collections.deque())
-            oldest = earlier.popleft() if len(earlier) >= _MAX_IN_FLIGHT else None
+            joins = bool(earlier) and self._may_join(earlier[-1], program, devices)
+            oldest = earlier.popleft() if len(earlier) >= _MAX_IN_FLIGHT and not joins else None
         try:
             if oldest is not None:
-                _wait_for(oldest)
+                _wait_for(oldest.completion)
+                self._learn_length(oldest)
             self._acquire(devices)
-            self._launch_times.append(time.monotonic())
+            self._launch_times.append(now := time.monotonic())
             values = start()
             with changed:
-                self._in_flight.setdefault(devices, earlier).append(values[-1])
+                size = earlier.pop().size + 1 if joins and earlier else 1
+                batch = _Batch(size, program, values[-1], now)
+                self._in_flight.setdefault(devices, earlier).append(batch)
             return values
         finally:
             with changed:
@@ -125,6 +151,19 @@ class Share:
         shares = self._scheduler.shares
         for share in (self, *shares):
             share.is_contended = len(shares) > 1
+
+    def _may_join(self, batch: _Batch, program: int, devices: Devices) -> bool:
+        are_tiny = {batch.program, program} <= self._tiny_programs
+        return are_tiny and batch.size < _BATCH_SIZE and not self._competitors(devices)
+
+    def _learn_length(self, ended: _Batch) -> None:
+        at_most = time.monotonic() - ended.launched
+        if at_most < _TINY_SECONDS:
+            self._tiny_programs.add(ended.program)
+        if at_most > TIME_SLICE_SECONDS:
+            self._tiny_programs.discard(ended.program)
+        if len(self._tiny_programs) > _REMEMBERED_PROGRAMS:
+            self._tiny_programs.clear()
 
     def _acquire(self, devices: Devices) -> None:
         """Goes on with the current turn if it may. Otherwise ends it, and waits for the next."""
@@ -223,7 +262,7 @@ class Share:
         return [share for share in others if not devices.isdisjoint(share._holds or share._wants)]
 
     def _take_in_flight(self) -> list[Any]:
-        completions = [one for queue in self._in_flight.values() for one in queue]
+        completions = [batch.completion for queue in self._in_flight.values() for batch in queue]
         for queue in self._in_flight.values():
             queue.clear()
         return completions

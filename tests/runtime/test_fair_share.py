@@ -29,8 +29,9 @@ def pool():
         yield pool
 
 
-def launch(share, devices, wait=lambda: None):
-    share.launch(devices, lambda: [types.SimpleNamespace(block_until_ready=wait)], lambda: True)
+def launch(share, devices, wait=lambda: None, program=0):
+    results = [types.SimpleNamespace(block_until_ready=wait)]
+    share.launch(devices, program, lambda: results, lambda: True)
 
 
 @pytest.mark.parametrize("steps", [(0.01, 0.01, 0.01), (0.3, 0.002, 0.02)])
@@ -47,7 +48,7 @@ def test_time_goes_by_weight_whatever_the_length_of_a_step(clock, pool, steps):
             return [types.SimpleNamespace(block_until_ready=lambda: None)]
 
         while clock.now < 60:
-            shares[index].launch(FIRST, program, lambda: True)
+            shares[index].launch(FIRST, 0, program, lambda: True)
         shares[index].leave()
 
     list(pool.map(keep_busy, range(3)))
@@ -67,6 +68,29 @@ def test_only_shared_devices_wait_and_leaving_ends_a_wait(pool):
     assert not waiting.done()
     finished.set()
     waiting.result()
+
+
+def test_beside_an_idle_session_only_tiny_programs_are_waited_for_in_batches(clock):
+    scheduler = Scheduler(math.inf)
+    busy, other = Share(scheduler, 1), Share(scheduler, 1)
+
+    def waits(program, seconds, launches):
+        waited = []
+
+        def wait():
+            waited.append(program)
+            clock.now += seconds
+
+        for _ in range(launches):
+            launch(busy, FIRST, wait, program)
+        return len(waited)
+
+    assert 20 <= waits(1, 0.0005, 320) <= 22
+    assert waits(2, 0.01, 20) == 18  # Another program gains nothing from that.
+    assert waits(1, 0.0005, 32) <= 2
+    assert waits(1, 1, 100) >= 100 - 2 * 16 - 2  # It has become long.
+    other._wants, other._virtual_time = FIRST, math.inf
+    assert waits(3, 0.0005, 20) == 18
 
 
 def test_a_program_that_outlasts_the_patience_loses_its_turn():
