@@ -142,7 +142,7 @@ def checkpoints(folder: str) -> None:
 
 def _counter(devices: Sequence[Any] | None = None) -> Callable[[], None]:
     """Gives a function that steps an array with a collective, and checks all its steps so far."""
-    expected = np.arange(4 * len(devices or jax.devices()), dtype=np.int32)
+    expected: np.ndarray = np.arange(4 * len(devices or jax.devices()), dtype=np.int32)
     x = jax.device_put(expected, _sharding("x", devices=devices))
     program = jax.jit(lambda x: x + x.sum() % 7 + 1, donate_argnums=0)
 
