@@ -449,9 +449,11 @@ def an_error_says_why_the_session_ended():
 
     x = jnp.ones(1).block_until_ready()
     jax._src.dispatch.runtime_tokens.clear()  # Or JAX waits for them at exit, and fails.
+    # Made now, as the monitor would cut the connection with which this learns the address.
+    connections = Connections(address.parse_target(os.environ["JAX_BACKEND_TARGET"], ""))
     if monitor._latest:  # First, or the server could tell it that this client had hung up.
         monitor._latest._stream.socket.shutdown(socket.SHUT_RDWR)
-    Connections(address.parse_target(os.environ["JAX_BACKEND_TARGET"], "")).cut()
+    connections.cut()
     error = outcome_of(lambda: jax.jit(jnp.tan)(x))
     assert "The server may have crashed" in error, error
 
