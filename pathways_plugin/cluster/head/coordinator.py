@@ -3,6 +3,7 @@
 from typing import Any
 
 from pathways_plugin.common import threads
+from pathways_plugin.common.address import TcpAddress
 from pathways_plugin.compat import distributed
 from pathways_plugin.rpc import sockets
 
@@ -16,8 +17,7 @@ class Coordinator:
         """Gives the new service's port."""
         with sockets.listen_anywhere(self._host) as probe:
             port: int = probe.getsockname()[1]
-        address = f"[{self._host}]:{port}" if ":" in self._host else f"{self._host}:{port}"
-        service = distributed.start_coordinator(address, processes)
+        service = distributed.start_coordinator(str(TcpAddress(self._host, port)), processes)
         self.close()
         self._service = service
         return port
