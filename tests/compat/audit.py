@@ -51,7 +51,7 @@ def run_and_record(patch, *arguments, run=table.Patch.run):
     by_installer[patch.installer] = sorted(replaced_since(before))
 
 
-gc.disable()  # Collecting among the snapshots would take most of the time.
+gc.disable()  # Collecting among the snapshots would make this much slower.
 for module in ("orbax.checkpoint", "pathwaysutils", "jax.experimental.colocated_python"):
     importlib.import_module(module)
 OWNERS, by_installer = owners(), {}

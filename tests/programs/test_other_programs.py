@@ -56,7 +56,8 @@ LIBRARIES = {
 
 
 @pytest.mark.parametrize(
-    "library", ["flax", "equinox", pytest.param("keras", marks=pytest.mark.slow), "progress bar"]
+    "library",
+    [pytest.param(name, marks=pytest.mark.slow if name == "keras" else ()) for name in LIBRARIES],
 )
 def test_a_library(launch, vacant_server, library):
     plain = launch.program(LIBRARIES[library], JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=2)
