@@ -39,6 +39,8 @@ class ForwardedPort:
                     continue
                 self._sockets.append(far)
                 for ends in ((near, far), (far, near)):
+                    # Nagle's algorithm would keep small messages back, for up to 40 ms.
+                    ends[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._carry, args=ends, daemon=True).start()
 
     def _carry(self, source, target):
@@ -67,7 +69,8 @@ class CountingPort(ForwardedPort):
         self._held, count = [], 0
         client.resume()
         while True:
-            _wait_until_idle(pids)
+            while not _becomes_idle(pids, seconds=1):
+                self._keep_alive()
             is_done = select.select([client.popen.stdout], [], [], 0)[0]
             with self._lock:
                 held, self._held = self._held, None if is_done else []
@@ -77,6 +80,15 @@ class CountingPort(ForwardedPort):
                 return count
             count += bool(held)
 
+    def _keep_alive(self):
+        """The link gives up on a silent connection, and compiling on a busy machine can outlast its
+        patience. One byte is a sign of life, but no answer."""
+        with self._lock:
+            if self._held:
+                data, target = self._held[0]
+                target.sendall(data[:1])
+                self._held[:1] = [(data[1:], target)] if data[1:] else []
+
     def _deliver(self, data, target):
         with self._lock:
             if self._held is not None and target.getsockname()[1] == self._port:
@@ -85,13 +97,16 @@ class CountingPort(ForwardedPort):
         target.sendall(data)
 
 
-def _wait_until_idle(pids):
-    """Until no thread of theirs has wanted a core for a few milliseconds."""
-    quiet = 0
+def _becomes_idle(pids, seconds):
+    """Whether, within that time, no thread of theirs wants a core for a few milliseconds."""
+    quiet, deadline = 0, time.monotonic() + seconds
     while quiet < 8:
+        if not quiet and time.monotonic() > deadline:
+            return False
         time.sleep(0.001)
         threads = (file for pid in pids for file in glob.glob(f"/proc/{pid}/task/*/stat"))
         quiet = 0 if any(map(_is_running, threads)) else quiet + 1
+    return True
 
 
 def _is_running(file):

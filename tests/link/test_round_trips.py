@@ -38,3 +38,24 @@ def test_a_program_costs_one_when_it_is_new_and_none_after_that(count):
     assert programs > 50
     assert programs - 10 <= first <= programs + 16  # Other tests may have compiled a few.
     assert again <= 15
+
+
+@pytest.mark.slow
+def test_the_count_holds_through_work_that_outlasts_the_links_silence_limit(launch, server):
+    program = """
+        import time
+        double = jax.jit(lambda x: x * 2)
+        print(float(x := double(double(jnp.ones(())))), flush=True)
+        input()
+        deadline = time.monotonic() + 12
+        while time.monotonic() < deadline: pass
+        print([float(x := double(x)) for _ in range(3)], flush=True)
+        input()
+    """
+    with contextlib.closing(CountingPort(server)) as port:
+        client = launch.program(program, fork=False, **port.client)
+        client.read_line()
+        assert port.count_round_trips(client) == 3
+        client.resume()
+        assert client.succeeds().stdout == "[8.0, 16.0, 32.0]\n"
+        assert "is down" not in client.stderr
