@@ -14,7 +14,6 @@ import contextlib
 import os
 import pathlib
 import random
-import re
 import signal
 import statistics
 import tempfile
@@ -23,7 +22,7 @@ import time
 import psutil
 import sshd
 from network import BOX, Network
-from processes import Launcher, ask, is_gone, wait_until
+from processes import Launcher, ask, is_gone, private_folders, wait_until
 
 ROUTES = ("ssh", "tls", "plaintext")
 ACTIVITIES = ("steps", "transfers", "callbacks", "saves")
@@ -135,10 +134,10 @@ class Run:
         everyone = [*self._client.children(), *self._private_servers()]
         on_the_box = [child for child in self._box.children() if child not in self._lasting]
         everyone += [child for child in on_the_box if "sshd" not in ask(child, "name")]
-        commands = " ".join(word for process in everyone for word in ask(process, "cmdline"))
+        folders = private_folders(everyone)
         self.results += self._client.succeeds().stdout.splitlines()
         wait_until(lambda: all(map(is_gone, everyone)))
-        assert not any(map(os.path.exists, re.findall(r"/[\w/.-]*/pathways-[\w-]+", commands)))
+        assert not any(map(os.path.exists, folders))
         wait_until(lambda: self._box.stderr.count(" began") == self._box.stderr.count(" ended."))
         assert self._client.stderr.count("is down") == self._times_back() >= faults
         oracle = self._launch.program(

@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import pathlib
+import re
 import select
 import socket
 import subprocess
@@ -107,6 +108,12 @@ def ask(process, question, *arguments):
         return getattr(process, question)(*arguments)
     except psutil.NoSuchProcess:
         return []
+
+
+def private_folders(processes):
+    """The temporary folders of ours that their command lines name."""
+    commands = " ".join(word for process in processes for word in ask(process, "cmdline"))
+    return set(re.findall(r"/[\w/.-]*/pathways-[\w-]+", commands))
 
 
 @contextlib.contextmanager

@@ -1,13 +1,12 @@
 """A laptop and a box, in network namespaces with a 20 ms round trip."""
 
 import os
-import re
 import signal
 
 import link_chaos
 import pytest
 from network import BOX
-from processes import TRAIN, ask, is_gone, wait_until
+from processes import TRAIN, is_gone, private_folders, wait_until
 from sshd import private_servers
 
 pytestmark = pytest.mark.slow
@@ -49,8 +48,7 @@ def test_the_training_example_leaves_nothing_behind_however_it_ends(launch, star
         client = launch.script(TRAIN, "--epochs", 1000 if ending else 3, **box.client)
         start = [client.read_line(), client.read_line()]
         children = {*client.children(), *box.children()} - lasting
-        commands = " ".join(word for child in children for word in ask(child, "cmdline"))
-        folders = set(re.findall(r"/[\w/.-]*/pathways-[\w-]+", commands))
+        folders = private_folders(children)
         assert any(map(os.path.exists, folders))
         assert not box.is_idle()
         if ending:
