@@ -85,9 +85,10 @@ class CountingPort(ForwardedPort):
         patience. One byte is a sign of life, but no answer."""
         with self._lock:
             if self._held:
-                data, target = self._held[0]
+                data, target = self._held.pop(0)
                 target.sendall(data[:1])
-                self._held[:1] = [(data[1:], target)] if data[1:] else []
+                if rest := data[1:]:
+                    self._held.insert(0, (rest, target))
 
     def _deliver(self, data, target):
         with self._lock:
