@@ -8,6 +8,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from pathways_plugin.common import layouts
+
 Attributes = Mapping[str, str | bool | int | float | list[int]]
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
@@ -29,6 +31,7 @@ class Device:
     description: str  # repr(device)
     memory_kinds: tuple[str, ...]  # The default comes first.
     attributes: Attributes
+    bytes_limit: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,16 +60,21 @@ class ArraySpec:
     # A serialised xla.OpSharding (empty for replicated), or None when the client did not say
     # which part of the array each shard is.
     tiling: bytes | None
+    # Of each shard's memory, as in layouts.py. Whatever makes an array has to give it this layout.
+    layout: str = layouts.DEFAULT
 
     def shard(self, index: int) -> "ArraySpec":
         shape, devices = self.shard_shape, (self.devices[index],)
-        return ArraySpec(self.dtype, shape, shape, devices, self.memory_kind, b"")
+        return ArraySpec(self.dtype, shape, shape, devices, self.memory_kind, b"", self.layout)
 
     def with_dtype(self, dtype: DType) -> "ArraySpec":
         return dataclasses.replace(self, dtype=dtype)
 
     def with_memory_kind(self, kind: str) -> "ArraySpec":
         return dataclasses.replace(self, memory_kind=kind)
+
+    def with_layout(self, layout: str) -> "ArraySpec":
+        return self if layout == self.layout else dataclasses.replace(self, layout=layout)
 
     @property
     def shard_bytes(self) -> int:
@@ -83,13 +91,14 @@ class Signature:
 
     name: str
     devices: tuple[int, ...]
-    parameters: tuple[tuple[DType, Shape] | None, ...]  # Of one shard. None stands for a token.
+    # The dtype, shape and layout of one shard. None stands for a token.
+    parameters: tuple[tuple[DType, Shape, str] | None, ...]
     outputs: tuple[ArraySpec, ...]
     donated: tuple[int, ...]
     parameter_shardings: tuple[bytes, ...] | None
     output_shardings: tuple[bytes, ...] | None
-    parameter_layouts: tuple[bytes, ...] | None
-    output_layouts: tuple[bytes, ...] | None
+    parameter_layouts: tuple[bytes, ...]
+    output_layouts: tuple[bytes, ...]
     memory_stats: Mapping[str, int | bytes] | None
     code_bytes: int
     fingerprint: bytes | None

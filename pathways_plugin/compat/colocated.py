@@ -11,7 +11,9 @@ from jax._src import core
 from jax._src.array import ArrayImpl
 from jax.experimental.colocated_python import func_backend, obj_backend, serialization
 
+from pathways_plugin.common import layouts
 from pathways_plugin.common.errors import StatusError, as_status, invalid
+from pathways_plugin.compat.shards import with_layout
 
 
 class _Objects(obj_backend._ObjectStore):  # type: ignore[misc]
@@ -163,6 +165,7 @@ def _shards(result: Any, spec: Any) -> list[Any]:
         raise invalid(f"It returned a {type(result).__name__}, where it has to return jax.Arrays.")
     if (result.shape, result.dtype) != (spec.shape, spec.dtype):
         raise invalid(f"It returned {result.dtype}{result.shape}, not {spec.dtype}{spec.shape}.")
+    result = with_layout(result, layouts.DEFAULT)  # The client expects that of every result.
     if spec.sharding.is_fully_addressable and not result.sharding.is_equivalent_to(
         spec.sharding, result.ndim
     ):

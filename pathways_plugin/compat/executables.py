@@ -11,6 +11,7 @@ from jax._src.interpreters import mlir
 from jax._src.lib import _jax, xla_client
 from jax._src.lib import version as jaxlib_version
 
+from pathways_plugin.common import layouts
 from pathways_plugin.common.errors import invalid
 from pathways_plugin.common.specs import TOKEN, ArraySpec, Signature
 from pathways_plugin.compat import collectives, gpu_flags
@@ -59,6 +60,13 @@ def deserialize(
     return backend.deserialize_executable(data, device_list, parsed, callbacks)
 
 
+def overrides(options: bytes) -> list[tuple[str, Any]]:
+    """The `compiler_options` among serialised compile options."""
+    return (
+        list(_jax.CompileOptions.ParseFromString(options).env_option_overrides) if options else []
+    )
+
+
 def _options(data: bytes, devices: Sequence[Any]) -> Any:
     options = _jax.CompileOptions.ParseFromString(data)
     ids = np.array([device.id for device in devices], np.int32)
@@ -84,19 +92,28 @@ class Compiled:
         # Serialising such a program is a segfault in jaxlib 0.10. It is fixed by 0.12.
         takes_shared_token = len(devices) > 1 and any(shape.is_token() for shape in parameters)
         self.can_serialize = not takes_shared_token or jaxlib_version >= (0, 12)
+        device = executable.local_devices()[0]
+        results = _leaves(shapes.result_shape())
+        parameter_layouts = _layouts(executable.get_parameter_layouts, parameters)
+        output_layouts = _layouts(executable.get_output_layouts, results)
         self.signature = Signature(
             name=module.name,
             devices=devices,
             parameters=tuple(
-                None if p.is_token() else (p.numpy_dtype(), tuple(p.dimensions()))
-                for p in parameters
+                None if p.is_token() else (p.numpy_dtype(), tuple(p.dimensions()), layout)
+                for p, layout in _with_layouts(parameters, parameter_layouts, device)
             ),
-            outputs=_outputs(executable, _leaves(shapes.result_shape()), output_shardings, devices),
+            outputs=_outputs(
+                executable,
+                _with_layouts(results, output_layouts, device),
+                output_shardings,
+                devices,
+            ),
             donated=_consumed(text.partition("\n")[0]),
             parameter_shardings=_serialized(_shardings(executable.get_parameter_shardings())),
             output_shardings=_serialized(output_shardings),
-            parameter_layouts=_layouts(executable.get_parameter_layouts),
-            output_layouts=_layouts(executable.get_output_layouts),
+            parameter_layouts=_layout_messages(parameter_layouts),
+            output_layouts=_layout_messages(output_layouts),
             memory_stats=_memory_stats(executable),
             code_bytes=max(executable.size_of_generated_code_in_bytes(), 0),
             fingerprint=executable.fingerprint,
@@ -130,14 +147,17 @@ def _serialized(shardings: list[Any] | None) -> tuple[bytes, ...] | None:
 
 
 def _outputs(
-    executable: Executable, shapes: list[Any], shardings: list[Any] | None, devices: tuple[int, ...]
+    executable: Executable,
+    shapes: list[tuple[Any, str]],
+    shardings: list[Any] | None,
+    devices: tuple[int, ...],
 ) -> tuple[ArraySpec, ...]:
     default_kind = executable.local_devices()[0].default_memory().kind
     kinds = _if_supported(executable.get_output_memory_kinds)
     tilings = _serialized(shardings)
     specs: dict[ArraySpec, ArraySpec] = {}
     outputs = []
-    for index, shard in enumerate(shapes):
+    for index, (shard, layout) in enumerate(shapes):
         if shard.is_token():
             spec = ArraySpec(TOKEN, (), (), devices, default_kind, b"")
         else:
@@ -149,7 +169,7 @@ def _outputs(
                     tiles = shardings[index].tile_assignment_dimensions()
                     shape = tuple(n * count for n, count in zip(shard_shape, tiles, strict=False))
             kind = kinds[0][index] if kinds else default_kind
-            spec = ArraySpec(shard.numpy_dtype(), shape, shard_shape, devices, kind, tiling)
+            spec = ArraySpec(shard.numpy_dtype(), shape, shard_shape, devices, kind, tiling, layout)
         outputs.append(specs.setdefault(spec, spec))
     return tuple(outputs)
 
@@ -163,22 +183,27 @@ def _if_supported(query: Callable[[], Any]) -> Any:
         raise
 
 
-def _layouts(query: Callable[[], Any]) -> tuple[bytes, ...] | None:
-    layouts = _if_supported(query)
-    if layouts is None:
-        return None
-    return tuple(layout._xla_layout().__getstate__()[0] for layout in layouts)
+def _layouts(query: Callable[[], Any], shapes: list[Any]) -> list[Any]:
+    """jaxlib 0.10 gives none for a program with tokens, so then they are read from its HLO."""
+    if (found := _if_supported(query)) is not None:
+        return [layout._xla_layout() for layout in found]
+    return [xla_client.Layout(()) if shape.is_token() else shape.layout() for shape in shapes]
 
 
-def are_row_major(layouts: tuple[bytes, ...] | None) -> bool:
-    """Whether each of a signature's layouts is the default one of CPUs and GPUs."""
-    return layouts is not None and all(map(_is_row_major, set(layouts)))
+def _with_layouts(shapes: list[Any], found: list[Any], device: Any) -> list[tuple[Any, str]]:
+    """Pairs each of a program's parameters or results with its layout, as an `ArraySpec` has it."""
+
+    def relative(shape: Any, layout: Any) -> str:
+        if shape.is_token():
+            return layouts.DEFAULT
+        default = device.client.get_default_layout(shape.numpy_dtype(), shape.dimensions(), device)
+        return layouts.relative_to(str(default), layout.to_string())
+
+    return [(shape, relative(shape, layout)) for shape, layout in zip(shapes, found, strict=True)]
 
 
-def _is_row_major(data: bytes) -> bool:
-    layout = xla_client.Layout.__new__(xla_client.Layout)
-    layout.__setstate__((data,))
-    return bool(layout == xla_client.Layout(sorted(layout.minor_to_major(), reverse=True)))
+def _layout_messages(found: list[Any]) -> tuple[bytes, ...]:
+    return tuple(layout.__getstate__()[0] for layout in found)
 
 
 def _memory_stats(executable: Executable) -> dict[str, int | bytes] | None:

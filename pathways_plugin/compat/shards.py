@@ -20,10 +20,14 @@ from jax._src.layout import Format, Layout
 from jax._src.lib import _jax, xla_client
 from jax._src.sharding_impls import GSPMDSharding
 
+from pathways_plugin.common import layouts
 from pathways_plugin.common.specs import TOKEN, ArraySpec, DType, HostArray, Shape
 
 Value = Any  # A jax.Array on the server's own backend.
 Tile = tuple[tuple[int, int], ...]  # Where a shard starts and stops along each axis.
+
+# What stands for a token outside a program. JAX uploads the same to begin a chain of effects.
+NO_DATA = np.zeros(0, np.bool_)
 
 _REMEMBERED_LABELS = 4096
 _CACHED_COPY_BYTES = 2**12
@@ -61,6 +65,8 @@ class Shards:
 
     def put(self, spec: ArraySpec, parts: Sequence[HostArray]) -> Value:
         """On CPU the result shares the memory of each part that is dense and aligned."""
+        if spec.layout:
+            return self._laid_out(self.put(spec.with_layout(layouts.DEFAULT), parts), spec)
         if any(part is not parts[0] for part in parts):
             return self.join(spec, [self.put(spec.shard(i), [p]) for i, p in enumerate(parts)])
         label = self._label(spec)
@@ -82,7 +88,13 @@ class Shards:
         shard.block_until_ready()
         return 0 if shard.dtype.hasobject or not shard.size else int(shard.unsafe_buffer_pointer())
 
-    def copy(self, value: Value, spec: ArraySpec, may_share: bool) -> Value:
+    def copy(self, value: Value, source: ArraySpec, spec: ArraySpec, may_share: bool) -> Value:
+        if (source.layout or spec.layout) and not (may_share and source == spec):
+            # jaxlib's own copy of another layout is mislabelled in 0.10, and refused by later ones
+            # between some memories.
+            plain = spec.with_layout(layouts.DEFAULT)
+            value = self._in_default_layout(value, source)
+            return self._laid_out(self.copy(value, plain, plain, bool(source.layout)), spec)
         sharding = self._label(spec).sharding
         semantics = _jax.ArrayCopySemantics
         return _jax.batched_copy_array_to_devices_with_sharding(
@@ -93,32 +105,25 @@ class Shards:
         )[0]
 
     def reshard(self, value: Value, source: ArraySpec, target: ArraySpec) -> Value:
-        if self.custom_layout(value):  # The client expects the result in the default layout.
-            value = self.put(source, list(map(self.fetch, self.split(value))))
+        value = self._in_default_layout(value, source)
         sharding = self._true_sharding(source)
         whole = jax.make_array_from_single_device_arrays(source.shape, sharding, self.split(value))
         moved = jax.device_put(whole, self._true_sharding(target), may_alias=False)
         by_device = {shard.device: shard for shard in self.split(moved)}
-        return self.join(target, [by_device[self._devices[i]] for i in target.devices])
+        value = self.join(target, [by_device[self._devices[i]] for i in target.devices])
+        return self._laid_out(value, target) if target.layout else value
 
-    def custom_layout(self, value: Value) -> Any:
-        """None for the default layout. A copy has to keep any other, since XLA would misread an
-        argument in the wrong layout without complaint."""
-        shard = self.split(value)[0]
-        if shard.dtype.hasobject or not shard.size or not shard.ndim:
-            return None
-        (device,) = shard.devices()
-        default = device.client.get_default_layout(shard.dtype, shard.shape, device)
-        return (
-            None if shard._pjrt_layout == default else Layout.from_pjrt_layout(shard._pjrt_layout)
-        )
-
-    def with_layout(self, value: Value, spec: ArraySpec, layout: Any) -> Value:
-        if layout is None:
+    def _in_default_layout(self, value: Value, spec: ArraySpec) -> Value:
+        if not spec.layout:
             return value
-        return self.join(
-            spec, [jax.device_put(s, Format(layout, s.sharding)) for s in self.split(value)]
-        )
+        plain = spec.with_layout(layouts.DEFAULT)
+        if spec.memory_kind == "device":
+            return self._laid_out(value, plain)
+        # jaxlib 0.12 cannot copy what a program has put in a CPU device's host memory.
+        return self.put(plain, list(map(self.fetch, self.split(value))))
+
+    def _laid_out(self, value: Value, spec: ArraySpec) -> Value:
+        return self.join(spec, [with_layout(shard, spec.layout) for shard in self.split(value)])
 
     def fetch(self, value: Value) -> HostArray:
         """The first shard. It waits for the value, and on CPU gives a view of it."""
@@ -149,7 +154,13 @@ class Shards:
         distinct = {tile: here[device].clone() for tile, device in firsts.items() if device in here}
         for shard in distinct.values():
             shard.copy_to_host_async()
-        return {t: s._single_device_array_to_np_array_did_copy()[0] for t, s in distinct.items()}
+        # A view of an accelerator's pinned memory would make a later donation of it fail.
+        must_copy = spec.memory_kind != "device" and not self.is_cpu(self.own(spec.devices)[0])
+        read = {t: s._single_device_array_to_np_array_did_copy() for t, s in distinct.items()}
+        return {
+            tile: data.copy() if must_copy and not is_copy else data
+            for tile, (data, is_copy) in read.items()
+        }
 
     def result_handler(self, spec: ArraySpec) -> Any:
         # jaxlib's own would keep other workers' devices.
@@ -164,7 +175,7 @@ class Shards:
     def _make_label(self, dtype: DType, shape: Shape, ids: tuple[int, ...], kind: str) -> _Label:
         devices = [self._devices[i] for i in self.own(ids)]
         if dtype == TOKEN:
-            dtype, shape = np.dtype(np.bool_), (0,)
+            dtype, shape = NO_DATA.dtype, NO_DATA.shape
         sharding = GSPMDSharding(devices, xla_client.HloSharding.replicate(), memory_kind=kind)
         return _Label(core.ShapedArray(shape, dtype), sharding, devices)
 
@@ -181,6 +192,18 @@ class Shards:
         names = [str(axis) for axis in range(devices.ndim)]
         mesh = jax.sharding.Mesh(devices, names)
         return jax.NamedSharding(mesh, jax.P(*names[:split_axes]), memory_kind=spec.memory_kind)
+
+
+def with_layout(array: Value, layout: str) -> Value:
+    """The array itself, if it has that layout already."""
+    if array.dtype.hasobject or not array.ndim:
+        return array
+    device, shape = array._arrays[0].device, array.sharding.shard_shape(array.shape)
+    wanted = layout or str(device.client.get_default_layout(array.dtype, shape, device))
+    minor_to_major, tiles = layouts.parse(wanted)
+    if layouts.parse(str(array._pjrt_layout)) == (minor_to_major, tiles):
+        return array
+    return jax.device_put(array, Format(Layout(minor_to_major[::-1], tiles), array.sharding))
 
 
 def _tiling(spec: ArraySpec) -> Any:

@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+from pathways_plugin.common import layouts
 from pathways_plugin.protocol import early_replies, messages
 from pathways_plugin.protocol.early_replies import ANSWERED, OURS
 
@@ -73,8 +74,7 @@ class EarlyReplies:
     def _default_layout(self, request: Any) -> Any:
         if messages.DType.FromString(request.dtype).kind not in self._row_major_dtypes:
             return None
-        minor_to_major = ",".join(map(str, reversed(range(len(request.dims)))))
-        return {"serialized_pjrt_layout": f"{{{minor_to_major}}}".encode()}
+        return {"serialized_pjrt_layout": layouts.row_major(len(request.dims)).encode()}
 
 
 def _copy(message: Any) -> Any:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from pathways_plugin.common import layouts
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.common.specs import ArraySpec, Device, DType, Shape, dtype_named
 from pathways_plugin.protocol import messages
@@ -83,6 +84,18 @@ def dtype_of_primitive(number: int) -> DType:
     return dtype_of_kind(number)
 
 
+@functools.cache
+def row_major_kinds(platform: str) -> list[int]:
+    """The dtypes whose default layout is row-major there. Packed types and strings have layouts of
+    their own, and so has every type on a TPU."""
+    return [
+        kind
+        for kind, name in DTYPE_NAMES.items()
+        if name.endswith(("bool", "int8", "16", "32", "64", "128")) or name.startswith("float8")
+        if platform in ("cpu", "cuda", "rocm")
+    ]
+
+
 def read_dtype(data: bytes) -> DType:
     return dtype_of_kind(messages.DType.FromString(data).kind)
 
@@ -109,7 +122,13 @@ class SpecReader:
         self.read_with_dtype = functools.lru_cache(_REMEMBERED_SPECS)(self._read_with_dtype)
 
     def read_message(self, spec: Any) -> ArraySpec:
-        return self.read(spec.dtype, spec.shape, spec.sharding)
+        found = self.read(spec.dtype, spec.shape, spec.sharding)
+        if not spec.layout:
+            return found
+        text, rank = spec.layout.decode(errors="replace"), len(found.shard_shape)
+        if sorted(layouts.parse(text)[0]) != list(range(rank)):
+            raise invalid(f"{text[:80]!r} is no layout for {found}.")
+        return found.with_layout(layouts.relative_to(layouts.row_major(rank), text))
 
     def checked_devices(self, ids: Sequence[int]) -> tuple[int, ...]:
         devices, count = tuple(ids), len(self._devices)

@@ -89,7 +89,14 @@ class Dispatcher:
         return result
 
     def rearrange(self, spec: ArraySpec, picks: Sequence[tuple[Array, int]]) -> Array:
-        """An array made of the given shards of others, whose memory it shares."""
+        """An array made of the given shards of others. It shares the memory of each that is in
+        its layout."""
+        picks = [
+            (array, index)
+            if array.spec.layout == spec.layout
+            else (self.in_layout(self.shard(array, index), spec.layout), 0)
+            for array, index in picks
+        ]
         if len(picks) == 1 and picks[0][0].spec == spec:
             picks[0][0].identify_buffers()
             return picks[0][0]
@@ -101,10 +108,20 @@ class Dispatcher:
         result.buffers = tuple([source.buffers[index] for source, index in picks])
         return result
 
+    def shard(self, array: Array, index: int) -> Array:
+        return self.rearrange(array.spec.shard(index), [(array, index)])
+
+    def in_layout(self, array: Array, layout: str) -> Array:
+        """The array itself if it has that layout, or else a copy."""
+        if array.spec.layout == layout:
+            return array
+        return self.copy(array, array.spec.with_layout(layout), may_share=False)
+
     def copy(self, source: Array, spec: ArraySpec, may_share: bool) -> Array:
         """Shard i goes to device i. With `may_share`, one that is there already is not copied."""
         if not may_share or spec != source.spec:
             self._reserve([spec])
+            may_share = may_share and not (source.spec.layout or spec.layout)
         result = self.derive(
             spec, [source], lambda: self.driver.copy(source.value, source.spec, spec, may_share)
         )

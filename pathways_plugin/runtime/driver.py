@@ -60,7 +60,7 @@ class LocalDriver:
         return self._shards.join(spec, shards)
 
     def copy(self, value: Value, source: ArraySpec, spec: ArraySpec, may_share: bool) -> Value:
-        return self._shards.copy(value, spec, may_share)
+        return self._shards.copy(value, source, spec, may_share)
 
     def reshard(self, value: Value, source: ArraySpec, spec: ArraySpec) -> Value:
         with self._locks.holding({*source.devices, *spec.devices}):

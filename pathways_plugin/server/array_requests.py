@@ -1,10 +1,10 @@
 """Requests that make, move, read and free arrays."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pathways_plugin.common import layouts
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.common.specs import TOKEN, ArraySpec, HostArray
 from pathways_plugin.compat.devices import release_host_memory
@@ -82,26 +82,16 @@ def make_arrays(session: Session, request: Any) -> list[Array]:
                 raise invalid(f"A buffer of {dtype.name}{list(shape)} is no shard of {spec}.")
         strides = [buffer.byte_strides.strides[:] for buffer in item.host_buffers]
         sources = list(zip(uploads, strides, indices, strict=True))
-        results.append(_put(session, spec, sources, item.array_spec.layout))
+        results.append(_put(session, spec, sources))
     return results
-
-
-def _check_default_layout(session: Session, spec: ArraySpec, layout: bytes) -> None:
-    default = functools.partial(
-        session.allotment.runtime.default_layout, spec.devices[0], spec.dtype
-    )
-    if layout and layout != default(spec.shard_shape).encode():
-        raise StatusError(Code.UNIMPLEMENTED, f"Only a program can give the layout {layout!r}.")
 
 
 def _put(
     session: Session,
     spec: ArraySpec,
     sources: list[tuple[Upload, list[int], Sequence[int]]],
-    layout: bytes = b"",
 ) -> Array:
     def parts() -> list[HostArray]:
-        _check_default_layout(session, spec, layout)  # Not in the handler, as it may wait.
         shards: dict[int, HostArray] = {}
         for upload, strides, indices in sources:
             part = host_data.from_buffer(upload.data, spec.dtype, spec.shard_shape, strides)
@@ -129,7 +119,7 @@ def assemble(session: Session, request: Any) -> list[Array]:
         raise invalid("An array is assembled from one or more single-device arrays.")
     spec = session.allotment.specs.read_with_dtype(
         shards[0].spec.dtype, request.shape, request.sharding
-    )
+    ).with_layout(shards[0].spec.layout)  # As jaxlib assumes, even of shards that differ.
     return _rearrange(session, handles, request, [(spec, [(shard, 0) for shard in shards])])
 
 
@@ -206,6 +196,11 @@ def copy(session: Session, request: Any) -> list[Array]:
         kind = request.memory_kind if request.HasField("memory_kind") else source.spec.memory_kind
         kind = specs.checked_memory_kind(kind, devices[0])
         spec = dataclasses.replace(source.spec, devices=devices, memory_kind=kind)
+        # jaxlib assumes that a copy keeps its layout, except in these two cases.
+        known = session.allotment.runtime.platform.all_devices
+        changes_platform = known[devices[0]].platform != known[source.spec.devices[0]].platform
+        if changes_platform or kind == "unpinned_host":
+            spec = spec.with_layout(layouts.DEFAULT)
         results.append(session.dispatcher.copy(source, spec, may_share))
     _give_away_if_donated(session, handles, request)
     return results
@@ -219,7 +214,6 @@ def reshard(session: Session, request: Any) -> list[Array]:
     results = []
     for source, target in zip(session.arrays.get(handles), request.array_specs, strict=True):
         spec = session.allotment.specs.read_message(target)
-        _check_default_layout(session, spec, target.layout)
         same_array = (spec.dtype, spec.shape) == (source.spec.dtype, source.spec.shape)
         if not same_array or None in (spec.tiling, source.spec.tiling):
             raise invalid(f"{source.spec} cannot be resharded to {spec}.")

@@ -15,14 +15,6 @@ from pathways_plugin.runtime.interface import Executable, Value
 _USER_BYTES = 2**20  # Each of a user's sessions starts by getting all of it.
 _PROGRAM_BYTES, _SESSION_BYTES, _USERS = 2**18, 2**22, 64
 
-# Packed types and strings have layouts of their own, and so has every type on a TPU.
-_ROW_MAJOR_PLATFORMS = "cpu", "cuda", "rocm"
-_ROW_MAJOR_DTYPES = [
-    kind
-    for kind, name in arrays.DTYPE_NAMES.items()
-    if name.endswith(("bool", "int8", "16", "32", "64", "128")) or name.startswith("float8")
-]
-
 
 class _Known(NamedTuple):
     signature: Signature
@@ -62,7 +54,7 @@ class EarlyReplies:
         self.next_digest = b""  # Of the compile request that comes next.
         self._recent, self._user, self._send = recent, user, send
         self._known, self._added_bytes = recent.of(user), 0  # The near end has these too.
-        dtypes = _ROW_MAJOR_DTYPES if platform in _ROW_MAJOR_PLATFORMS else []
+        dtypes = arrays.row_major_kinds(platform)
         first = messages.EarlyReplies(row_major_dtypes=dtypes).SerializeToString()
         send(b"".join([OURS, first, *(known.replies for known in self._known.values())]))
 

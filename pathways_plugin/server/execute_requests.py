@@ -38,6 +38,8 @@ def execute(session: Session, op_id: int, request: Any) -> None:
             else:
                 outputs, completion = _start(session, program, request, with_status, in_order=True)
                 caller = thread, devices
+                if session.calling_back:
+                    session.note_waiter(thread)
         if not first_call and len(handles) != len(outputs):
             raise invalid(f"{len(handles)} handles were given for {len(outputs)} outputs.")
     except Exception as error:
@@ -92,27 +94,34 @@ def _start(
 ) -> Outcome:
     handles = request.args_handles[:]
     signature, arguments = program.signature, session.arrays.get(handles)
-    _check_arguments(signature, arguments)
+    for index, layout in _check_arguments(signature, arguments).items():
+        arguments[index] = session.dispatcher.in_layout(arguments[index], layout)
     results = session.dispatcher.execute(program, arguments, with_status, in_order)
     if signature.donated:
         session.arrays.delete([handles[index] for index in signature.donated])
     return (results[:-1], results[-1:]) if with_status else (results, ())
 
 
-def _check_arguments(signature: Signature, arguments: list[Array]) -> None:
-    """XLA checks these too, but on several devices a bad argument can abort or hang it."""
-    devices, parameters = signature.devices, signature.parameters
+def _check_arguments(signature: Signature, arguments: list[Array]) -> dict[int, str]:
+    """XLA checks these too, but on several devices a bad argument can abort or hang it.
+
+    Gives the layouts that some have to be copied to, by index. XLA would misread those in silence.
+    """
+    devices, parameters, layouts = signature.devices, signature.parameters, {}
     if len(arguments) != len(parameters):
         raise invalid(f"{signature.name} takes {len(parameters)} arguments, not {len(arguments)}.")
-    for argument, wanted in zip(arguments, parameters):  # noqa: B905 (`strict=` is slow here)
-        spec = argument.spec
+    for index, wanted in enumerate(parameters):
+        spec = arguments[index].spec
         if spec.devices != devices:
             raise invalid(f"{signature.name} runs on {list(devices)}, but got {spec}.")
         if wanted and (spec.shard_shape != wanted[1] or spec.dtype.itemsize != wanted[0].itemsize):
             shard = f"{wanted[0].name}{list(wanted[1])}"
             raise invalid(f"{signature.name} takes shards of {shard}, but got {spec}.")
+        if wanted and spec.layout != wanted[2]:
+            layouts[index] = wanted[2]
     if signature.donated and len(devices) > 1:
         _check_donations(signature, arguments)
+    return layouts
 
 
 def _check_donations(signature: Signature, arguments: list[Array]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pathways_plugin.colocated import server as colocated
-from pathways_plugin.common import versions
+from pathways_plugin.common import layouts, versions
 from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.compat import client_calls
 from pathways_plugin.protocol import arrays, extensions, handshake, messages, plugin_text, programs
@@ -49,7 +49,6 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
     )
     overrides = options.env_option_overrides
     devices = session.allotment.specs.checked_devices(ids)
-    _confine_files(session, options)
     on_cpu = runtime.platform.all_devices[devices[0]].platform == "cpu"
     if on_cpu and len(ids) > 1 and _CPU_COLLECTIVE_TIMEOUT not in overrides:
         # Or XLA would abort the server when a slow shard or a callback holds up a collective.
@@ -90,11 +89,6 @@ def _with_both_versions(session: Session, error: StatusError) -> StatusError:
     return StatusError(error.code, f"{error.message}\n{note}")
 
 
-def _confine_files(session: Session, options: Any) -> None:
-    for name, value in options.env_option_overrides.items():
-        session.allotment.runtime.roots.admit_xla_option(name, value.string_field)
-
-
 def _take_option(options: Any, name: str) -> Any:
     """Removes a compile option of our own, which XLA would refuse. A missing one reads as zero."""
     overrides = options.env_option_overrides
@@ -123,7 +117,6 @@ def deserialize(session: Session, op_id: int, request: Any) -> None:
     devices = session.allotment.specs.checked_devices(request.device_ids)
     if request.HasField("compile_options"):
         parsed = programs.read_options(request.compile_options)
-        _confine_files(session, parsed)
         options = programs.for_this_server(parsed, runtime.default_options)
 
     def load() -> bytes:
@@ -167,8 +160,12 @@ def metadata(session: Session, op_id: int, request: Any) -> None:
 
 def cost_analysis(session: Session, op_id: int, request: Any) -> None:
     if plugin := session.plugin_programs.get(request.loaded_executable_handle):
-        response = {"attributes": handshake.attribute_map(plugin.figures)}
-        session.replies.succeed(op_id, body(loaded_executable_cost_analysis_response=response))
+
+        def reply() -> bytes:
+            response = {"attributes": handshake.attribute_map(plugin.figures())}
+            return body(loaded_executable_cost_analysis_response=response)
+
+        session.reply_later(op_id, reply)
         return
 
     def ask(program: Executable) -> dict[str, Any]:
@@ -230,8 +227,12 @@ def default_layout(session: Session, op_id: int, request: Any) -> None:
     (device,) = session.allotment.specs.checked_devices([request.device_id])
     dtype, shape = arrays.read_dtype(request.dtype), arrays.checked_shape(request.dims)
 
-    def reply() -> bytes:  # It may have to ask a device process, which may have to wait in line.
-        layout = session.allotment.runtime.default_layout(device, dtype, shape).encode()
-        return body(get_default_layout_response={"serialized_pjrt_layout": layout})
+    runtime = session.allotment.runtime
 
-    session.reply_later(op_id, reply)
+    def reply(layout: str) -> bytes:
+        return body(get_default_layout_response={"serialized_pjrt_layout": layout.encode()})
+
+    if arrays.dtype_kind(dtype) in arrays.row_major_kinds(runtime.platform.name):
+        session.replies.succeed(op_id, reply(layouts.row_major(len(shape))))
+    else:  # It may have to ask a device process, which may have to wait in line.
+        session.reply_later(op_id, lambda: reply(runtime.default_layout(device, dtype, shape)))

@@ -12,7 +12,7 @@ _TILING = "xla_hlo_sharding"
 
 def _move(session: Session, name: str, array: Array, old: ArraySpec, new: ArraySpec) -> Array:
     check_arguments(name, [array], [old])
-    old = old.with_memory_kind(array.spec.memory_kind)
+    old = old.with_memory_kind(array.spec.memory_kind).with_layout(array.spec.layout)
     tiled = session.dispatcher.rearrange(old, [(array, i) for i in range(len(old.devices))])
     return session.dispatcher.reshard(tiled, new)
 
@@ -24,6 +24,7 @@ def move(session: Session, fields: Fields) -> PluginProgram:
         arrays = session.arrays.get(handles)
         if len(arrays) != 1 or (arrays[0].spec.dtype, old.shape) != (new.dtype, new.shape):
             raise invalid(f"{fields.path} takes one array to make {new} of.")
+        session.note_waiter(thread)
         results = [_move(session, fields.path, arrays[0], old.with_dtype(new.dtype), new)]
         return results, results
 
@@ -49,6 +50,7 @@ def reshard(session: Session, fields: Fields) -> PluginProgram:
     def run(handles: list[int], thread: int) -> Outcome:
         if len(handles) != len(sources):
             raise invalid(f"{fields.path} takes {len(sources)} arrays, not {len(handles)}.")
+        session.note_waiter(thread)
         results = list(map(move, session.arrays.get(handles), sources, targets))
         if donates:
             session.arrays.give_away(handles)

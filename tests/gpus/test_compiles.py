@@ -67,7 +67,13 @@ class Unloaded:
         return 0
 
     def local_devices(self):
-        return [types.SimpleNamespace(default_memory=lambda: types.SimpleNamespace(kind="device"))]
+        memory, cpu = types.SimpleNamespace(kind="device"), jax.devices("cpu")[0]
+        client = types.SimpleNamespace(  # A GPU's default layouts are a CPU's.
+            get_default_layout=lambda dtype, shape, _: cpu.client.get_default_layout(
+                dtype, shape, cpu
+            )
+        )
+        return [types.SimpleNamespace(default_memory=lambda: memory, client=client)]
 
 
 @pytest.fixture
@@ -160,7 +166,7 @@ def test_a_sharded_training_step_is_described(mesh, through_server):
     assert compiled.has_collectives
     assert compiled.can_serialize
     assert (signature.name, signature.donated) == ("jit_step", (0,))
-    assert signature.parameters == (shard, (np.int32, ()), shard)
+    assert signature.parameters == ((*shard, ""), (np.int32, (), ""), (*shard, ""))
     assert [(o.dtype, o.shape, o.shard_shape, o.memory_kind) for o in signature.outputs] == [
         (jnp.bfloat16, (256, 256), (64, 256), "device"),
         (np.int32, (), (), "device"),
@@ -181,8 +187,7 @@ def test_layouts_are_read(mesh, through_server):
     compiled, _ = through_server(jax.jit(lambda a: (a + 1, a * 2), out_shardings=outputs).lower(x))
     by_column, by_row = compiled.signature.output_layouts
     assert by_column != by_row == compiled.signature.parameter_layouts[0]
-    assert executables.are_row_major((by_row,))
-    assert not executables.are_row_major((by_row, by_column))
+    assert [output.layout for output in compiled.signature.outputs] == ["{0,1}", ""]
     assert not compiled.has_collectives
 
 
@@ -198,10 +203,10 @@ def test_a_copy_between_workers_takes_no_temporary_memory(mesh, dtype):
 
     copy, zeros = compile(permutes.permute(*shard, RING[:2])), compile(permutes.zeros(*shard))
     assert (copy.has_collectives, zeros.has_collectives) == (True, False)
-    assert copy.signature.parameters == (shard,)
+    assert copy.signature.parameters == ((*shard, ""),)
     for signature in (copy.signature, zeros.signature):
         assert [(o.dtype, o.shard_shape) for o in signature.outputs] == [shard]
-        assert executables.are_row_major(signature.output_layouts)
+        assert not signature.outputs[0].layout
         assert signature.memory_stats["temp_size_in_bytes"] == 0
 
 

@@ -102,8 +102,8 @@ def test_layouts(remote, local):
         by_column = Format(Layout(major_to_minor=(1, 0)), split(devices[:2], "x"))
         x = jax.device_put(MATRIX, by_column)
         y = jax.jit(lambda x: x * 2, out_shardings=by_column)(x)
-        moved = [
-            jax.device_put(x, split(d, *spec)) * 2
+        moved = [  # Plain JAX 0.10 scrambles such a copy.
+            jax.device_put(x if devices is remote else MATRIX, split(d, *spec)) * 2
             for d in (devices[2:], devices[1:3])
             for spec in (["x"], [None, "x"])
         ]

@@ -34,7 +34,7 @@ class DeviceCopies:
         self, value: Remote, source: ArraySpec, spec: ArraySpec, rearrange: Rearrange
     ) -> Remote | None:
         """Shard i goes to device i. Gives None if it has to go through host memory instead."""
-        if value.may_have_custom_layout or not (self._suits(source) and self._suits(spec)):
+        if not (self._suits(source) and self._suits(spec)):
             return None
         with self._window.callbacks.held_off() as none_is_running:
             # A callback may be waiting for this copy, while its program holds the devices.
@@ -46,6 +46,7 @@ class DeviceCopies:
             is_accelerator(device)
             and spec.memory_kind == device.memory_kinds[0]
             and _MIN_SHARD_BYTES <= spec.shard_bytes <= _MAX_SHARD_BYTES
+            and not spec.layout
             and permutes.can_carry(spec.dtype)
         )
 

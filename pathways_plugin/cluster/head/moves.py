@@ -18,7 +18,7 @@ def plan(
 ) -> dict[int, MovePlan]:
     """Gives each worker's plan, by rank. With `by_tile` it reshards: each new shard is cut from
     the old ones that overlap it. Without, it copies: shard i goes whole to device i."""
-    moves = collections.defaultdict[int, MovePlan](lambda: MovePlan(keeps_layout=not by_tile))
+    moves = collections.defaultdict[int, MovePlan](MovePlan)
     wanted: Any = shards.tiles(target) if by_tile else range(len(target.devices))
     holders: dict[Any, list[int]] = {}
     for index, tile in enumerate(shards.tiles(source) if by_tile else wanted):

@@ -45,8 +45,6 @@ class RemoteProgram(Remote):
         workers.programs[self.id] = self
         self.facts = self._compile()
         self.signature = self.facts.signature
-        self._has_custom_layouts = not executables.are_row_major(self.signature.output_layouts)
-        self._hook_answers.clear()
 
     def launch(self, arguments: list[Remote], with_completion: bool, nested: bool) -> list[Remote]:
         sequencer, session, ranks, facts = self.sequencer, self._owner, self.ranks, self.facts
@@ -70,9 +68,6 @@ class RemoteProgram(Remote):
             self._load(epoch)
             completes = with_completion or is_marker or facts.has_callbacks
             results = [Remote(sequencer, session, ranks, epoch) for _ in range(count + completes)]
-            if self._has_custom_layouts:
-                for result in results:
-                    result.may_have_custom_layout = True
             inputs, ids = [a.id for a in arguments], [result.id for result in results]
             launch = ids[0] if ids else next(sequencer.ids)
             message = messages.Execute(session, self.id, inputs, ids, launch, nested)
@@ -101,7 +96,8 @@ class RemoteProgram(Remote):
         return self._client.post(index, arguments, execution)
 
     def call_compiler_hook(self, name: str, arguments: bytes) -> bytes:
-        """Every worker's compiler asks the same, and the client should hear it once."""
+        """Every worker's compiler asks the same, and asks again in a new device process. The
+        client should hear it once, and may have dropped its hook since."""
         assert self._client
         with self._hook_lock:
             if (key := (name, arguments)) not in self._hook_answers:

@@ -22,7 +22,7 @@ from pathways_plugin.transfers.staging import StagingArea
 
 
 class _Piece(NamedTuple):
-    """The key of a peer message that holds a piece of a `Move`, with its layout."""
+    """The key of a peer message that holds a piece of a `Move`."""
 
     result: int
     number: int
@@ -73,15 +73,14 @@ class WorkerSession:
         self.in_flight.add(program.source.devices, message.nested, results[-1])
         self.arrays.update(zip(message.results, results, strict=False))
 
-    def put(self, message: messages.Put, layout: Any = None) -> None:
+    def put(self, message: messages.Put) -> None:
         spec, staging = message.spec, self.staging
         try:
             data = [staging.as_shard(s, spec) if isinstance(s, int) else s for s in message.shards]
         except StatusError as error:
             self.fail([message.result], as_status(error))
             return
-        array = self.dispatcher.put(spec, [], lambda: data)
-        self.arrays[message.result] = self._with_layout(array, lambda: layout) if layout else array
+        self.arrays[message.result] = self.dispatcher.put(spec, [], lambda: data)
 
     def rearrange(self, message: messages.Rearrange) -> None:
         if not self._inherit_failure(message.result, [source for source, _ in message.picks]):
@@ -172,11 +171,10 @@ class WorkerSession:
         network, source, pieces = self._network, self.arrays[move.source], move.plan.sends[shard]
 
         def send(data: HostArray) -> None:
-            layout = self._shards.custom_layout(held.value) if move.plan.keeps_layout else None
             for number, index, rank in pieces:
                 # `data` may be the device's own memory, which the result must not share.
                 piece = data[index].copy() if rank == network.rank else data[index]
-                network.send(rank, _Piece(move.result, number), (piece, layout))
+                network.send(rank, _Piece(move.result, number), piece)
 
         def end(error: StatusError | None) -> None:
             for number, _, rank in pieces if error else ():
@@ -185,18 +183,16 @@ class WorkerSession:
         if source.operation.error:
             end(source.operation.error)
         else:
-            held = self.dispatcher.rearrange(source.spec.shard(shard), [(source, shard)])
-            self.dispatcher.fetch(held, send, end)
+            self.dispatcher.fetch(self.dispatcher.shard(source, shard), send, end)
 
     def _receive_pieces(self, move: messages.Move, spec: ArraySpec) -> Array:
         receives, wanted = move.plan.receives, move.plan.shards
         arrivals, pieces = [Operation() for _ in receives], dict[int, HostArray]()
-        layouts: dict[int, Any] = {}
 
         def receive(arrival: Operation, number: int, value: Any) -> None:
             error = value if isinstance(value, StatusError) else None
             if not error:
-                pieces[number], layouts[number] = value
+                pieces[number] = value
             self.dispatcher.queue.finish(arrival, error)
             self.run_soon()
 
@@ -211,13 +207,7 @@ class WorkerSession:
         for arrival, (number, sender, _, _) in zip(arrivals, receives, strict=True):
             key = _Piece(move.result, number)
             self._network.inbox.expect(key, sender, functools.partial(receive, arrival, number))
-        array = self.dispatcher.put(spec, arrivals, shards)
-        return self._with_layout(array, lambda: next(iter(layouts.values()), None))
-
-    def _with_layout(self, array: Array, layout: Callable[[], Any]) -> Array:
-        return self.dispatcher.derive(
-            array.spec, [array], lambda: self._shards.with_layout(array.value, array.spec, layout())
-        )
+        return self.dispatcher.put(spec, arrivals, shards)
 
 
 def _empty_shard(spec: ArraySpec) -> HostArray:

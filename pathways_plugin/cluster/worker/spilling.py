@@ -18,7 +18,8 @@ from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.worker import spill_file
 from pathways_plugin.cluster.worker.executor import Executor
 from pathways_plugin.common.errors import Code, StatusError, as_status
-from pathways_plugin.common.specs import ArraySpec, DType, HostArray, Shape
+from pathways_plugin.common.specs import TOKEN, ArraySpec, DType, HostArray, Shape
+from pathways_plugin.compat.shards import NO_DATA
 from pathways_plugin.runtime.dispatcher import COMPLETION, Array, Buffer
 from pathways_plugin.runtime.operations import Operation
 from pathways_plugin.runtime.tasks import Done
@@ -34,7 +35,6 @@ class _Memory:
 
     session: int
     buffers: list[tuple[int, ArraySpec]]
-    layout: Any
     dtype: DType
     shape: Shape
     data: HostArray  # As bytes, if it is dense: numpy would copy some dtypes to pickle them.
@@ -89,7 +89,7 @@ class SpillWriter:
         executor, abandoned = self._executor, self._wait_for_work()
         if abandoned:  # Other workers may be waiting for our votes and pieces.
             lost = messages.Lost((executor.network.rank,), abandoned)
-            executor.tell_head(messages.NeedsNewJob(lost))
+            executor.tell_head(messages.NeedsNewJob("a worker had to abandon its work", lost))
         executor.has_spilled = True
         finish_sending()  # Pieces on their way to other workers may be views of the arrays.
         file, sources = spill_file.Writer(descriptor), dict[object, _Source]()
@@ -154,6 +154,8 @@ class SpillWriter:
         if array.spec is COMPLETION:
             return _HostValue(session, id, array.spec, Done())
         shards, spec = self._executor.machine.shards, array.spec
+        if spec.dtype == TOKEN:
+            return messages.Put(session, id, spec, [NO_DATA] * len(spec.devices))
         try:
             found = [(shard, shards.address(shard)) for shard in shards.split(array.value)]
         except Exception as error:  # It was donated.
@@ -188,7 +190,7 @@ class SpillWriter:
         while sources:
             source = sources.pop()
             try:
-                data, layout = shards.fetch(source.shard), shards.custom_layout(source.shard)
+                data = shards.fetch(source.shard)
             except Exception as error:
                 file.write(
                     messages.Fail(
@@ -201,9 +203,7 @@ class SpillWriter:
             is_needed = reaches[len(sources)] > source.start or any(
                 start < source.stop and source.start < stop for start, stop in staged
             )
-            record = _Memory(
-                source.session, source.buffers, layout, data.dtype, data.shape, contents
-            )
+            record = _Memory(source.session, source.buffers, data.dtype, data.shape, contents)
             file.write(
                 record, data.ctypes.data if may_destroy and is_dense and not is_needed else 0
             )
@@ -217,7 +217,7 @@ def restore(executor: Executor, descriptor: int) -> None:
                 if data.shape != record.shape or data.dtype != record.dtype:
                     data = np.ndarray(record.shape, record.dtype, data)
                 for id, spec in record.buffers:
-                    session.put(messages.Put(record.session, id, spec, [data]), record.layout)
+                    session.put(messages.Put(record.session, id, spec, [data]))
                 session.dispatcher.queue.run()  # Now, so that host copies do not pile up.
             case _HostValue(session_id, id, spec, value):
                 session = executor.session(session_id)
