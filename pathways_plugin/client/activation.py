@@ -7,13 +7,16 @@ import jax
 from pathways_plugin.client import monitor, servers
 from pathways_plugin.common import config
 from pathways_plugin.common.address import Endpoint
+from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.logs import logger
-from pathways_plugin.compat import imports
+from pathways_plugin.compat import imports, passes, proxy
 from pathways_plugin.compat.patches import table
 
 
 def switch_on(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> None:
     """`embedded_cache` is an embedded server's cache folder, which may be empty, or else None."""
+    if not proxy.cpu_is_local(client) and passes.is_any_registered_for_cpu():
+        raise SetupError(passes.REFUSAL)
     features = config.features()
     server = servers.add(client, endpoint, embedded_cache)
     table.CLOSE_WHEN_DROPPED.attempt(client, server.close if server else endpoint.close)
@@ -33,6 +36,7 @@ def switch_on(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> No
     table.install(table.FOR_EVERY_PROGRAM)
     if server and embedded_cache is None:
         table.QUIET_AT_THE_END.attempt()
+    table.SERVERS_LIBRARIES.attempt(client)
     # Last: after Ctrl-C, JAX cannot start again if its table of backends is half filled.
     table.PLATFORM_NAMES.attempt(client)
 

@@ -18,6 +18,12 @@ def make_client() -> Any:
     config.devices()
     config.link_timeout()
     versions.warn_if_untested(jax.__version__)
+    if (count := settings.process_count()) > 1:
+        raise SetupError(
+            f"jax.distributed.initialize has joined {count} processes. Through the proxy each "
+            "would see only its own session, and compute with its own data alone. Run one process "
+            "against a cluster instead, as `pathways slurm` does."
+        )
     target = config.target(proxy.configured_target())
     client = _use_target(address.parse_target(target, config.TARGET)) if target else _use_embedded()
     unused_settings.check_at_start(client, is_embedded=not target)

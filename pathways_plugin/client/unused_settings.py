@@ -43,12 +43,6 @@ def check_at_start(client: Any, is_embedded: bool) -> None:
             "jax_cpu_enable_async_dispatch=False",
             "a call to a server returns before its result is ready. Use jax.block_until_ready",
         )
-    if (count := settings.process_count()) > 1:
-        warn(
-            f"Joining {count} processes with jax.distributed.initialize",
-            "each is a client of its own, and sees none of the others. Run one process against a "
-            "cluster instead",
-        )
     for name in ("jax_platform_name", "jax_xla_backend"):
         if settings.value(name) == "cpu" and proxy.cpu_is_local(client):
             warn(

@@ -14,6 +14,7 @@ import os
 import signal
 import sys
 import threading
+import types
 import uuid
 import weakref
 from collections.abc import Callable
@@ -24,7 +25,7 @@ import jax
 from pathways_plugin.client import servers
 from pathways_plugin.common import versions
 from pathways_plugin.common.logs import logger
-from pathways_plugin.compat import colocated_settings, sources
+from pathways_plugin.compat import colocated_settings, default_layouts, sources
 from pathways_plugin.compat.patches import wait_ignoring_errors
 from pathways_plugin.protocol import extensions
 
@@ -62,7 +63,8 @@ class Executable:
         (tokens := _last_calls[caller]).append(results.consume_token())
         if len(tokens) > _MAX_UNFINISHED_CALLS:
             wait_ignoring_errors(tokens.popleft())
-        return results
+        consume = default_layouts.fetched_for_results(results.consume_with_handlers)
+        return types.SimpleNamespace(consume_with_handlers=consume)
 
     def _for_this_state(self) -> Any:
         if not self._follows_state:

@@ -13,6 +13,8 @@ from jax._src import util
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 
+from pathways_plugin.compat import default_layouts
+
 
 def cache_programs(function: Callable[..., Any]) -> Any:
     """An `lru_cache` that `jax.clear_caches()` empties, as a program keeps its client alive."""
@@ -37,11 +39,13 @@ class PluginExecutable:
         )
         self._handlers = [pxla.global_aval_to_result_handler(*o, committed) for o in outputs]
 
+    @default_layouts.fetched_for_results
     def start(self, *arguments: Any) -> list[Any]:
         """Does not wait. A failure reaches whoever reads the outputs."""
         results = self._executable.execute_sharded(arguments)
         return results.consume_with_handlers(self._handlers) if self._handlers else []
 
+    @default_layouts.fetched_for_results
     def start_with_token(self, *arguments: Any) -> tuple[list[Any], Any]:
         """Also gives a token, which is ready when the program has ended."""
         results = self._executable.execute_sharded(arguments, with_tokens=True)

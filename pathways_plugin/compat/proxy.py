@@ -10,6 +10,10 @@ from jax._src import xla_bridge
 from jax._src.lib import _jax, ifrt_proxy
 
 NAME = "proxy"
+IN_A_FORK = (
+    "A forked process cannot read arrays from its parent's Pathways session, or use JAX in any "
+    "other way. Convert them with np.asarray before forking, or start workers with 'spawn'."
+)
 is_server = False  # A server ignores a JAX_PLATFORMS=proxy that it inherited.
 
 _this_thread = threading.local()

@@ -17,6 +17,7 @@ import numpy as np
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.common.specs import DType, HostArray, Shape
+from pathways_plugin.compat import proxy
 from pathways_plugin.protocol import extensions
 from pathways_plugin.rpc import client as rpc
 from pathways_plugin.transfers import shared_memory, wire_format
@@ -55,10 +56,7 @@ class TransferStreams:
     @contextlib.contextmanager
     def borrow(self) -> Iterator["TransferStream"]:
         if os.getpid() != self._process:
-            raise RuntimeError(
-                "A forked process cannot read arrays from its parent's Pathways session, or make "
-                "any. Convert them with np.asarray before forking, or start workers with 'spawn'."
-            )
+            raise RuntimeError(proxy.IN_A_FORK)
         try:
             stream = self._idle.pop()
         except IndexError:

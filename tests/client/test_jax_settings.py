@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from jax._src import config, xla_bridge
+from processes import free_port
 
 from pathways_plugin.compat import settings
 
@@ -125,13 +126,31 @@ def test_a_server_started_beside_its_clients_is_not(launch):
 
 
 @pytest.mark.any_server
-def test_a_compiler_pass_of_this_process_is_refused(launch, server):
+@pytest.mark.parametrize("platforms", [None, "cpu"])
+@pytest.mark.parametrize("first", ["jax.devices()", ""])
+def test_a_compiler_pass_of_this_process_is_refused(launch, server, first, platforms):
     program = launch.program(
-        """
-        import jax.extend.xla
-        jax.devices()
-        jax.extend.xla.register_hlo_module_transformation(lambda hlo: None, name="mine")
+        f"""
+        from jax.extend.xla import register_hlo_module_transformation
+        {first}
+        register_hlo_module_transformation([].append, name="mine", platforms={platforms!r})
+        print(jnp.ones(2) + 1)
         """,
         target=server.target,
     )
-    assert "ValueError: An HLO transformation cannot run in this" in program.fails().stderr
+    assert "An HLO transformation cannot run in this" in program.fails().stderr
+    assert not program.stdout
+
+
+@pytest.mark.any_server
+def test_a_program_that_only_imports_the_api_for_passes_runs(launch, server):
+    program = launch.program("import jax.extend.xla; print(jnp.add(1, 2))", target=server.target)
+    assert program.succeeds().stdout == "3\n"
+
+
+@pytest.mark.any_server
+def test_several_controllers_are_refused(launch, server):
+    at = f"127.0.0.1:{free_port()}"
+    code = "jax.distributed.initialize({0!r}, 2, {1}, coordinator_bind_address={0!r}); jnp.ones(1)"
+    for program in [launch.program(code.format(at, i), target=server.target) for i in range(2)]:
+        assert "jax.distributed.initialize has joined 2 processes" in program.fails().stderr

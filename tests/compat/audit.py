@@ -52,7 +52,7 @@ def run_and_record(patch, *arguments, run=table.Patch.run):
 
 
 gc.disable()  # Collecting among the snapshots would make this much slower.
-for module in ("orbax.checkpoint", "pathwaysutils", "jax.experimental.colocated_python"):
+for module in ("orbax.checkpoint", "pathwaysutils.jax", "jax.experimental.colocated_python"):
     importlib.import_module(module)
 OWNERS, by_installer = owners(), {}
 table.Patch.run, at_start = run_and_record, snapshot()

@@ -14,14 +14,17 @@ import gc
 import importlib
 import inspect
 import json
+import multiprocessing
 import os
 import pathlib
 import random
+import subprocess
 import sys
 import tempfile
 import threading
 import time
 import types
+import warnings
 import weakref
 from unittest import mock
 
@@ -168,6 +171,15 @@ def a_compiler_pass_runs_or_is_refused():
     else:
         jax.jit(lambda x: x * 3)(1)
         assert seen, "it was ignored"
+
+
+@probe("hybrid", patch_lifts_it=False)  # tests/gpus has the patch, with a server of GPUs.
+def eig_needs_no_local_cusolver():
+    with mock.patch("jax._src.lax.linalg.cuda_versions", None):
+        traced = jax.jit(jnp.linalg.eig).trace(np.eye(2, dtype=np.float32))
+        with mock.patch("jax._src.lax.linalg.gpu_solver"):
+            text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "cusolver_geev" in text, text
 
 
 @probe("never waited", slow=True)
@@ -438,24 +450,55 @@ def an_import_hook_hears_of_loaded_modules():
     assert heard, "it heard nothing"
 
 
+@probe("it hung|Connection to IFRT proxy server was terminated", slow=True)
+def a_forked_child_gets_an_answer():
+    x = jnp.ones(1)
+    with warnings.catch_warnings(action="ignore"):
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: os._exit("A forked process" not in outcome_of(x.block_until_ready))
+        )
+        child.start()
+    child.join(3)
+    child.kill()
+    assert child.exitcode == 0, "it hung, or gave no cause"
+
+
+@probe("status -6", slow=True, applies=jax._src.lib.version < (0, 11, 2))
+def jit_outlives_the_server():
+    code = f"""if True:
+        import probes, jax, numpy as np
+        {"probes.leave_out_the_patches()" * (sys.argv[1] == "unpatched")}
+        x = jax.device_put(np.ones(3))
+        probes.cut_the_connections()
+        probes.outcome_of(lambda: x + 1)
+    """
+    here = pathlib.Path(__file__).parent
+    done = subprocess.run([sys.executable, "-c", code], cwd=here, capture_output=True, timeout=60)
+    assert not done.returncode, f"status {done.returncode}"
+
+
 # This comes last, as it ends the session.
 @probe("Connection to IFRT proxy server was terminated", slow=True)
 def an_error_says_why_the_session_ended():
+    x = jnp.ones(1).block_until_ready()
+    cut_the_connections()
+    error = outcome_of(lambda: jax.jit(jnp.tan)(x))
+    assert "The server may have crashed" in error, error
+
+
+def cut_the_connections():
     import socket
 
     from pathways_plugin.client import monitor
     from pathways_plugin.client.sockets import Connections
     from pathways_plugin.common import address
 
-    x = jnp.ones(1).block_until_ready()
     jax._src.dispatch.runtime_tokens.clear()  # Or JAX waits for them at exit, and fails.
     # Made now, as the monitor would cut the connection with which this learns the address.
     connections = Connections(address.parse_target(os.environ["JAX_BACKEND_TARGET"], ""))
     if monitor._latest:  # First, or the server could tell it that this client had hung up.
         monitor._latest._stream.socket.shutdown(socket.SHUT_RDWR)
     connections.cut()
-    error = outcome_of(lambda: jax.jit(jnp.tan)(x))
-    assert "The server may have crashed" in error, error
 
 
 def leave_out_the_patches():

@@ -19,6 +19,7 @@ PERSISTENCE = {"ENABLE_PATHWAYS_PERSISTENCE": 1}
 ROWS = [
     table.CLOSE_WHEN_DROPPED,
     table.QUIET_AT_THE_END,
+    table.SERVERS_LIBRARIES,
     table.PLATFORM_NAMES,
     *table.FOR_EVERY_PROGRAM,
     *table.FOR_PROFILES,
@@ -89,6 +90,9 @@ def test_each_function_is_replaced_once_and_as_its_row_says(launch, server):
         expected["interchange.py:install_buffer_protocol"] = []
     if jax.__version_info__ < (0, 11):
         expected["compiling.py:install_exact_programs"] = []
+    if jax._src.lib.version >= (0, 11, 2):
+        expected["rearranging.py:install"] = []
+        expected["rearranging.py:install_for_pathwaysutils"] = []
     if not hasattr(jax._src.lib._jax, "shard_args"):
         expected["uploads.py:install"].remove("_jax.shard_args")
     if not hasattr(jax._src.lib._jax, "batched_copy_to_host_async"):
@@ -127,7 +131,7 @@ def test_jaxlibs_own_transfers_still_take_calls_of_their_own(launch):
         from pathways_plugin.front import service
         def route(host, call, original=service.route, **options):
             print(call.method, file=__import__("sys").stderr)
-            return original(host, call)
+            return original(host, call, **options)
         service.route = route
     """
     server = launch.server(setup=count_calls)

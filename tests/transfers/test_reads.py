@@ -12,6 +12,7 @@ import pytest
 from oracle import split
 from processes import wait_until
 
+from pathways_plugin.compat import proxy
 from pathways_plugin.compat.patches import fetching
 
 
@@ -176,17 +177,30 @@ def test_ctrl_c_ends_a_read_and_its_answer_is_not_taken_for_the_next(launch, vac
 def test_a_fork_gets_an_error_and_leaves_its_parent_unharmed(launch, server):
     program = launch.program(
         """
-        read, unread = jnp.add(1, 2), jnp.add(3, 4)
-        int(read)
+        read, unread, split = jnp.add(1, 2), jnp.add(3, 4), sharded(np.arange(8))
+        step = jax.jit(lambda x: (jax.debug.callback(id, x, ordered=True), x + 1)[1])
+        lowered = jax.jit(jnp.negative).lower(read)
+        compiled, device = lowered.compile(), jax.devices()[0]
+        int(read), step(read), step(read), compiled(read), compiled(read)
+        calls = [
+            lambda: int(unread), lambda: jnp.add(read, read), lambda: jnp.zeros(5),
+            lambda: step(read), lambda: compiled(read), lambda: jax.jit(jnp.sin)(np.ones(7)),
+            lambda: jax.device_put(np.ones(3)), lambda: jax.device_put(split, device),
+            lambda: jax.device_get([split, unread]), lambda: jax.block_until_ready([split, read]),
+            lambda: split.addressable_shards, lambda: split.format,
+            lambda: unread.block_until_ready(), lambda: unread.is_ready(), device.memory_stats,
+            lambda: lowered.compile(), lambda: compiled.as_text(), lambda: jax.random.key(0),
+        ]
         if os.fork() == 0:
-            try: print(int(read)); int(unread)
-            except RuntimeError as error: print(error)
-            os._exit(0)
-        os.wait()
-        print(int(unread))
+            print(int(read))
+            for call in (*calls, unread.copy_to_host_async):
+                try: print(call())
+                except RuntimeError as error: print(error)
+            sys.exit()
+        print(os.wait()[1], int(unread), step(read))
         """,
         target=server.target,
     )
-    first, error, last = program.succeeds().stdout.splitlines()
-    assert (first, last) == ("3", "7")
-    assert error.startswith("A forked process cannot read arrays")
+    first, *errors, last = program.succeeds().stdout.splitlines()
+    assert (first, last) == ("3", "0 7 4")
+    assert errors == [proxy.IN_A_FORK] * 19

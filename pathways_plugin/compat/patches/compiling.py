@@ -13,7 +13,7 @@ from jax._src import compiler, lib, xla_bridge
 from jax._src.interpreters import mlir
 
 from pathways_plugin.client import servers, unused_settings
-from pathways_plugin.compat import proxy, settings
+from pathways_plugin.compat import passes, proxy, settings
 from pathways_plugin.compat.patches import is_proxy, wrap
 from pathways_plugin.protocol import extensions
 
@@ -22,7 +22,6 @@ _READ_BY_THE_SERVER = (
     *("xla_detailed_logging", "xla_disable_hlo_passes"),
     *("xla_backend_optimization_level", "xla_llvm_disable_expensive_passes"),
 )
-_EMPTY_MODULE = "module @placeholder { func.func @main() { return } }"
 
 
 @dataclasses.dataclass
@@ -90,7 +89,7 @@ def install_exact_programs() -> None:
         if wanted.server and wanted.server.has_our_jaxlib:
             bytecode = mlir.module_to_bytecode(wanted.module)
             wanted.add_option(extensions.PROGRAM_OPTION, base64.b64encode(bytecode).decode())
-            wanted.module = mlir.ir.Module.parse(_EMPTY_MODULE, wanted.module.context)
+            wanted.module = mlir.ir.Module.parse(passes.EMPTY_MODULE, wanted.module.context)
 
     @wrap(mlir.LoweringRuleContext, "is_forward_compat")
     def is_forward_compat(original: Any, self: Any) -> Any:
@@ -103,19 +102,18 @@ def install_exact_programs() -> None:
 def install_refusal_of_passes() -> None:
     @wrap(lib._xla, "register_xla_transform")
     def for_cpu(original: Any, *args: Any, **kwargs: Any) -> Any:
-        _refuse_passes_for(xla_bridge._backends.get("cpu"))
+        if _is_behind_proxy("cpu"):
+            raise ValueError(passes.REFUSAL)  # JAX would swallow a RuntimeError.
         return original(*args, **kwargs)
 
     @wrap(lib._xla, "register_xla_transform_c_api")
-    def for_accelerators(original: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
-        _refuse_passes_for(backend)
-        return original(backend, *args, **kwargs)
+    def for_accelerators(original: Any, where: Any, *args: Any, **kwargs: Any) -> Any:
+        # `where` is a client in jax 0.10, and later an accelerator's plugin.
+        is_client = isinstance(where, lib._jax.Client)
+        if is_proxy(where) if is_client else any(map(_is_behind_proxy, ("cuda", "rocm", "tpu"))):
+            raise ValueError(passes.REFUSAL)
+        return original(where, *args, **kwargs)
 
 
-def _refuse_passes_for(backend: Any) -> None:
-    if isinstance(backend, lib._jax.Client) and is_proxy(backend):
-        raise ValueError(  # JAX would swallow a RuntimeError.
-            "An HLO transformation cannot run in this process, as the Pathways server compiles the "
-            "programs. Register it in a module that the server imports: `pathways serve --preload "
-            "MODULE`, or PATHWAYS_PRELOAD=MODULE for an embedded server."
-        )
+def _is_behind_proxy(platform: str) -> bool:
+    return platform in xla_bridge._backends and is_proxy(xla_bridge._backends[platform])

@@ -6,6 +6,7 @@ from jax._src import array, core
 from jax._src.lib import xla_client
 
 from pathways_plugin.client import servers
+from pathways_plugin.compat import default_layouts
 from pathways_plugin.compat.patches import is_proxy, wrap
 from pathways_plugin.compat.plugin_executable import (
     PluginExecutable,
@@ -41,6 +42,7 @@ def install_copies_between_backends() -> None:
     """Sends such an array through `batched_device_put`, which copies its shards via the host."""
 
     @wrap(xla_client, "batched_copy_array_to_devices_with_sharding")
+    @default_layouts.fetched_for_results
     def copy(original: Any, *columns: Any) -> Any:
         arrays, device_lists = columns[:2]
         crossing = [_crosses(x, devices) for x, devices in zip(arrays, device_lists, strict=True)]

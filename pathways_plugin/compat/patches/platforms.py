@@ -25,11 +25,11 @@ def add_names(client: Any) -> None:
 def local_cpu() -> Any:
     """A CPU device of this process, even when "cpu" names the server's."""
     named = xla_bridge._backends.get("cpu")
-    return (_unnamed_cpu() if named is None or is_proxy(named) else named).local_devices()[0]
+    return (unnamed_cpu() if named is None or is_proxy(named) else named).local_devices()[0]
 
 
 @functools.cache
-def _unnamed_cpu() -> Any:
+def unnamed_cpu() -> Any:
     return xla_client.make_cpu_client(num_devices=1)
 
 

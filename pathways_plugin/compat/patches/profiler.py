@@ -52,6 +52,7 @@ class _ProfilerModule:
     def export_to_xprof(self, data: Any, location: str, session_id: str = "") -> None:
         if isinstance(data, _ProfileData):
             _write(location, session_id, data.traces)
+            _raise_if(data.loss)
         else:
             _profiler.export_to_xprof(data, location, session_id)
 
@@ -66,16 +67,19 @@ class _Session:
 
     def stop(self) -> bytes:
         with _ending_the_trace_on_failure():
-            return _merge(self._recording.stop())
+            captured = self._recording.stop()
+            _raise_if(self._recording.loss)
+            return _merge(captured)
 
     def stop_and_export(self, location: str) -> None:
         with _ending_the_trace_on_failure():
             _write(location, self._run, self._recording.stop())
+            _raise_if(self._recording.loss)
 
     def stop_and_get_profile_data(self) -> Any:
         data = _ProfileData(b"")
         with _ending_the_trace_on_failure():
-            data.traces = self._recording.stop()
+            data.traces, data.loss = self._recording.stop(), self._recording.loss
         return data
 
 
@@ -83,9 +87,11 @@ class _ProfileData(_profile_data.ProfileData):  # type: ignore[misc]
     """Merges its traces lazily, since most programs only export them."""
 
     traces: Sequence[Any]
+    loss: Exception | None
 
     @functools.cached_property
     def _merged(self) -> Any:
+        _raise_if(self.loss)
         return _profile_data.ProfileData(_merge(self.traces))
 
     @property
@@ -113,6 +119,12 @@ def _write(location: str, run: str, captured: Sequence[Any]) -> None:
 
     location = location if storage.is_url(location) else os.path.abspath(location)
     traces.write_run(traces.run_folder(location, run), captured)
+
+
+def _raise_if(loss: Exception | None) -> None:
+    """The workers' traces were lost. The client's own is written first, where it can be."""
+    if loss:
+        raise jax.errors.JaxRuntimeError(str(loss))
 
 
 @contextlib.contextmanager

@@ -66,7 +66,7 @@ def install(patches: Iterable[Patch], required: bool = False) -> None:
             _installed.add(patch.installer)  # One at a time, as Ctrl-C may end this loop.
 
 
-# These three run for each new client. The first and the last get it as an argument.
+# These four run for each new client. All but the second get it as an argument.
 CLOSE_WHEN_DROPPED = Patch(
     feature="clear_backends",
     replaces=[],
@@ -82,6 +82,14 @@ QUIET_AT_THE_END = Patch(
     source="xla/python/ifrt_proxy/client/rpc_helper.cc: DoRpc",
     probe="a_client_disconnects_in_silence",
     installer="quiet.py:from_now_on",
+)
+SERVERS_LIBRARIES = Patch(
+    feature="cuSOLVER's eig",
+    replaces=[],  # For a CUDA server, it replaces linalg.cuda_versions.
+    limit="JAX picks eig's kernel by the version of cuSOLVER in the process that lowers it.",
+    source="jax/_src/lax/linalg.py: _eig_gpu_lowering",
+    probe="eig_needs_no_local_cusolver",
+    installer="libraries.py:use_the_servers",
 )
 PLATFORM_NAMES = Patch(
     feature="platforms by name",
@@ -319,7 +327,7 @@ FOR_EVERY_PROGRAM = [
         limit="Python forgets which version of its file a module was imported from.",
         source="Lib/importlib/_bootstrap_external.py: SourceLoader.get_source",
         probe="a_module_remembers_its_source",
-        installer="../sources.py:watch",
+        installer="../sources.py:watch_in_the_program",
     ),
     # The backend's start and end.
     Patch(
@@ -353,6 +361,34 @@ FOR_EVERY_PROGRAM = [
         source="xla/python/ifrt_proxy/client/rpc_helper.cc: WrapAsConnectionError",
         probe="an_error_says_why_the_session_ended",
         installer="session_end.py:install",
+    ),
+    Patch(
+        feature="outliving a lost server",
+        replaces=["xla_client.reorder_shards", "ArrayImpl._arrays"],
+        limit="jit aborts the process if it cannot ask the server for an argument's layout.",
+        source="jaxlib/pjit.cc: PjitFunction::ComputeCallSignature",
+        probe="jit_outlives_the_server",
+        installer="rearranging.py:install",
+    ),
+    Patch(
+        feature="outliving a lost server, with pathwaysutils' arrays",
+        replaces=[
+            *("jax.split_by_mesh_axis", "jax.concatenate_by_mesh_axis"),
+            "jax.transfer_to_shardings",
+        ],
+        limit="The same, and pathwaysutils keeps its own references to jaxlib's functions.",
+        source="pathwaysutils/jax/__init__.py: split_by_mesh_axis",
+        probe="jit_outlives_the_server",
+        installer="rearranging.py:install_for_pathwaysutils",
+        after_import="pathwaysutils.jax",
+    ),
+    Patch(
+        feature="errors in a forked child",
+        replaces=[],  # It replaces functions only in the child.
+        limit="The proxy client's threads do not survive a fork, so a call there waits for ever.",
+        source="xla/python/ifrt_proxy/client/grpc_client_session.cc: GrpcClientSession::ReadLoop",
+        probe="a_forked_child_gets_an_answer",
+        installer="forks.py:install",
     ),
     # Orbax, whoever writes the checkpoints.
     Patch(

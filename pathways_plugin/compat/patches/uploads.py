@@ -12,6 +12,7 @@ from jax._src.lib import _jax, xla_client
 
 from pathways_plugin.client import servers
 from pathways_plugin.common.errors import StatusError
+from pathways_plugin.compat import default_layouts
 from pathways_plugin.compat.patches import is_proxy, wrap
 from pathways_plugin.compat.patches.numpy_inputs import put_snapshots
 from pathways_plugin.compat.plugin_executable import (
@@ -36,6 +37,7 @@ def install() -> None:
         wrap(_jax, "shard_args")(_shard_args)
 
 
+@default_layouts.fetched_for_results
 def _batched_device_put(
     original: Any,
     aval: Any,
@@ -60,6 +62,7 @@ def _batched_device_put(
     return put(xs)
 
 
+@default_layouts.fetched_for_results
 def _shard_args(original: Any, shardings: Any, layouts: Any, how: Any, xs: Any, **kw: Any) -> Any:
     """Makes an array of each of `xs`, which are whole."""
     results = [
