@@ -99,7 +99,6 @@ class MovePlan:
     sends: dict[int, list[tuple[int, Any, int]]] = field(default_factory=dict)
     # Each piece's number, who sends it, the new shard that it belongs to, and its index in that.
     receives: list[tuple[int, int, int, Any]] = field(default_factory=list)
-    keeps_layout: bool = False
     target: ArraySpec | None = None  # What this worker ends up with.
     shards: list[int] = field(default_factory=list)  # Which new shard each of its devices gets.
 
@@ -387,19 +386,20 @@ class RunCompilerHook(Query[bytes]):
 
 
 @dataclass
-class ClaimObject(Query[None]):
-    """Asks before constructing a colocated object. It fails if an earlier device process of this
-    worker had that object, as JAX would construct it again and silently lose its state."""
+class ClaimState(Query[None]):
+    """Asks before a colocated function first runs here, or an object is constructed. It fails if
+    an earlier device process of this worker has taken their state with it."""
 
     session: int
-    uid: int
+    key: str | int  # A function's key, or an object's number.
 
 
 @dataclass
 class NeedsNewJob:
     """This process's devices are stuck, its connections are broken, or it has work to abandon."""
 
+    cause: str  # For those who lose something by it.
     lost: Lost | None = None  # For the head to pass on, if some workers must not be waited for.
 
 
-ToHead = Answer | RunCallback | PostCallback | RunCompilerHook | ClaimObject | NeedsNewJob
+ToHead = Answer | RunCallback | PostCallback | RunCompilerHook | ClaimState | NeedsNewJob

@@ -20,8 +20,9 @@ from pathways_plugin.compat.colocated_settings import Settings
 from pathways_plugin.compat.patches import table
 from pathways_plugin.runtime.tasks import TaskContext
 
-# Gets the number of a colocated object that is about to be constructed, and may raise.
-BeforeMaking = Callable[[int], object]
+# Gets the key of a function that is about to run for the first time, or the number of an object
+# that is about to be constructed. It may raise.
+BeforeMaking = Callable[[str | int], object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +54,7 @@ class _Unpickled:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.call: Any = None
+        self.has_run = False
 
 
 class Functions:
@@ -66,6 +68,7 @@ class Functions:
         self.unpickle = functools.partial(
             colocated.Function, stores=colocated.Stores(before_making), devices=devices
         )
+        self.before_making = before_making
         self.modules, self.updates = Modules(), colocated_settings.Updates()
         self._by_key = weakref.WeakValueDictionary[str, _Unpickled]()
         self._lock = threading.Lock()
@@ -111,6 +114,9 @@ class Function:
         source, call = self._source, self.load()
         for value in values:  # Outside `_reported`, so that a lost input keeps its DATA_LOSS.
             value.block_until_ready()
+        if not self._unpickled.has_run:
+            self._session.before_making(source.key)
+            self._unpickled.has_run = True
         arguments = [context.shards.split(value) for value in values]
         with _reported(Code.UNKNOWN, f"The colocated function {source.name} failed on the server."):
             results = call(arguments, source.placement, self._as_in_the_client())

@@ -39,7 +39,9 @@ def prepare(session: Session, data: bytes) -> Callable[[], PluginProgram]:
     settings = _checked_settings(told)
     devices = session.allotment.specs.checked_devices(program.devices.device_ids)
     inputs = [session.allotment.specs.read_message(spec) for spec in program.input_specs]
-    outputs = [session.allotment.specs.read_message(spec) for spec in program.output_specs]
+    outputs = [
+        session.allotment.specs.read(s.dtype, s.shape, s.sharding) for s in program.output_specs
+    ]
     source = FunctionSource(
         name,
         settings.get("key", str, uuid.uuid4().hex),
@@ -76,7 +78,7 @@ def prepare(session: Session, data: bytes) -> Callable[[], PluginProgram]:
         return PluginProgram(
             devices,
             run,
-            figures={extensions.PYTHON_ANSWER: json.dumps(answer)},
+            figures=lambda: {extensions.PYTHON_ANSWER: json.dumps(answer)},
             on_destruct=lambda: session.dispatcher.keep_until_idle(function),
         )
 

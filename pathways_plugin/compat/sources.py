@@ -13,6 +13,9 @@ import time
 import types
 from typing import Any
 
+from pathways_plugin.common import lineage
+from pathways_plugin.compat import edits
+
 # In place of a digest, when a file changed between its import and our reading it.
 UNKNOWN = "unknown"
 
@@ -75,7 +78,8 @@ class _Recorder(importlib.abc.MetaPathFinder):
     def note(self, name: str, spec: Any, is_early: bool, edits_since_ns: int = 0) -> None:
         if not (spec.has_location and spec.origin and (stamp := _stamp(spec.origin))):
             return
-        was_edited = edits_since_ns and edits_since_ns < stamp[0] <= time.time_ns()
+        is_recent = edits_since_ns and edits_since_ns < stamp[0] <= time.time_ns()
+        was_edited = is_recent and not edits.came_before_import(sys.modules[name])
         source = self.sources[name] = Source(spec, None if was_edited else stamp, is_early)
         self.count += 1
         if not source.is_installed:  # Users edit their own files, so hash those at once.
@@ -85,13 +89,17 @@ class _Recorder(importlib.abc.MetaPathFinder):
 _recorder = _Recorder()
 
 
-def watch(edits_since_ns: int = 0) -> None:
+def watch(edits_since_ns: int) -> None:
     """Starts recording. A module that is imported already, and whose file is newer than
     `edits_since_ns`, may have been edited after its import, so its digest is UNKNOWN."""
     if _recorder not in sys.meta_path:
         for name, spec in _specs().items():
             _recorder.note(name, spec, True, edits_since_ns)
         sys.meta_path.insert(0, _recorder)
+
+
+def watch_in_the_program() -> None:
+    watch(lineage.started_ns())
 
 
 def version() -> tuple[int, int]:

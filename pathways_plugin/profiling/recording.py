@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pathways_plugin.common.address import Endpoint
-from pathways_plugin.common.errors import Code, StatusError
+from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import profiler
 from pathways_plugin.profiling import traces
@@ -28,6 +28,7 @@ class Recording:
         self._chunks = may_chunk and profiler.wants_chunks(options.advanced_configuration)
         self._workers = self._start_workers(*server) if server else None
         self._started_ns = time.time_ns()
+        self.loss: StatusError | None = None  # After `stop`: what took the workers' traces.
         try:
             self._local = profiler.Session(options)
         except BaseException:
@@ -48,6 +49,7 @@ class Recording:
             theirs = self._workers.stop()
         except StatusError as error:  # Keeps the client's trace, which may show what went wrong.
             logger.warning("this profile will lack the workers' traces: %s", error.message)
+            self.loss = as_status(error) if error.code == Code.DATA_LOSS else None
             return [ours]
         if dropped := self._dropped_options(self._workers, ours, theirs):
             logger.warning(

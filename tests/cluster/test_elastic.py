@@ -91,9 +91,44 @@ def test_colocated_objects_never_start_afresh_unnoticed(launch):
     client.resume()
     *errors, fresh = client.succeeds().stdout.splitlines()
     assert [error.partition(" went")[0] for error in errors] == [
-        f"DATA_LOSS: This colocated object's state on worker {rank}" for rank in (0, 0, 1, 1)
+        f"DATA_LOSS: {state} on worker {rank}"
+        for rank in (0, 1)
+        for state in ("Colocated Python's state", "This colocated object's state")
     ]
+    assert all("Worker 0 (" in error and "is lost" in error for error in errors[:2])
+    assert all("re-formed as a slice came back" in error for error in errors[2:])
     assert fresh == "1"
+
+
+@pytest.mark.slow
+def test_globals_and_a_trace_that_a_hand_over_takes_are_errors_with_the_cause(launch, tmp_path):
+    (tmp_path / "loader.py").write_text("import itertools\nbatches = itertools.count()")
+    head = launch.head("--workers", 1, "--allow-python")
+    workers = [launch.worker(head, PYTHONPATH=tmp_path) for _ in range(2)]
+    code = """
+        import loader
+        from jax.experimental.colocated_python import colocated_python
+        x = jax.device_put(0, jax.devices()[0])
+        old, new = (colocated_python(lambda x: x + next(loader.batches)) for _ in range(2))
+        print(old(x), old(x))
+        jax.profiler.start_trace("trace"); print(); input()
+        for call in (lambda: int(new(x)), lambda: int(old(x)), jax.profiler.stop_trace):
+            try: print(call())
+            except jax.errors.JaxRuntimeError as error: print(str(error).splitlines()[0])
+        print(old(x))
+    """
+    client = launch.program(code, target=head.target)
+    assert (client.read_line(), client.read_line()) == ("0 1", "")
+    wait_until(lambda: head.status()["spares"])
+    (leaving,) = [worker for worker in workers if worker.pid == head.status()["workers"][0]["pid"]]
+    leaving.popen.terminate()
+    leaving.fails()
+    client.resume()
+    *errors, afresh = client.succeeds().stdout.splitlines()
+    cause = "went with its device process: worker 0 was told to stop, and a spare replaced it."
+    assert [error.startswith("DATA_LOSS") and cause in error for error in errors] == [True] * 3
+    assert afresh == "0"
+    assert list(tmp_path.glob("trace/**/client-*.xplane.pb"))
 
 
 @pytest.mark.slow
@@ -130,7 +165,7 @@ def test_forming_a_new_job_spares_callbacks_that_use_the_devices_and_outlives_de
 @pytest.mark.skipif(not network.is_available(), reason="needs root and iproute2")
 def test_workers_that_cannot_reach_each_other_say_so(launch):
     lan = network.Lan(launch, 2)
-    head = launch.head("--workers", 2, "--insecure", listen=f"{lan.HUB}:29000", under=lan.hub)
+    head = launch.head("--workers", 2, "--tls-from-token", listen=f"{lan.HUB}:29000", under=lan.hub)
     for host in lan.hosts:
         launch.worker(head, "--address", "127.0.0.1", under=host)
     client = launch.program("print(sharded(np.arange(2)).sum())", target=head.target, under=lan.hub)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.experimental.colocated_python import colocated_python, colocated_python_class
 from oracle import assert_same, split
-from processes import AS_GPU
+from processes import imitation_gpus
 
 from pathways_plugin.common import versions
 
@@ -100,11 +100,12 @@ def test_an_embedded_server_finds_the_programs_modules_and_keeps_seeded_clients_
 
 def test_a_server_of_accelerators_has_a_cpu_beside_each(launch, gpu_like_server):
     program = launch.program(WHERE, target=gpu_like_server.target)
-    assert program.succeeds().stdout == f"2 2 {gpu_like_server.pid}\n"
+    printed = program.succeeds().stdout
+    assert printed in [f"2 2 {process.pid}\n" for process in gpu_like_server.device_processes()]
 
 
-def test_it_never_falls_back_to_the_client(launch):
-    server = launch.server(setup=AS_GPU)
+def test_it_never_falls_back_to_the_client(launch, tmp_path):
+    server = launch.server("--single-process", **imitation_gpus(tmp_path / "gpus", "G"))
     error = launch.program(WHERE, target=server.target).fails().stderr
     assert "Start it with `pathways serve --allow-python`" in error
 

@@ -2,11 +2,12 @@
 messages to their handlers.
 """
 
+import contextlib
 import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, assert_never
 
 from pathways_plugin.callbacks.stubs import ClientFunctions
@@ -14,7 +15,7 @@ from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head.driver import ClusterDriver
 from pathways_plugin.cluster.head.handover import Handover
 from pathways_plugin.cluster.head.layout import Layout
-from pathways_plugin.cluster.head.members import Settings
+from pathways_plugin.cluster.head.members import Endings, Settings
 from pathways_plugin.cluster.head.membership_service import MembershipService
 from pathways_plugin.cluster.head.sequencer import Answers, Sequencer
 from pathways_plugin.cluster.head.workers import T, Workers
@@ -40,7 +41,7 @@ class Cluster:
         self._workers = Workers(self._sequencer, settings.workers)
         self.membership = MembershipService(settings, self._sequencer, self._on_first_job)
         self.has_many_workers, self.writers = settings.workers > 1, self._workers.pool
-        self.tracer = _Tracer(self._workers)
+        self.tracer = _Tracer(self._workers, self.membership)
         self._layouts = functools.lru_cache(_REMEMBERED_LAYOUTS)(self._ask_layout)
         threads.start("sequencer", self._sequencer.run, on_failure=threads.exit_process)
         threads.start("heartbeats", self.membership.watch, on_failure=threads.exit_process)
@@ -51,8 +52,9 @@ class Cluster:
         return self._sequencer.uses
 
     @property
-    def has_colocated_objects(self) -> bool:
-        return any(self._workers.objects.copy().values())
+    def has_python_state(self) -> bool:
+        states = self._workers.python_states.copy().values()
+        return any(state.is_in(self.membership.endings) for state in states)
 
     def ask_activity(self) -> Answers[messages.Activity]:
         ranks = self._workers.ranks_that_are_up()
@@ -79,10 +81,10 @@ class Cluster:
                 self._reply(
                     rank, message, lambda: self._client(program).call_compiler_hook(name, data)
                 )
-            case messages.ClaimObject(session, uid):
-                self._reply(rank, message, lambda: self._claim_object(rank, session, uid))
-            case messages.NeedsNewJob(lost):
-                self.membership.end_job(job, lost)
+            case messages.ClaimState(session, key):
+                self._reply(rank, message, lambda: self._claim_state(rank, session, key))
+            case messages.NeedsNewJob(cause, lost):
+                self.membership.end_job(job, lost, cause)
             case _:
                 assert_never(message)
 
@@ -92,15 +94,20 @@ class Cluster:
     def default_layout(self, device: int, dtype: DType, shape: Shape) -> str:
         return self._layouts(device >= len(self.platform.devices), dtype, shape)
 
-    def memory_stats(self, device: int) -> dict[str, int] | None:
-        if self.platform.all_devices[device].platform == "cpu" or not self.membership.is_open:
-            return None
-        rank = self._workers.layout.rank_of[device]
-        try:
-            answers = self._workers.ask((rank,), messages.GetMemoryStats(device), is_use=False)
-            return answers.result(_MEMORY_STATS_SECONDS)[rank]
-        except (StatusError, TimeoutError):
-            return None
+    def ask_memory_stats(self, device: int) -> Callable[[], dict[str, int] | None]:
+        rank, answers = self._workers.layout.rank_of[device], None
+        deadline = time.monotonic() + _MEMORY_STATS_SECONDS
+        if self.platform.all_devices[device].platform != "cpu" and self.membership.is_open:
+            with contextlib.suppress(StatusError):  # That worker is lost.
+                answers = self._workers.ask((rank,), messages.GetMemoryStats(device), is_use=False)
+
+        def wait() -> dict[str, int] | None:
+            try:
+                return answers.result(deadline - time.monotonic())[rank] if answers else None
+            except (StatusError, TimeoutError):
+                return None
+
+        return wait
 
     def compilations(self) -> dict[str, int]:
         counts = self._workers.compilations.copy().values()
@@ -138,16 +145,10 @@ class Cluster:
             raise as_status(_CLIENT_IS_GONE)
         return found
 
-    def _claim_object(self, rank: int, session: int, uid: int) -> None:
-        if (objects := self._workers.objects.get(session)) is None:
+    def _claim_state(self, rank: int, session: int, key: str | int) -> None:
+        if (state := self._workers.python_states.get(session)) is None:
             raise as_status(_CLIENT_IS_GONE)
-        if (rank, uid) in objects:
-            raise StatusError(
-                Code.DATA_LOSS,
-                f"This colocated object's state on worker {rank} went when the cluster re-formed, "
-                "after a slice was lost or came back. Construct a new one.",
-            )
-        objects.add((rank, uid))
+        state.claim(rank, key, self.membership.endings)
 
     def _ask_layout(self, colocated: bool, dtype: DType, shape: Shape) -> str:
         """All workers' devices are alike, so any worker that is up can say."""
@@ -169,8 +170,10 @@ class Cluster:
 class _Tracer:
     """Traces every worker that is up."""
 
-    def __init__(self, workers: Workers) -> None:
-        self._workers, self._lock = workers, threading.Lock()
+    def __init__(self, workers: Workers, membership: MembershipService) -> None:
+        self._workers, self._membership, self._lock = workers, membership, threading.Lock()
+        self._endings: Endings = {}  # Of the job in which the trace began.
+        self._ranks: Collection[int] = ()
         self._owner: object = None
 
     @property
@@ -181,8 +184,8 @@ class _Tracer:
         with self._lock:
             if self._owner is not None:
                 raise as_status(tracer.ALREADY_TRACING)
-            self._ask_all(messages.StartTrace(options))
-            self._owner = owner
+            self._ranks = self._ask_all(messages.StartTrace(options)).keys()
+            self._owner, self._endings = owner, self._membership.endings
 
     def stop(self, owner: object) -> list[traces.Trace]:
         with self._lock:
@@ -190,6 +193,12 @@ class _Tracer:
                 return []
             self._owner, now = None, time.time_ns()
             answers = self._ask_all(messages.StopTrace())
+            for rank in self._ranks:
+                if (cause := self._endings.get(rank)) and not answers.get(rank, (0, []))[1]:
+                    raise StatusError(
+                        Code.DATA_LOSS,
+                        f"The trace of worker {rank} went with its device process: {cause}.",
+                    )
         return [  # Shifted from each worker's clock to the head's.
             dataclasses.replace(trace, started_ns=trace.started_ns + now - their_now)
             for _, (their_now, captured) in sorted(answers.items())

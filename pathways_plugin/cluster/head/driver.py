@@ -13,6 +13,7 @@ from pathways_plugin.cluster.head import moves
 from pathways_plugin.cluster.head.device_copies import DeviceCopies
 from pathways_plugin.cluster.head.layout import Ranks
 from pathways_plugin.cluster.head.programs import LaunchWindow, RemoteProgram
+from pathways_plugin.cluster.head.python_state import PythonState
 from pathways_plugin.cluster.head.sequencer import Answers, Sends, Work
 from pathways_plugin.cluster.head.workers import Remote, T, Workers, when_ready
 from pathways_plugin.colocated.functions import Differences, FunctionSource
@@ -38,7 +39,7 @@ class ClusterDriver:
         self.after_operations = workers.sequencer.flush if is_small else None
         self._device_copies = DeviceCopies(workers, self._session, self._window)
         self.staging = Staging(workers, self._session, self._pool)
-        workers.objects[self._session] = set()
+        workers.python_states[self._session] = PythonState()
         workers.handover.open(self._session)
 
     def compile(self, source: Source, client: ClientFunctions) -> Executable:
@@ -159,8 +160,6 @@ class ClusterDriver:
         for value in values:
             self._sequencer.check(value.ranks, value.epoch)
         results = [self._new_array(spec, epoch) for spec in outputs]
-        for result in results:
-            result.may_have_custom_layout = True
         involved = {rank for array in (*values, *results) for rank in array.ranks}
         sent: Task | int = task
         if isinstance(task, RemoteFunction):
@@ -184,7 +183,7 @@ class ClusterDriver:
         return RemoteFunction(self._workers, self._session, source)
 
     def close(self) -> None:
-        del self._workers.objects[self._session]
+        del self._workers.python_states[self._session]
         message = messages.CloseSession(self._session)
         self._sequencer.submit(Work([(self._workers.all_ranks, message)], is_use=False))
         self._window.close()
@@ -210,7 +209,6 @@ class ClusterDriver:
         for value, ranks in (*inputs, (result, result.ranks)):
             self._sequencer.check(ranks, value.epoch)
             needs.update(ranks)
-            result.may_have_custom_layout |= value.may_have_custom_layout
         results = result.ranks, self._session, [result.id]
         self._sequencer.submit(Work(sends, tuple(needs), result.epoch, results))
         return result

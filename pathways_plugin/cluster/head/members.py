@@ -1,6 +1,7 @@
 """The head's record of each worker, and the rules for letting one in."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -9,6 +10,8 @@ from pathways_plugin.cluster.head.sequencer import Outbox
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.common.specs import Platform
 from pathways_plugin.common.storage import Roots
+
+Endings = dict[int, str]  # Of one job: why each rank's device process has ended, once it has.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +68,8 @@ def check_rank(wanted: int | None, count: int) -> None:
 
 def check_devices(theirs: Platform, other: Platform, wanted: str | None) -> None:
     def summary(platform: Platform) -> str:
-        return f"{len(platform.devices)} x {platform.devices[0].kind} ({platform.name})"
+        runs = itertools.groupby(device.kind for device in platform.devices)
+        return f"{', '.join(f'{len(list(run))} x {kind}' for kind, run in runs)} ({platform.name})"
 
     if summary(theirs) != summary(other):
         raise refusal(

@@ -15,6 +15,7 @@ from pathways_plugin.cluster.head import membership
 from pathways_plugin.cluster.head.coordinator import Coordinator
 from pathways_plugin.cluster.head.layout import Layout
 from pathways_plugin.cluster.head.members import (
+    Endings,
     Member,
     Settings,
     Supervisor,
@@ -57,6 +58,7 @@ class MembershipService:
         self._is_settled = False  # Once clients have seen the devices, they cannot change.
         self._losses = [0] * settings.workers
         self._job = 0
+        self.endings: Endings = {}  # The current job's.
         self._coordinator = Coordinator(settings.host)
         self.on_silence: Callable[[int], None] = lambda pid: None  # For killing a frozen worker.
         # These are called with the lock held.
@@ -92,7 +94,7 @@ class MembershipService:
 
     def suspend(self) -> None:
         with self._lock:
-            self._carry_out(self._state.suspend())
+            self._carry_out(self._state.suspend(), "the session gave way to another")
 
     def resume(self, local_devices: Sequence[Sequence[int]] | None = None) -> None:
         """`local_devices` says, for each rank, which of its host's devices it has from now on."""
@@ -202,11 +204,11 @@ class MembershipService:
             rank, job, f"Worker {rank} of slice {self._state.slice_of(rank)}"
         )
 
-    def end_job(self, job: int, lost: messages.Lost | None) -> None:
+    def end_job(self, job: int, lost: messages.Lost | None, cause: str = "") -> None:
         """Forms a new job with the same workers, unless that one is over already."""
         with self._lock:
             if job == self._job:
-                self._carry_out(self._state.end_job())
+                self._carry_out(self._state.end_job(), cause)
                 if lost:
                     self._sequencer.send_urgent(lost)
 
@@ -314,7 +316,8 @@ class MembershipService:
                 logging.info("%s was told to stop, and a spare replaces it.", self._name(member))
                 member.successor = spare
                 self.on_replacing(member.rank, spare.supervisor)
-                self._carry_out(self._state.begin_replacing(member.rank))
+                cause = f"worker {member.rank} was told to stop, and a spare replaced it"
+                self._carry_out(self._state.begin_replacing(member.rank), cause)
             if (spare := member.successor) and member.leaving:
                 if not (member.has_devices or spare.is_fetching):
                     spare.is_fetching = True
@@ -355,7 +358,9 @@ class MembershipService:
             match instruction:
                 case membership.Lose(lost):
                     self._lose(lost, cause)
+                    self._note_endings(self._state.ranks_of(lost), cause)
                 case membership.EndJob(ranks):
+                    self._note_endings(ranks, cause or "the cluster re-formed as a slice came back")
                     self._sequencer.spill(ranks)
                     for rank in ranks:
                         self._command(
@@ -376,6 +381,10 @@ class MembershipService:
                         self._is_settled = True
                         self._on_first_job(self._layout, self._default_options)
         self.on_change()
+
+    def _note_endings(self, ranks: Sequence[int], cause: str) -> None:
+        for rank in ranks:
+            self.endings.setdefault(rank, cause)
 
     def _lose(self, lost: int, cause: str) -> None:
         error = StatusError(Code.UNAVAILABLE, f"{cause}.")
@@ -401,7 +410,7 @@ class MembershipService:
         if not self._is_settled or not self._layout:
             platforms = [self._platforms[rank] for rank in everyone]
             self._layout = Layout(platforms, list(map(self._state.slice_of, everyone)))
-        self._job += 1
+        self._job, self.endings = self._job + 1, {}
         members = [self._members[rank] for rank in ranks]
         form = pb.Form(
             secret=secrets.token_hex(16),
@@ -409,6 +418,7 @@ class MembershipService:
             peers=[pb.Form.Peer(rank=m.rank, address=m.address, port=m.port) for m in members],
             device_counts=[len(self._platforms[rank].devices) for rank in everyone],
             storage_roots=self._settings.roots.locations,
+            private_paths=self._settings.roots.private,
         )
         for member in members:
             form.ticket, member.has_devices = secrets.token_hex(16), True

@@ -9,6 +9,7 @@ from pathways_plugin.callbacks.stubs import ClientFunctions
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head.handover import Handover
 from pathways_plugin.cluster.head.layout import Layout, Ranks
+from pathways_plugin.cluster.head.python_state import PythonState
 from pathways_plugin.cluster.head.sequencer import Answers, Sequencer, Work
 from pathways_plugin.common import threads
 from pathways_plugin.runtime.interface import Source
@@ -32,7 +33,7 @@ class Workers:
         # Answers arrive on a worker's connection, so anything that may wait moves to this pool.
         self.pool = threads.Pool("answer", _THREADS, threads.exit_process)
         self.programs = weakref.WeakValueDictionary[int, ClientFunctions]()  # For their callbacks.
-        self.objects: dict[int, set[tuple[int, int]]] = {}  # By session. See `ClaimObject`.
+        self.python_states: dict[int, PythonState] = {}  # By session.
         # The latest small programs, for answering a compile while every worker is down.
         self.recent = collections.deque[tuple[Source, messages.ProgramFacts]](
             maxlen=_RECENT_PROGRAMS
@@ -54,11 +55,11 @@ class Workers:
 class Remote:
     """An array, program or function on some workers. They free it when this is dropped."""
 
-    __slots__ = ("epoch", "id", "may_have_custom_layout", "ranks", "sequencer", "session")
+    __slots__ = ("epoch", "id", "ranks", "sequencer", "session")
 
     def __init__(self, sequencer: Sequencer, session: int, ranks: Ranks, epoch: int) -> None:
         self.sequencer, self.session, self.ranks, self.epoch = sequencer, session, ranks, epoch
-        self.id, self.may_have_custom_layout = next(sequencer.ids), False
+        self.id = next(sequencer.ids)
 
     def __del__(self) -> None:
         free = messages.Free(self.session, self.id)

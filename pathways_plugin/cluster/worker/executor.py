@@ -20,7 +20,7 @@ from pathways_plugin.cluster.worker.launches import LaunchQueues, WorkerProgram
 from pathways_plugin.cluster.worker.peers import Network
 from pathways_plugin.cluster.worker.session import WorkerSession
 from pathways_plugin.common import host_memory, threads
-from pathways_plugin.common.errors import StatusError, as_status
+from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.common.threads import Lazy
 from pathways_plugin.compat import devices
 from pathways_plugin.runtime.interface import Source
@@ -50,7 +50,9 @@ class Executor:
     ) -> None:
         """`rank_of` gives the worker of each of the cluster's devices."""
         self.machine, self.network, self.tell_head = machine, network, tell_head
-        self.launches = LaunchQueues(network, lambda: tell_head(messages.NeedsNewJob()))
+        stuck = messages.NeedsNewJob("a program that could not end had to be stopped")
+        machine.locks.on_runaway = on_stuck = functools.partial(tell_head, stuck)
+        self.launches = LaunchQueues(network, on_stuck)
         self.sessions: dict[int, WorkerSession] = {}
         self.programs: dict[int, WorkerProgram] = {}
         self.calls_under_way: set[int] = set()  # Those on the pool, outside any session's queue.
@@ -109,7 +111,7 @@ class Executor:
                 self._compiling.add(m.program)
                 self._answer_later(m, lambda: self._compile(m))
             case messages.LoadProgram():
-                self._load(m, self._compiler(m.program, m.source))
+                self._load(m, self._recompiler(m))
             case messages.GetCostAnalysis():
                 self._answer_later(m, lambda: self._compiled(m.program).cost_analysis())
             case messages.GetProgramText():
@@ -157,7 +159,7 @@ class Executor:
                 self.machine,
                 self.launches,
                 self._pool,
-                lambda uid: self.ask_head(messages.ClaimObject(id, uid)),
+                lambda key: self.ask_head(messages.ClaimState(id, key)),
             )
             if id in self._closed:
                 self.sessions[id].close()
@@ -195,7 +197,8 @@ class Executor:
 
             def kill_if_running() -> None:
                 if id in self._ending or not queue.is_idle():
-                    self.tell_head(messages.NeedsNewJob())
+                    cause = "another session ended in the middle of a program, which was stopped"
+                    self.tell_head(messages.NeedsNewJob(cause))
 
             threads.call_later(_KILL_SECONDS, kill_if_running, threads.exit_process)
             self._forget_if_empty(id)
@@ -255,6 +258,21 @@ class Executor:
 
     def _compiler(self, id: int, source: Source) -> Lazy[Program]:
         return Lazy(lambda: self.machine.compile(source, _ThroughHead(self, id)))
+
+    def _recompiler(self, message: messages.LoadProgram) -> Lazy[Program]:
+        compiler, known = self._compiler(message.program, message.source), message.facts.signature
+
+        def compile_and_check() -> Program:
+            found = compiler.get().signature
+            if (found.parameters, found.outputs) != (known.parameters, known.outputs):
+                raise StatusError(
+                    Code.ABORTED,
+                    f"Compiled again on worker {self.network.rank}, {known.name} has other "
+                    "layouts or shardings than its arrays. Call jax.clear_caches(), and try again.",
+                )
+            return compiler.get()
+
+        return Lazy(compile_and_check)
 
     def _compiled(self, id: int) -> Program:
         return self.programs[id].compiled.get()
