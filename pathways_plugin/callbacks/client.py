@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from pathways_plugin.callbacks import wire_format
+from pathways_plugin.callbacks.deadlocks import RunningCall
 from pathways_plugin.common import threads
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import StatusError
@@ -23,6 +24,11 @@ from pathways_plugin.rpc import client as rpc
 
 _MAX_IDLE_THREADS = 4
 _REMEMBERED_FAILURES = 256
+_GREEN_THREADS = (
+    "Host callbacks need real threads, but gevent or eventlet has replaced Python's with "
+    "greenlets, which cannot run while JAX waits for the devices. Leave threads alone, as with "
+    "gevent.monkey.patch_all(thread=False), or run this code in a process that is not patched."
+)
 
 
 class CallbackChannel:
@@ -31,6 +37,8 @@ class CallbackChannel:
 
     def __init__(self, server: Endpoint, session_id: int, end_session: threads.OnFailure) -> None:
         """If a thread dies, `end_session` is called, or the devices would wait for its answer."""
+        if threads.are_green():
+            raise RuntimeError(_GREEN_THREADS)
         self._end_session = end_session
         try:
             metadata = {extensions.SESSION_HEADER: str(session_id), extensions.POSTS_HEADER: "1"}
@@ -49,6 +57,7 @@ class CallbackChannel:
         # the line, and runs on its own thread once that is set.
         self._line = collections.deque[Any]()
         self._failures: dict[int, str] = {}  # Of posted calls, by execution.
+        self._running: dict[int, RunningCall] = {}  # By the call's id.
         with self._lock:
             self._add_thread()
 
@@ -93,6 +102,11 @@ class CallbackChannel:
 
     def _take(self, call: Any) -> Callable[[], None] | None:
         """What this thread has to do for a call, if anything."""
+        if call.in_the_way:
+            for id in call.in_the_way:
+                if (running := self._running.get(id)) and (error := running.count_a_second()):
+                    self._stream.send(_failure(id, error))  # Its own answer is then ignored.
+            return None
         if call.released:
             self._programs.pop(call.program_key, None)
             return None
@@ -123,7 +137,9 @@ class CallbackChannel:
 
     def _answer(self, call: Any) -> bytes:
         if error := self._failures.get(call.execution):
-            return _failure(call, error)
+            return _failure(call.call_id, error)
+        if not call.posted:
+            self._running[call.call_id] = RunningCall()
         try:
             arguments = wire_format.load_values(call.arguments)
             if call.compiler_hook:
@@ -139,8 +155,10 @@ class CallbackChannel:
             if call.posted:
                 kept = list(self._failures.items())[-_REMEMBERED_FAILURES:]
                 self._failures = dict([*kept, (call.execution, text)])
-            return _failure(call, text)
+            return _failure(call.call_id, text)
+        finally:
+            self._running.pop(call.call_id, None)
 
 
-def _failure(call: Any, text: str) -> bytes:
-    return bytes(messages.CallbackReturn(call_id=call.call_id, error=text).SerializeToString())
+def _failure(call_id: int, text: str) -> bytes:
+    return bytes(messages.CallbackReturn(call_id=call_id, error=text).SerializeToString())

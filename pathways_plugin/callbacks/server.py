@@ -39,9 +39,10 @@ class CallbackChannel:
         on_stall: Callable[[], None],
         max_bytes: int,
         limit: Callable[[], tuple[str, float] | None],
+        holds_up_threads: Callable[[], bool],
     ) -> None:
         """While others are waiting for the devices, `limit` gives a flag and its seconds."""
-        self._limit = limit
+        self._limit, self._holds_up_threads = limit, holds_up_threads
         self._overdue = ""  # The error for every call, until the client answers one again.
         self._on_stall, self._max_bytes = on_stall, min(max_bytes, framing.MAX_MESSAGE_BYTES)
         self.takes_posts = False
@@ -109,6 +110,8 @@ class CallbackChannel:
             is_stalled = oldest is not None and oldest == before
             if is_stalled:
                 self._on_stall()
+                if self._holds_up_threads() and (send := self._send):
+                    send(messages.CallbackCall(in_the_way=self._waiting.copy()).SerializeToString())
             limit = self._limit() if is_stalled else None
             others_waited = others_waited + _STALL_SECONDS if limit else 0
             if limit and others_waited >= limit[1]:

@@ -36,6 +36,13 @@ def start(name: str, work: Callable[..., object], *arguments: Any, on_failure: O
     return thread
 
 
+def are_green() -> bool:
+    """Whether a new thread is only a greenlet on this one, as after gevent's monkey-patching."""
+    ids = []
+    start("probe", lambda: ids.append(threading.get_native_id()), on_failure=carry_on).join()
+    return ids == [threading.get_native_id()]
+
+
 def call_later(seconds: float, work: Callable[[], object], on_failure: OnFailure) -> Timer:
     timer = Timer(seconds, _run, ["timer", work, (), on_failure])
     timer.daemon = True

@@ -29,6 +29,7 @@ POSTS_HEADER = "pathways-posts"  # On the Callbacks call: the client keeps poste
 
 # The keys of `initialization_data`, which is all that jaxlib's client can add to a session's start.
 TOKEN_KEY, USER_KEY, PROGRAM_KEY, SHARE_KEY, JAX_KEY = "token", "user", "program", "share", "jax"
+LINEAGE_KEY = "pathways_lineage"  # As in QueueRequest, with a comma between the names.
 TICKET_KEY = "ticket"
 
 # `pathways serve --attached` prints this line once it serves.
@@ -38,6 +39,7 @@ ATTACHED_LINE = "pathways: attached"
 VERSION_ATTRIBUTE = "pathways_plugin_extensions"
 VERSION = 1  # Raising it turns every extension off against older servers. Add an attribute.
 SESSION_ATTRIBUTE = "pathways_plugin_session"
+CUSOLVER_ATTRIBUTE = "pathways_cusolver_version"
 JAXLIB_ATTRIBUTE = "pathways_plugin_jaxlib"
 STREAMED_ATTRIBUTE = "pathways_plugin_relays"  # It is a head, and wants large uploads streamed.
 # It is on one machine, and wants that only of a client whose memory it can read.

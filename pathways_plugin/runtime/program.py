@@ -1,12 +1,15 @@
 """A compiled program on this process's devices, and the locks that order its launches."""
 
+import concurrent.futures
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from pathways_plugin.callbacks.stubs import CallbackStubs
-from pathways_plugin.common.errors import Code, StatusError
+from pathways_plugin.common import threads
+from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.common.specs import Attributes
 from pathways_plugin.common.threads import Lazy
 from pathways_plugin.compat import executables, profiler
@@ -14,7 +17,12 @@ from pathways_plugin.compat.shards import Shards
 
 # How long a program that a callback started waits for devices that its own caller may be holding.
 NESTED_PATIENCE_SECONDS = 10.0
+# How long a program may go on with dummy values after a callback has failed.
+RUNAWAY_SECONDS = 10.0
+_POLL_SECONDS = 0.5
 _OVERHEAD_BYTES = 2**18  # The memory that an executable takes beyond its code and its HLO.
+
+_watched_launches = threads.Pool("launch", 256, threads.exit_process)
 
 
 class LaunchLocks:
@@ -28,6 +36,9 @@ class LaunchLocks:
         """With `one_at_a_time`, such a program takes every lock, and keeps them until it ends."""
         self.one_at_a_time = one_at_a_time
         self._locks = {device: threading.Lock() for device in devices}
+        # Set while a program holds its locks although its launch has failed.
+        self.runaway: StatusError | None = None
+        self.on_runaway: Callable[[], object] = lambda: None
 
     def needed_by(self, devices: Iterable[int]) -> set[int]:
         return set(self._locks) if self.one_at_a_time else self._locks.keys() & devices
@@ -36,16 +47,21 @@ class LaunchLocks:
     def holding(self, devices: Iterable[int], nested: bool = False) -> Iterator[None]:
         with contextlib.ExitStack() as held:
             for device in sorted(self.needed_by(devices)):
-                lock = self._locks[device]
-                if not lock.acquire(timeout=NESTED_PATIENCE_SECONDS if nested else -1):
-                    raise StatusError(
-                        Code.FAILED_PRECONDITION,
-                        "A callback started a program on several devices, which are still held by "
-                        "the program that called it. Compute with numpy there, or pass the value "
-                        "in.",
-                    )
-                held.callback(lock.release)
+                self._acquire(self._locks[device], nested)
+                held.callback(self._locks[device].release)
             yield
+
+    def _acquire(self, lock: threading.Lock, nested: bool) -> None:
+        start = time.monotonic()
+        while not lock.acquire(timeout=_POLL_SECONDS):
+            if self.runaway:
+                raise as_status(self.runaway)
+            if nested and time.monotonic() - start > NESTED_PATIENCE_SECONDS:
+                raise StatusError(
+                    Code.FAILED_PRECONDITION,
+                    "A callback started a program on several devices, which are still held by the "
+                    "program that called it. Compute with numpy there, or pass the value in.",
+                )
 
 
 class Program:
@@ -66,7 +82,7 @@ class Program:
         self._span_name = f"pathways.execute {self.signature.name}"
         self._can_serialize = compiled.can_serialize
         needs_locks = len(devices if stubs else shards.own(devices)) > 1
-        self._locks = locks if needs_locks else None
+        self._locks, self._needs_locks = locks, needs_locks
         self.has_collectives = compiled.has_collectives
         self._prepare = preparation(compiled) if self.has_collectives else None
         self.has_callbacks = stubs is not None
@@ -94,19 +110,56 @@ class Program:
 
     def _start(self, arguments: list[Any], with_completion: bool, nested: bool) -> list[Any]:
         executable, handlers, stubs = self._executable, self._handlers, self._deferring_stubs
-        if self._locks is None:
+        if runaway := self._locks.runaway:
+            raise as_status(runaway)
+        if not self._needs_locks:
             if self._prepare:
                 self._prepare()
             return executables.execute(executable, arguments, handlers, with_completion)
-        with self._locks.holding(self.signature.devices, nested):
+        with contextlib.ExitStack() as held:
+            held.enter_context(self._locks.holding(self.signature.devices, nested))
             if self._prepare:
                 self._prepare()
             if not self._keeps_locks:
                 return executables.execute(executable, arguments, handlers, with_completion)
-            with stubs.failing_at_the_end() if stubs else contextlib.nullcontext():
-                outputs = executables.execute(executable, arguments, handlers, True)
-                outputs[-1].block_until_ready()
-            return outputs if with_completion else outputs[:-1]
+
+            def run_to_the_end() -> list[Any]:
+                with stubs.failing_at_the_end() if stubs else contextlib.nullcontext():
+                    outputs = executables.execute(executable, arguments, handlers, True)
+                    outputs[-1].block_until_ready()
+                return outputs if with_completion else outputs[:-1]
+
+            return self._watched(run_to_the_end, stubs, held) if stubs else run_to_the_end()
+
+    def _watched(
+        self, run: Callable[[], list[Any]], stubs: CallbackStubs, held: contextlib.ExitStack
+    ) -> list[Any]:
+        """Runs it on another thread, which keeps the locks if dummy values do not end its loop."""
+        locks, running = self._locks, concurrent.futures.Future[list[Any]]()
+
+        def work() -> None:
+            try:
+                running.set_result(run())
+            except Exception as error:
+                running.set_exception(as_status(error))
+
+        _watched_launches.submit(work)
+        while not concurrent.futures.wait([running], _POLL_SECONDS).done:
+            if failure := stubs.failure_older_than(RUNAWAY_SECONDS):
+                locks.runaway = StatusError(
+                    Code.FAILED_PRECONDITION,
+                    f"The devices are held by {self.signature.name}, which has not ended since one "
+                    "of its callbacks failed. XLA cannot stop it. If it loops for ever, restart "
+                    "the server, or this program if the server is embedded.",
+                )
+                held.callback(setattr, locks, "runaway", None)
+                release = held.pop_all().close
+                running.add_done_callback(lambda _: release())  # noqa: B023 (The loop ends here.)
+                locks.on_runaway()
+                raise as_status(failure)
+        if error := running.exception():
+            raise as_status(error)
+        return running.result()
 
     def cost_analysis(self) -> Attributes:
         return dict(self._executable.cost_analysis())

@@ -120,7 +120,15 @@ class Session:
         self.identity, self.caller, self._link = identity, caller, link
         limits = server.limits
         self.arrays = ArrayTable(limits)
-        self._tenant = Tenant(self.number, identity.user, identity.program, self.arrays, self.end)
+        self._tenant = Tenant(
+            self.number,
+            identity.user,
+            identity.program,
+            self.arrays,
+            self.end,
+            caller,
+            identity.lineage,
+        )
         self.ending = extensions.ENDED_BY_CLIENT  # Why it has ended, for its client.
         self.on_close: set[Callable[[], None]] = set()
         self.hang_up: Callable[[], None] = hang_up or self.close
@@ -140,6 +148,8 @@ class Session:
         # For each unfinished program that may call back, by its status handle: the client's thread,
         # and the number of the program's devices.
         self.calling_back: dict[int, tuple[int, int]] = {}
+        # Those of them that a program of another thread's is queued behind.
+        self.holding_up: set[int] = set()
         # By the client's thread: the completion of its last program that skipped the order.
         self.overtaking: dict[int, Array] = {}
         self.host_buffers = HostBuffers(
@@ -147,7 +157,10 @@ class Session:
         )
         self.compiling, self.downloading, self._rate = Meter(), Meter(), Rate()
         self.callbacks = CallbackChannel(
-            self.dispatcher.queue.make_room, limits.max_transfer_size, self._callback_limit
+            self.dispatcher.queue.make_room,
+            limits.max_transfer_size,
+            self._callback_limit,
+            lambda: not self.holding_up.isdisjoint(self.calling_back.copy()),
         )
         self._features: dict[type, Any] = {}
         self._handles = itertools.count(_FIRST_HANDLE)
@@ -195,6 +208,15 @@ class Session:
         uploading = self.host_buffers.uploading
         meters = {"compile": self.compiling, "upload": uploading, "download": self.downloading}
         return {kind: reading for kind, meter in meters.items() if (reading := meter.reading())}
+
+    def note_waiter(self, thread: int) -> None:
+        """That thread of the client's has sent work which waits for the programs before it."""
+        callers = self.calling_back.copy()
+        self.holding_up = {
+            handle
+            for handle, (caller, _) in callers.items()
+            if caller != thread or handle in self.holding_up
+        }
 
     def _callback_limit(self) -> tuple[str, float] | None:
         """The flag that limits how long a callback may hold the devices now, and its value."""

@@ -128,7 +128,7 @@ def test_a_callback_that_needs_its_callers_devices_fails_instead_of_hanging(laun
         add_total = lambda a: a + int(sharded(np.arange(2)).sum())
         jax.jit(lambda x: jax.pure_callback(add_total, x, x).sum())(x)
         """,
-        target=launch.server("--cpu-devices", 2, setup=setup).target,
+        target=launch.server("--cpu-devices", 2, "--single-process", setup=setup).target,
     )
     assert "still held by the program that called it" in program.fails().stderr
 
