@@ -13,9 +13,10 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from pathways_plugin.common import address, config, credentials
+from pathways_plugin.common import config, credentials
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.logs import logger
+from pathways_plugin.deploy import sealing
 from pathways_plugin.deploy.head_process import HeadProcess
 from pathways_plugin.deploy.restarts import Restarter
 
@@ -33,7 +34,7 @@ class Cluster:
         token: the value for PATHWAYS_TOKEN.
     """
 
-    def __init__(self, group: Any, token: str) -> None:
+    def __init__(self, group: Any, token: str = "") -> None:
         self.target, self.token = "", token
         self._group, self._actors = group, list[Any]()
         self._is_in_use = False
@@ -84,22 +85,23 @@ def start(
     if min(workers, slices) < 1 or workers % slices:
         raise ValueError(f"{workers} workers do not make {slices} equal slices.")
     bundle = dict(resources or {"CPU": 1})
-    cluster = Cluster(
-        placement_group([bundle] * workers, strategy="SPREAD"), credentials.new_token()
-    )
+    cluster = Cluster(placement_group([bundle] * workers, strategy="SPREAD"))
     try:
         _wait_for_room(cluster._group, workers, bundle, timeout)
         # Losing this process's node ends the session in any case. Losing a worker's need not.
         # Ray ignores a soft affinity for an actor that reserves nothing.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        flags = ["--workers", str(workers), "--slices", str(slices), *serve_flags]
-        head = _actor(_Head, {}, scheduling_strategy=here).remote(cluster.token, flags)
+        flags = ["--workers", str(workers), "--slices", str(slices)]
+        if not (bundle.get("GPU") or bundle.get("TPU")):
+            flags += ["--platform", "cpu"]  # Ray does not hide GPUs from an actor that has none.
+        head = _actor(_Head, {}, scheduling_strategy=here).remote([*flags, *serve_flags])
         cluster._actors.append(head)
         cluster.target = ray.get(head.target.remote(), timeout=timeout)
+        cluster.token = _token_of(head, timeout)
         for rank in range(workers):
             place = PlacementGroupSchedulingStrategy(cluster._group, rank)
             worker = _actor(_Worker, bundle, scheduling_strategy=place, max_restarts=-1)
-            cluster._actors.append(worker.remote(cluster.token, cluster.target, rank))
+            cluster._actors.append(worker.remote(head, cluster.target, rank, timeout))
         _wait_for_workers(head, cluster._actors[1:], timeout)
     except BaseException:
         cluster.stop()
@@ -159,21 +161,32 @@ def _wait_for_workers(head: Any, workers: Sequence[Any], timeout: float) -> None
             )
 
 
+def _token_of(head: Any, timeout: float) -> str:
+    """It is sealed, as Ray does not encrypt an actor's arguments or results."""
+    keys = sealing.KeyPair()
+    return keys.unseal(ray.get(head.sealed_token.remote(keys.public), timeout=timeout))
+
+
 class _Head:
-    def __init__(self, token: str, flags: Sequence[str]) -> None:
-        environment = {**os.environ, config.TOKEN: token}
+    def __init__(self, flags: Sequence[str]) -> None:
+        self._token = credentials.new_token()
+        environment = {**os.environ, config.TOKEN: self._token}
         self._head = HeadProcess(ray.util.get_node_ip_address(), flags, environment)
 
     def target(self) -> str:
-        return address.url(self._head.address)
+        return self._head.target
+
+    def sealed_token(self, public_key: str) -> str:
+        return sealing.seal(self._token, public_key)
 
     def is_ready(self, seconds: float) -> bool:
         return self._head.is_ready(seconds)
 
 
 class _Worker:
-    def __init__(self, token: str, head: str, rank: int) -> None:
-        arguments = ["--head", head, "--rank", str(rank)]
+    def __init__(self, head: Any, target: str, rank: int, timeout: float) -> None:
+        token = _token_of(head, timeout)
+        arguments = ["--head", target, "--rank", str(rank)]
         arguments += ["--address", ray.util.get_node_ip_address()]
         self._restarter = Restarter(arguments, {**os.environ, config.TOKEN: token})
 

@@ -50,7 +50,15 @@ def expect_step(x):
 class Cluster:
     def __init__(self, launch, devices):
         self._launch, self._lan = launch, Lan(launch, SLICES + 1, hub_is_here=True)
-        flags = "--workers", SLICES, "--slices", SLICES, "--cpu-devices", devices, "--insecure"
+        flags = (
+            "--workers",
+            SLICES,
+            "--slices",
+            SLICES,
+            "--cpu-devices",
+            devices,
+            "--tls-from-token",
+        )
         self.head = launch.head(
             *flags, "--worker-timeout", WORKER_TIMEOUT, listen=f"{Lan.HUB}:29000"
         )

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import subprocess
 
 import network
@@ -30,7 +31,8 @@ MessageTimeout=60
 KillWait=120
 # Each node has room for two jobs, whatever this machine has.
 SlurmdParameters=config_overrides
-NodeName=n[1-2] CPUs=2
+GresTypes=gpu
+NodeName=n[1-2] CPUs=2 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES
 """
 # Its first process ends with its standard input, and the kernel then ends all the others.
@@ -49,6 +51,10 @@ class Slurm:
         (folder / "slurm.conf").write_text(_CONFIGURATION.format(folder=folder))
         # Nothing here uses cgroups, but slurmd 22.05 stops if it cannot tell their version.
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        for index in range(2):  # Slurm takes any device file for a GPU.
+            os.mknod(folder / f"gpu{index}", stat.S_IFCHR, os.makedev(1, 3))
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
+        self.hub = self._lan.hub
         (key := folder / "munge.key").write_bytes(os.urandom(128))
         key.chmod(0o400)
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]

@@ -61,7 +61,7 @@ class CheckFolder:
             return []
         folder = pathlib.Path(location)
         if self.sentinel:  # First, as permissions say nothing if it is another folder.
-            sentinel = pathlib.Path(storage.resolve(self.sentinel))
+            sentinel = pathlib.Path(context.roots.refuse_if_private(self.sentinel))
             if self.access and not permissions.may(sentinel, permissions.READ):
                 raise self._deny(folder)
             self._compare(context)

@@ -18,7 +18,6 @@ from pathways_plugin.cluster.worker.supervisor import Options
 from pathways_plugin.common import config, socket_folder, threads
 from pathways_plugin.common.address import Endpoint, TcpAddress, UnixAddress
 from pathways_plugin.common.errors import SetupError
-from pathways_plugin.common.storage import Roots
 from pathways_plugin.deploy.restarts import Restarter
 from pathways_plugin.front import service, startup
 from pathways_plugin.front.security import Security
@@ -48,7 +47,7 @@ def start(
         slices=flags.slices,
         timeout=flags.worker_timeout,
         host=at.host if isinstance(at, TcpAddress) and flags.workers else "127.0.0.1",
-        roots=Roots(options.storage_roots),
+        roots=options.roots(),
         platform=options.platform,
         cpu_devices=options.cpu_devices,
         preload=options.preload,
@@ -69,6 +68,8 @@ def start(
         logging.info(
             "Waiting for %d workers: pathways worker --head %s", count, security.target(at)
         )
+        if flags.tls_from_token is not None:  # For a scheduler's program, which starts beside it.
+            security.record_shortcut(_listen_privately(server, None, on_exit).address)
     elif flags.local_workers:
         local = _start_local_workers(flags, _listen_privately(server, methods, on_exit), on_exit)
     else:
@@ -93,9 +94,9 @@ def start(
 
 
 def _listen_privately(
-    server: Server, methods: dict[str, Router], on_exit: contextlib.ExitStack
+    server: Server, methods: dict[str, Router] | None, on_exit: contextlib.ExitStack
 ) -> Endpoint:
-    """Workers on this machine reach the head on a private Unix socket, so they need no TLS."""
+    """On a private Unix socket, so that this account's processes here need no TLS."""
     folder = socket_folder.make("pathways-head-")
     on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
     private = Listener(

@@ -54,6 +54,9 @@ def _parser() -> argparse.ArgumentParser:
     status = about_a_server("status", "show a server's devices and sessions")
     status.add_argument("--json", action="store_true", help="print JSON instead of a table")
     status.add_argument("--watch", action="store_true", help="show it again each second")
+    status.add_argument(
+        "--ready", action="store_true", help="only exit, with status 1 unless it takes new sessions"
+    )
 
     kill = about_a_server("kill", "end a session, and free its memory")
     kill.add_argument(

@@ -21,7 +21,9 @@ _NOT_FOR_THE_HEAD = {
     "slices": "give that beside --serve-flags",
     "cache_dir": "give that in --worker-flags",
     **dict.fromkeys(("token_file", "no_auth"), "its token is in PATHWAYS_TOKEN"),
-    **dict.fromkeys(("tls_cert", "tls_key", "tls_self_signed"), "its workers do not use TLS"),
+    **dict.fromkeys(
+        ("tls_cert", "tls_key", "tls_self_signed", "tls_from_token"), "its TLS is set up for it"
+    ),
 }
 _NOT_FOR_WORKERS = {
     "head": "the head's address is set for them",

@@ -78,6 +78,7 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
         preload=[*config.preloaded_modules(), *flags.preload],
         cache_dir=flags.cache_dir,
         storage_roots=flags.storage_root,
+        private_paths=[flags.token_file, flags.users_file, flags.tls_cert, flags.tls_key],
         allow_python=flags.allow_python,
         users=security.users,
         limits=limits,

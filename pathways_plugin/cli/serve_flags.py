@@ -155,6 +155,13 @@ def _add_security(group: argparse._ArgumentGroup) -> None:
         help="make a certificate for this host, and for any other names that clients will use",
     )
     group.add_argument(
+        "--tls-from-token",
+        nargs="*",
+        type=values.host_name,
+        metavar="NAME",
+        help="use a certificate that whoever has the server's token trusts, with no file to copy",
+    )
+    group.add_argument(
         "--insecure",
         action="store_true",
         help="listen beyond loopback without TLS or without a token",

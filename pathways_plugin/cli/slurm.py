@@ -24,5 +24,12 @@ def run(flags: argparse.Namespace) -> NoReturn:
     with slurm.cluster(
         flags.address, flags.slices, flags.serve_flags, flags.worker_flags, environment
     ) as target:
-        status = program.run(flags.program, environment | config.for_client_of(target))
+        # The program finds the token in the head's record. In its environment, its own steps would
+        # send that to their nodes unencrypted.
+        has_record = credentials.find(target.address).token == token
+        variables = {
+            **(os.environ if has_record else environment),
+            **config.for_client_of(str(target)),
+        }
+        status = program.run(flags.program, variables)
     sys.exit(status)

@@ -9,6 +9,7 @@ from typing import Any
 
 from pathways_plugin.cli import targets
 from pathways_plugin.common import sizes
+from pathways_plugin.common.errors import SetupError
 from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import grpcio_client
 
@@ -19,6 +20,11 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 def run(arguments: argparse.Namespace) -> None:
     with targets.named_in(arguments) as server:
+        if arguments.ready:
+            health = grpcio_client.call(server, messages.HEALTH_CHECK, b"", targets.TIMEOUT_SECONDS)
+            if messages.HealthResponse.FromString(health).status != messages.SERVING:
+                raise SetupError(f"The server at {server} is waiting for workers, or stopping.")
+            return
         while True:
             reply = grpcio_client.call(
                 server, extensions.STATUS_METHOD, b"", targets.TIMEOUT_SECONDS

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from pathways_plugin.common import address, config, threads, versions
+from pathways_plugin.common import address, config, lineage, threads, versions
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.logs import logger
@@ -25,8 +25,8 @@ _PR_SET_TIMERSLACK, _TIMER_SLACK_NANOSECONDS = 29, 5_000_000
 
 _CREDENTIAL_CHOICES = (
     "For another host, jaxlib uses ALTS, which works only with Google's server on Google Cloud. "
-    f"Either (1) use grpcs:// or ssh://, or (2) on a network that you trust, set {config.TOKEN}, "
-    f"or {config.INSECURE}=true for a server with no token, to send everything unencrypted."
+    f"Either (1) use grpcs:// or ssh://, or (2) on a network that you trust, set "
+    f"{config.INSECURE}=true, and {config.TOKEN} if it has one, to send everything unencrypted."
 )
 
 
@@ -124,6 +124,7 @@ def _introduction(server: Endpoint, ticket: str) -> dict[str, bytes]:
         extensions.TICKET_KEY: ticket,
         extensions.USER_KEY: _user_name(),
         extensions.PROGRAM_KEY: _program_name(),
+        extensions.LINEAGE_KEY: ",".join(lineage.names()),
         extensions.SHARE_KEY: str(config.share()),
         extensions.JAX_KEY: jax.__version__,
     }

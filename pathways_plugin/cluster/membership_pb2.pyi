@@ -143,16 +143,16 @@ class Vacated(_message.Message):
     def __init__(self) -> None: ...
 
 class Lend(_message.Message):
-    __slots__ = ("allotment", "rank", "device_count", "xla_flags")
+    __slots__ = ("allotment", "rank", "local_devices", "xla_flags")
     ALLOTMENT_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
-    DEVICE_COUNT_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_DEVICES_FIELD_NUMBER: _ClassVar[int]
     XLA_FLAGS_FIELD_NUMBER: _ClassVar[int]
     allotment: int
     rank: int
-    device_count: int
+    local_devices: _containers.RepeatedScalarFieldContainer[int]
     xla_flags: str
-    def __init__(self, allotment: _Optional[int] = ..., rank: _Optional[int] = ..., device_count: _Optional[int] = ..., xla_flags: _Optional[str] = ...) -> None: ...
+    def __init__(self, allotment: _Optional[int] = ..., rank: _Optional[int] = ..., local_devices: _Optional[_Iterable[int]] = ..., xla_flags: _Optional[str] = ...) -> None: ...
 
 class Stop(_message.Message):
     __slots__ = ("was_replaced",)
@@ -171,7 +171,7 @@ class Reset(_message.Message):
     def __init__(self, keeps_arrays: _Optional[bool] = ...) -> None: ...
 
 class Form(_message.Message):
-    __slots__ = ("ticket", "secret", "coordinator_port", "peers", "device_counts", "storage_roots", "local_devices")
+    __slots__ = ("ticket", "secret", "coordinator_port", "peers", "device_counts", "storage_roots", "private_paths", "local_devices")
     class Peer(_message.Message):
         __slots__ = ("rank", "address", "port")
         RANK_FIELD_NUMBER: _ClassVar[int]
@@ -187,6 +187,7 @@ class Form(_message.Message):
     PEERS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_COUNTS_FIELD_NUMBER: _ClassVar[int]
     STORAGE_ROOTS_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_PATHS_FIELD_NUMBER: _ClassVar[int]
     LOCAL_DEVICES_FIELD_NUMBER: _ClassVar[int]
     ticket: str
     secret: str
@@ -194,5 +195,6 @@ class Form(_message.Message):
     peers: _containers.RepeatedCompositeFieldContainer[Form.Peer]
     device_counts: _containers.RepeatedScalarFieldContainer[int]
     storage_roots: _containers.RepeatedScalarFieldContainer[str]
+    private_paths: _containers.RepeatedScalarFieldContainer[str]
     local_devices: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, ticket: _Optional[str] = ..., secret: _Optional[str] = ..., coordinator_port: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[Form.Peer, _Mapping]]] = ..., device_counts: _Optional[_Iterable[int]] = ..., storage_roots: _Optional[_Iterable[str]] = ..., local_devices: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, ticket: _Optional[str] = ..., secret: _Optional[str] = ..., coordinator_port: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[Form.Peer, _Mapping]]] = ..., device_counts: _Optional[_Iterable[int]] = ..., storage_roots: _Optional[_Iterable[str]] = ..., private_paths: _Optional[_Iterable[str]] = ..., local_devices: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -1,8 +1,8 @@
 """The two calls that a worker makes to its head, and the frames that carry pickled messages.
 
 A supervisor keeps a Join call open, with the messages of membership.proto. Each of its device
-processes opens a Work call, whose chunks, end to end, are frames of those in messages.py. Workers
-also send each other frames, and the spill file is made of them.
+processes opens a Work call, whose chunks, end to end, are frames of those in messages.py. The spill
+file is made of them too.
 
 A frame is a pickle with its large buffers beside it, uncopied. Unpickling can run code, so only a
 peer that has shown a credential may be given a `FrameReader`.

@@ -114,10 +114,17 @@ def ssh_install() -> bool:
 
 
 def state_folder() -> pathlib.Path:
-    base = os.environ.get("XDG_STATE_HOME", "")
-    return pathlib.Path(
-        base if os.path.isabs(base) else os.path.expanduser("~/.local/state"), "pathways"
-    )
+    return _xdg_folder("XDG_STATE_HOME", "~/.local/state")
+
+
+def cache_folder() -> pathlib.Path:
+    """Where an ssh host has its installations."""
+    return _xdg_folder("XDG_CACHE_HOME", "~/.cache")
+
+
+def _xdg_folder(variable: str, default: str) -> pathlib.Path:
+    base = os.environ.get(variable, "")
+    return pathlib.Path(base if os.path.isabs(base) else os.path.expanduser(default), "pathways")
 
 
 def target(configured: str) -> str:
@@ -160,6 +167,10 @@ def xla_flags_text() -> str:
 
 def device_variables() -> dict[str, str]:
     return {name: os.environ[name] for name in _DEVICE_VARIABLES if name in os.environ}
+
+
+def hides_every_gpu() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
 
 
 def accelerator_variables() -> list[str]:
@@ -209,7 +220,7 @@ class ProfilingEndpoint:
 
 def profiling_endpoint() -> ProfilingEndpoint:
     token = os.environ.get(PROFILING_TOKEN, "")
-    host = os.environ.get(PROFILING_HOST, "").strip() or ("0.0.0.0" if token else "127.0.0.1")
+    host = os.environ.get(PROFILING_HOST, "").strip() or "127.0.0.1"  # The port has no TLS.
     buckets = re.findall(r"[^\s,]+", os.environ.get(PROFILING_BUCKETS, ""))
     return ProfilingEndpoint(host, token, buckets)
 

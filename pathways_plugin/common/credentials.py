@@ -23,7 +23,7 @@ from pathways_plugin.common.errors import SetupError
 TOKEN_HEADER, TOKEN_PREFIX = "authorization", "Bearer "
 
 _TOKEN = re.compile(r"[!-~]{1,1024}")  # It has to fit in a header.
-_TOKEN_FILE, _CERTIFICATE_FILE = "token", "certificate.pem"
+_TOKEN_FILE, _CERTIFICATE_FILE, _SHORTCUT = "token", "certificate.pem", "socket"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +70,7 @@ def token_from_environment() -> str:
 class Found:
     token: str = dataclasses.field(default="", repr=False)
     certificate_file: str = ""
+    shortcut: str = ""  # A Unix socket of the same server's.
 
 
 def find(server: TcpAddress) -> Found:
@@ -80,7 +81,11 @@ def find(server: TcpAddress) -> Found:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 certificate = folder / _CERTIFICATE_FILE
-                return Found(file.read().strip(), str(certificate) if certificate.exists() else "")
+                return Found(
+                    file.read().strip(),
+                    str(certificate) if certificate.exists() else "",
+                    os.readlink(link) if (link := folder / _SHORTCUT).is_symlink() else "",
+                )
     return Found()
 
 
@@ -88,10 +93,11 @@ class Record:
     def __init__(self, server: TcpAddress, token: str, certificate: bytes | None) -> None:
         self._folder = _folder(server)
         self.token_file = self._folder / _TOKEN_FILE
+        self.certificate_file = self._folder / _CERTIFICATE_FILE
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir(0o700, parents=True)
         if certificate:
-            (self._folder / _CERTIFICATE_FILE).write_bytes(certificate)
+            self.certificate_file.write_bytes(certificate)
         self._lock = os.open(self.token_file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         self.set_token(token)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
@@ -99,6 +105,9 @@ class Record:
     def set_token(self, token: str) -> None:
         """In place, as the lock is on this very file."""
         os.ftruncate(self._lock, os.pwrite(self._lock, f"{token}\n".encode(), 0))
+
+    def set_shortcut(self, socket_path: str) -> None:
+        (self._folder / _SHORTCUT).symlink_to(socket_path)
 
     def remove(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

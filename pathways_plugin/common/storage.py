@@ -4,7 +4,7 @@ import os
 import pathlib
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pathways_plugin.common import config, permissions
@@ -50,44 +50,82 @@ def kvstore(location: str) -> dict[str, Any]:
 
 
 _NAMES_A_FILE = re.compile("_(to|from|dir|directory|file|path)$")  # Matches XLA options' names.
+# XLA splits its flags at white space, and takes quotes only around a whole value.
+_FLAG = re.compile(r"""--(\w+)(?:=('[^']*'|"[^"\\]*"|[^\s'"]\S*|))?(?:\s+|$)""", re.ASCII)
 
 
 class Roots:
-    """The locations that `--storage-root` allows. Without any, every location is allowed."""
+    """The locations that a client may name: those in `--storage-root`, or else any, but never the
+    server's own tokens, keys and caches."""
 
-    def __init__(self, roots: Sequence[str] = (), are_checked: bool = False) -> None:
+    def __init__(
+        self,
+        roots: Sequence[str] = (),
+        private: Iterable[str | os.PathLike[str] | None] = (),
+        are_checked: bool = False,
+    ) -> None:
         self.locations = list(roots if are_checked else map(_checked_root, roots))
+        # /proc has the server's environment, and so its token.
+        own = config.state_folder(), config.cache_folder(), "/proc"
+        self.private = [os.path.realpath(path) for path in (*own, *private) if path]
 
     def admit(self, location: str) -> str:
-        """Gives its canonical form, or raises if it is outside the roots."""
-        resolved = resolve(location)
+        """Gives its canonical form, or raises."""
+        resolved = self.refuse_if_private(location)
         if self.locations and not any(_is_within(resolved, root) for root in self.locations):
-            leads = "" if resolved == location else f", which leads to {resolved!r},"
-            raise StatusError(
-                Code.PERMISSION_DENIED,
-                f"{location!r}{leads} is outside this server's --storage-root. Use a place in "
-                f"{' or '.join(map(repr, self.locations))}.",
+            raise _refusal(
+                location,
+                "is outside this server's --storage-root. Use a place in "
+                + " or ".join(map(repr, self.locations)),
             )
+        return resolved
+
+    def refuse_if_private(self, location: str, or_above: bool = False) -> str:
+        """Gives its canonical form. `or_above` is for a folder whose files the client names."""
+        resolved = resolve(location)
+        for path in self.private:
+            if _is_within(resolved, path) or (or_above and _is_within(path, resolved)):
+                raise _refusal(
+                    location, "reaches the server's own tokens, keys or caches. Use another place"
+                )
         return resolved
 
     def admit_for_xla(self, path: str) -> None:
         """For a path that XLA will open, which may be relative to the server's working folder."""
-        if self.locations:
+        if self.locations or not is_url(path) or path.startswith("file:"):
             self.admit(path if is_url(path) else os.path.join(os.getcwd(), path))
 
     def admit_xla_option(self, name: str, value: str) -> None:
         if _NAMES_A_FILE.search(name) and value not in ("", "-"):
             self.admit_for_xla(value)
+        for part in re.split("[,=]", value):  # XLA may have others that take a path, or a list.
+            if "/" in part and not is_url(part):
+                self.refuse_if_private(os.path.join(os.getcwd(), part))
+
+    def admit_xla_flags(self, text: str) -> None:
+        at = 0
+        while at < len(text):
+            if not (flag := _FLAG.match(text, at)) or "\0" in flag[0]:
+                raise invalid(
+                    f"XLA_FLAGS has {text[at : at + 60]!r}, where --name or --name=value belongs."
+                )
+            value, at = flag[2] or "", flag.end()
+            self.admit_xla_option(flag[1], value[1:-1] if value.startswith(("'", '"')) else value)
 
     def admit_tree(self, location: str) -> str:
         """Like `admit`, but also checks every link inside the folder, which can take a while."""
         resolved = self.admit(location)
-        pending, seen = [resolved] if self.locations and not is_url(resolved) else [], set()
+        pending, seen = [] if is_url(resolved) else [resolved], set()
         while pending:
             if (folder := pending.pop()) not in seen:
-                seen.add(folder)
+                seen.add(self.refuse_if_private(folder, or_above=True))
                 pending += map(self.admit, _links_in(folder))
         return resolved
+
+
+def _refusal(location: str, reason: str) -> StatusError:
+    leads = "" if (resolved := resolve(location)) == location else f", which leads to {resolved!r},"
+    return StatusError(Code.PERMISSION_DENIED, f"{location!r}{leads} {reason}.")
 
 
 def _links_in(folder: str) -> Iterator[str]:

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import IO
 
 from pathways_plugin.common import threads
-from pathways_plugin.common.address import TcpAddress
+from pathways_plugin.common.address import TcpAddress, TlsTarget
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.deploy import restarts
 
@@ -25,9 +25,11 @@ class HeadProcess:
     def __init__(self, host: str, flags: Sequence[str], environment: Mapping[str, str]) -> None:
         with _reserve_port(host) as reserved:
             self.address = TcpAddress(*reserved.getsockname()[:2])
-            # The workers' own traffic is unencrypted in any case.
+            self.target = str(TlsTarget(self.address))
             self._process = subprocess.Popen(
-                restarts.command("serve", "--listen", str(self.address), "--insecure", *flags),
+                restarts.command(
+                    "serve", "--tls-from-token", "--listen", str(self.address), *flags
+                ),
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

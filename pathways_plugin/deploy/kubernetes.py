@@ -19,6 +19,7 @@ _REQUESTS = {"cpu": "1", "memory": "2Gi"}
 _SHARED_MEMORY = "/dev/shm"  # NCCL needs more there than a container's 64 MiB.
 _SCHEDULING_SECONDS = 3600  # The workers' nodes may have yet to be made.
 _EXIT_SECONDS = 5
+_PROBE_SECONDS = 10
 _JSON_LOGS = "--log-format", "json"
 
 
@@ -47,8 +48,12 @@ class Plan:
         return f"{self.name}-token"
 
     @property
+    def host(self) -> str:
+        return f"{self.name}-head-0-0.{self.name}"
+
+    @property
     def target(self) -> str:
-        return f"{self.name}-head-0-0.{self.name}:{_PORT}"
+        return f"grpcs://{self.host}:{_PORT}"
 
 
 def jobset(plan: Plan) -> dict[str, Any]:
@@ -82,11 +87,14 @@ def _check(plan: Plan) -> None:
 
 
 def _head(plan: Plan) -> dict[str, Any]:
-    command = ["pathways", "serve", "--listen", f"0.0.0.0:{_PORT}", "--insecure"]
+    command = ["pathways", "serve", "--listen", f"0.0.0.0:{_PORT}", "--tls-from-token", plan.host]
     command += ["--workers", str(plan.workers), "--slices", str(plan.slices), *_JSON_LOGS]
     container = _container(plan, "head", [*command, *plan.serve_flags], plan.head_resource) | {
         "ports": [{"name": "grpc", "containerPort": _PORT}],
-        "readinessProbe": {"grpc": {"port": _PORT}},  # Once the workers have joined.
+        "readinessProbe": {  # Kubernetes' own gRPC probe has no TLS.
+            "exec": {"command": ["pathways", "status", f"grpcs://localhost:{_PORT}", "--ready"]},
+            "timeoutSeconds": _PROBE_SECONDS,
+        },
         "livenessProbe": {"tcpSocket": {"port": _PORT}, "initialDelaySeconds": 30},
     }
     grace = {"terminationGracePeriodSeconds": math.ceil(plan.drain_seconds) + _EXIT_SECONDS}

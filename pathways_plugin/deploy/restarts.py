@@ -2,14 +2,13 @@
 
 import contextlib
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
 
 from absl import logging
 
-from pathways_plugin.common import threads
+from pathways_plugin.common import child_process, threads
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30.0
 _HEALTHY_SECONDS = 10.0  # After a run this long, the back-off starts from the beginning.
@@ -17,11 +16,8 @@ _HEALTHY_SECONDS = 10.0  # After a run this long, the back-off starts from the b
 
 def command(*arguments: str) -> list[str]:
     """The command line of a `pathways` that is killed when the thread that started it ends."""
-    code = (
-        "from pathways_plugin.common.parent_watch import end_with_parent; end_with_parent(); "
-        "import pathways_plugin.__main__"
-    )
-    return [sys.executable, "-P", "-c", code, *arguments]
+    first = "from pathways_plugin.common.parent_watch import end_with_parent; end_with_parent()"
+    return [*child_process.python_command("__main__", first), *arguments]
 
 
 class Restarter:

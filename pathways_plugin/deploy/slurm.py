@@ -14,10 +14,11 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from pathways_plugin.cluster.head.membership import check_slices
-from pathways_plugin.common import address, child_process, config
+from pathways_plugin.common import child_process, config
+from pathways_plugin.common.address import TlsTarget
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.logs import logger
-from pathways_plugin.deploy import slurm_node
+from pathways_plugin.deploy import sealing, slurm_node
 from pathways_plugin.deploy.head_process import HeadProcess
 
 _SRUN = (
@@ -29,6 +30,8 @@ _SRUN = (
     *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),  # One node's end is not the others'.
     *("--export=ALL", "--mpi=none", "--input=all"),
 )
+# What a job asks for each of its tasks. srun would give a worker just one task's share of its node.
+_FOR_EACH_TASK = re.compile(r"(SLURM|SRUN)_(\w+_PER_TASK|NTASKS_PER_\w+|(TRES|GPU|MEM)_BIND\w*)")
 _POLL_SECONDS = 0.2
 _SCONTROL_SECONDS = 60.0
 _STOP_SECONDS = 20.0
@@ -41,7 +44,7 @@ def cluster(
     serve_flags: Sequence[str],
     worker_flags: Sequence[str],
     environment: Mapping[str, str],
-) -> Iterator[str]:
+) -> Iterator[TlsTarget]:
     """Gives the target, once every worker is ready."""
     nodes, patience = _node_addresses(), config.connection_timeout()
     check_slices(count := len(nodes), slices)
@@ -50,19 +53,35 @@ def cluster(
         with _blocked(slurm_node.JOB_SIGNALS):  # The head inherits that.
             head = HeadProcess(host or _own_address(nodes), [*shape, *serve_flags], environment)
             on_exit.callback(head.stop)
-        task = [*child_process.python_command("deploy.slurm_node"), "--head", str(head.address)]
+        task = [*child_process.python_command("deploy.slurm_node"), "--head", head.target]
+        size = f"--nodes={count}", f"--ntasks={count}", *_all_gpus(environment)
         srun = subprocess.Popen(
-            [*_SRUN, f"--nodes={count}", f"--ntasks={count}", *task, *worker_flags],
-            env=environment,
+            [*_SRUN, *size, *task, *worker_flags],
+            env={  # srun sends this to each node unencrypted.
+                name: value
+                for name, value in environment.items()
+                if name != config.TOKEN and not _FOR_EACH_TASK.fullmatch(name)
+            },
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
             start_new_session=True,  # Ctrl-C is for the program.
         )
         on_exit.callback(_stop_workers, srun)
-        _wait_for_workers(head, srun, patience)
-        yield address.url(head.address)
+        _wait_for_workers(head, srun, environment[config.TOKEN], patience)
+        yield TlsTarget(head.address)
         head.is_muted = True  # It would report the workers that we now stop as lost.
+
+
+def _all_gpus(environment: Mapping[str, str]) -> list[str]:
+    """srun's flag for a job with --gpus-per-task, which the controller applies to each step too."""
+    each = re.search(r"\d+$", environment.get("SLURM_GPUS_PER_TASK", ""))
+    tasks = re.match(r"\d+", environment.get("SLURM_TASKS_PER_NODE", ""))
+    if not (each and tasks):
+        return []
+    return [
+        f"--gpus-per-node={environment.get('SLURM_GPUS_ON_NODE') or int(each[0]) * int(tasks[0])}"
+    ]
 
 
 def _node_addresses() -> list[str]:
@@ -114,8 +133,10 @@ def _blocked(signals: Sequence[signal.Signals]) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _wait_for_workers(head: HeadProcess, srun: "subprocess.Popen[bytes]", patience: float) -> None:
-    assert srun.stdout
+def _wait_for_workers(
+    head: HeadProcess, srun: "subprocess.Popen[bytes]", token: str, patience: float
+) -> None:
+    assert srun.stdin and srun.stdout
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
         if head.is_ready(_POLL_SECONDS):
@@ -123,6 +144,9 @@ def _wait_for_workers(head: HeadProcess, srun: "subprocess.Popen[bytes]", patien
         while select.select([srun.stdout], [], [], 0)[0]:
             if not (line := srun.stdout.readline().decode(errors="replace")):
                 raise SetupError("srun could not start the workers. Its own message is above.")
+            if key := line.partition(slurm_node.WANTS_TOKEN)[2].strip():
+                with contextlib.suppress(BrokenPipeError):  # The end of its output comes next.
+                    srun.stdin.write(f"{key} {sealing.seal(token, key)}\n".encode())
             if node := line.partition(slurm_node.WORKER_EXITED)[2].strip():
                 raise SetupError(f"The worker on {node} could not start. Its own message is above.")
     raise SetupError(

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Protocol
 from absl import logging
 
 from pathways_plugin.common import address, config, credentials
-from pathways_plugin.common.address import Address, TcpAddress
+from pathways_plugin.common.address import Address, TcpAddress, UnixAddress
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.users import Users
 
 if TYPE_CHECKING:
     from pathways_plugin.link.certificates import Certificate
+    from pathways_plugin.link.token_tls import Authority
 
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 _SHORTEST_GOOD_TOKEN = 16
@@ -53,18 +54,29 @@ class Security:
         # A Unix socket is open to its owner alone.
         needs_token = flags.token_file or isinstance(bound, TcpAddress)
         self.users = self.tcp_users if needs_token else Users()
+        host = getattr(bound, "host", "")
+        own = [] if host in _EVERY_ADDRESS else [host]
         self._certificate: Certificate | None = None
+        self._authority: Authority | None = None
+        self._token_names: list[str] = flags.tls_from_token or []
+        if flags.tls_from_token is not None:
+            from pathways_plugin.link import token_tls
+
+            self._authority, self._token_names = (
+                token_tls.Authority(self._token),
+                [*self._token_names, *own],
+            )
         if flags.tls_cert or self._names is not None:
             from pathways_plugin.link import certificates
 
             if self._names is None:
                 self._certificate = certificates.Certificate(flags.tls_cert, flags.tls_key)
             else:
-                host = getattr(bound, "host", "")
-                own = [] if host in _EVERY_ADDRESS else [host]
                 self._certificate = certificates.self_signed([*self._names, *own])
 
     def _tls(self, protocol: str) -> ssl.SSLContext | None:
+        if self._authority:
+            return self._authority.server_context(self._token_names, protocol)
         return self._certificate.context(protocol) if self._certificate else None
 
     def protect(self, port: _Port, protocol: str) -> None:
@@ -92,6 +104,8 @@ class Security:
         elif self._kept_token:
             token = _kept_token(self._kept_token)
         if token != self._token:
+            if self._authority:  # Its workers and sessions check that on every connection.
+                raise SetupError("With --tls-from-token, a new token needs a restart.")
             if self._record:
                 self._record.set_token(token)
             self.tcp_users.set_token(token)
@@ -122,10 +136,11 @@ class Security:
             )
         if not self._token and not own:
             return
+        certificate = own.file.read_bytes() if own else None
+        if self._authority:
+            certificate = self._authority.certificate.encode()
         try:
-            self._record = record = credentials.Record(
-                server, self._token, own.file.read_bytes() if own else None
-            )
+            self._record = record = credentials.Record(server, self._token, certificate)
         except OSError as error:
             problem = f"Cannot keep the token in {config.state_folder()}: {error}."
             if not self._given:
@@ -133,6 +148,11 @@ class Security:
             logging.warning("%s Your own clients need %s too.", problem, config.TOKEN)
             return
         on_exit.callback(record.remove)
+        if self._authority:
+            logging.info(
+                "Holders of other tokens need a copy of %s, named in %s.",
+                *(record.certificate_file, config.CA_FILE),
+            )
         if self._token:
             logging.info(
                 "`pathways token add` lets a user in. To be the admin elsewhere, set %s to the "
@@ -140,18 +160,26 @@ class Security:
                 *(config.TOKEN, self._kept_token or record.token_file),
             )
 
+    def record_shortcut(self, shortcut: Address) -> None:
+        if self._record and isinstance(shortcut, UnixAddress):
+            self._record.set_shortcut(shortcut.path)
+
     def target(self, server: Address) -> str:
         if not isinstance(server, TcpAddress):
             return address.url(server)
-        if self._names or server.host in _EVERY_ADDRESS:
-            server = TcpAddress((self._names or [socket.gethostname().lower()])[0], server.port)
-        return str(address.TlsTarget(server)) if self._certificate else address.url(server)
+        if (names := self._names or self._token_names) or server.host in _EVERY_ADDRESS:
+            server = TcpAddress((names or [socket.gethostname().lower()])[0], server.port)
+        has_tls = self._certificate or self._authority
+        return str(address.TlsTarget(server)) if has_tls else address.url(server)
 
 
 def check_security(flags: argparse.Namespace, listen: Address) -> None:
     """Before anything is bound."""
     self_signed = flags.tls_self_signed is not None
-    has_tls = bool(flags.tls_cert or self_signed)
+    from_token = flags.tls_from_token is not None
+    has_tls = bool(flags.tls_cert or self_signed or from_token)
+    if from_token and (flags.tls_cert or self_signed or flags.no_auth):
+        raise SetupError("--tls-from-token goes with no other --tls flag, and not with --no-auth.")
     if bool(flags.tls_cert) != bool(flags.tls_key):
         raise SetupError("--tls-cert and --tls-key go together.")
     if flags.tls_cert and self_signed:

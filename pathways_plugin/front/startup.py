@@ -32,19 +32,23 @@ class Options:
     preload: Sequence[str] = ()
     cache_dir: pathlib.Path | None = None
     storage_roots: Sequence[str] = ()
+    private_paths: Sequence[pathlib.Path | None] = ()  # Its token's, users' and key's files.
     allow_python: bool = False
     private: bool = False  # Embedded in one program.
     users: Users = dataclasses.field(default_factory=Users)
     limits: Limits = dataclasses.field(default_factory=Limits)
 
+    def roots(self) -> Roots:
+        return Roots(self.storage_roots, [*self.private_paths, self.cache_dir])
+
 
 def open_machine(options: Options) -> Allotments:
     """This process's devices."""
     flags.FLAGS.mark_as_parsed()  # Or absl's logging warns that they are not.
-    roots, cache = Roots(options.storage_roots), new_cache(options.cache_dir)
+    roots, cache = options.roots(), new_cache(options.cache_dir)
     if count := options.device_count:
         devices.show_only_first(count)
-    backend = devices.open_backend(options.platform, count or options.cpu_devices)
+    backend = devices.open_backend(options.platform, count or options.cpu_devices, options.private)
     if count and count != (found := backend.local_device_count()):
         raise SetupError(
             f"The program asks for {count} devices, and this server has {found} {backend.platform} "

@@ -59,14 +59,14 @@ class Certificate:
 
 def self_signed(names: Sequence[str]) -> Certificate:
     """Reuses the certificate for these names, so that clients' copies survive a restart."""
-    names = sorted({*names, socket.gethostname().lower(), "localhost", "127.0.0.1", "::1"})
+    names = with_own_names(names)
     folder = config.state_folder() / "certificates"
     stem = hashlib.sha256(" ".join(names).encode()).hexdigest()[:12]
     certificate = Certificate(folder / f"{stem}.pem", folder / f"{stem}.key")
     if not certificate.is_fresh():
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
-            _make(certificate, names)
+            make(certificate, names)
         except (OSError, ValueError) as error:
             raise SetupError(
                 f"Cannot make a certificate for {names} in {folder}: {error}"
@@ -74,28 +74,44 @@ def self_signed(names: Sequence[str]) -> Certificate:
     return certificate
 
 
-def _make(into: Certificate, names: Sequence[str]) -> None:
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+def with_own_names(names: Sequence[str]) -> list[str]:
+    return sorted({*names, socket.gethostname().lower(), "localhost", "127.0.0.1", "::1"})
+
+
+def builder(issuer: str, subject: str, key: ec.EllipticCurvePublicKey) -> x509.CertificateBuilder:
+    start = datetime.datetime.now(datetime.UTC) - _CLOCK_SKEW
+    by, to = (
+        x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, n)]) for n in (issuer, subject)
+    )
+    serial = x509.random_serial_number()
+    return (
+        x509.CertificateBuilder(by, to, key, serial)
+        .not_valid_before(start)
+        .not_valid_after(start + _LIFETIME)
+    )
+
+
+def make(
+    into: Certificate,
+    names: Sequence[str],
+    issuer: tuple[str, ec.EllipticCurvePrivateKey] | None = None,
+) -> None:
+    """With no issuer's name and key, it is self-signed."""
     # A unique subject, or a client that trusts several of ours could check against the wrong one.
-    subject = x509.Name(
-        [x509.NameAttribute(x509.NameOID.COMMON_NAME, f"pathways {into.file.stem}")]
-    )
-    builder = x509.CertificateBuilder(
-        subject, subject, key.public_key(), x509.random_serial_number()
-    )
-    builder = builder.not_valid_before(now - _CLOCK_SKEW)
-    builder = builder.not_valid_after(now - _CLOCK_SKEW + _LIFETIME)
+    key, subject = ec.generate_private_key(ec.SECP256R1()), f"pathways {into.file.stem}"
+    issuer_name, issuer_key = issuer or (subject, key)
+    draft = builder(issuer_name, subject, key.public_key())
     for extension in (
         x509.SubjectAlternativeName(map(_general_name, names)),
         x509.BasicConstraints(ca=False, path_length=None),  # It cannot sign other certificates.
         x509.ExtendedKeyUsage([x509.oid.ExtendedKeyUsageOID.SERVER_AUTH]),
     ):
-        builder = builder.add_extension(extension, critical=False)
+        draft = draft.add_extension(extension, critical=False)
     pem = serialization.Encoding.PEM
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     with open(into.key_file, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
         file.write(secret)
-    into.file.write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem))
+    into.file.write_bytes(draft.sign(issuer_key, hashes.SHA256()).public_bytes(pem))
 
 
 def _general_name(name: str) -> x509.GeneralName:

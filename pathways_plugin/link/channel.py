@@ -6,6 +6,7 @@ import socket
 from typing import Protocol
 
 from pathways_plugin.link.wire_format import WINDOW_BYTES, Kind, ProtocolError
+from pathways_plugin.rpc import sockets
 
 READ_BYTES = 2**18
 _CREDIT_BYTES = 2**20  # Credit goes back in steps of at least this.
@@ -32,7 +33,7 @@ class Channel:
         self._backlog = collections.deque[memoryview]()
         self._is_closing = False
         sock.setblocking(False)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
+        sockets.set_send_buffer(sock, _SOCKET_BUFFER_BYTES)
         owner.channels[number] = self
         self.start_reading()
 

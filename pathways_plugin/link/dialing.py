@@ -32,6 +32,7 @@ class TcpRoute:
     port: int
     uses_tls: bool
     ca_file: str = ""
+    authority: str = ""
     # Whether it is a local port that leads elsewhere. That is closed while its tunnel is down.
     is_forwarded: bool = False
 
@@ -63,7 +64,9 @@ class TcpRoute:
         try:
             sock.settimeout(max(seconds, _MIN_GREETING_SECONDS))
             transport = Transport(
-                TlsSocket(sock, tls.context(self.ca_file), self.host) if self.uses_tls else sock
+                TlsSocket(sock, tls.context(self.ca_file, self.authority), self.host)
+                if self.uses_tls
+                else sock
             )
             transport.stream.sendall(request.encode())
             return transport, transport.read_greeting(Reply)

@@ -21,8 +21,10 @@ from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.logs import logger
 from pathways_plugin.link import tls
 from pathways_plugin.link.dialing import TcpRoute
+from pathways_plugin.rpc import sockets
 
 SESSION_IS_NEXT = ".session"  # Ends the name of a file beside the near end's socket.
+_HANDSHAKE_SECONDS = 5.0
 
 
 def to_running_server(
@@ -33,16 +35,21 @@ def to_running_server(
     address = listener_of(target)
     found = credentials.find(address) if isinstance(address, TcpAddress) else credentials.Found()
     token = credentials.token_from_environment() or found.token
+    if (
+        isinstance(target, TcpAddress)
+        and token
+        and not (target.is_local or config.plaintext_allowed())
+    ):
+        target = _keeping_the_token_secret(target, timeout)
     if not isinstance(target, TlsTarget):
         return Endpoint(address, token)
-    ca_file = config.ca_file() or found.certificate_file
-    tls.check_server(target, ca_file, timeout)
-    route = TcpRoute(target.address.host, target.address.port, True, ca_file)
+    if for_session and found.shortcut and os.path.exists(found.shortcut):
+        return Endpoint(UnixAddress(found.shortcut), token)
+    trust = tls.check_server(target, config.ca_file() or found.certificate_file, token, timeout)
+    route = TcpRoute(target.address.host, target.address.port, True, *trust)
     if for_session and (is_here := _ask(route, timeout)) is not None:
         return _tcp_link(str(target), route, is_here, token)
-    return dataclasses.replace(
-        tls.start_forwarder(target, token, ca_file), refused_link=for_session
-    )
+    return dataclasses.replace(tls.start_forwarder(target, token, *trust), refused_link=for_session)
 
 
 def with_link(server: Endpoint, timeout: float) -> Endpoint:
@@ -71,6 +78,24 @@ def warn_if_exposed(server: Endpoint) -> None:
             "the network.",
             server,
         )
+
+
+def _keeping_the_token_secret(server: TcpAddress, timeout: float) -> TcpAddress | TlsTarget:
+    try:
+        with sockets.connect(server, timeout) as sock:
+            is_here = sock.getsockname()[0] == sock.getpeername()[0]
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"No `pathways serve` answers at {server}: {error}") from None
+    if tls.is_spoken_at(server, min(timeout, _HANDSHAKE_SECONDS)):
+        return TlsTarget(server)
+    if is_here and not config.token():  # The token is from this account's own server, on this host.
+        return server
+    raise SetupError(
+        f"{server} does not use TLS, so your token and all data would cross the network "
+        "unencrypted. Nothing was sent. Either (1) start the server with --tls-self-signed or "
+        f"--tls-from-token, (2) use ssh://, or (3) on a network that you trust, set "
+        f"{config.INSECURE}=true."
+    )
 
 
 def _ask(route: TcpRoute, timeout: float) -> bool | None:

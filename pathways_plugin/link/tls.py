@@ -1,5 +1,6 @@
 """Checks a `grpcs://` target, and starts the forwarder for clients that use no link to it."""
 
+import contextlib
 import socket
 import ssl
 
@@ -12,9 +13,11 @@ _WRONG_NAME_CODES = (62, 64)  # OpenSSL's, for a host name and for an address.
 _TIME_CODES = (9, 10)  # Not yet valid, and expired.
 
 
-def context(ca_file: str) -> ssl.SSLContext:
+def context(ca_file: str, authority: str = "") -> ssl.SSLContext:
+    """`authority` is the certificate of token_tls.py. It vouches for one server, by any name."""
     try:
-        made = ssl.create_default_context(cafile=ca_file or None)
+        made = ssl.create_default_context(cafile=ca_file or None, cadata=authority or None)
+        made.check_hostname = not authority
     except OSError as error:
         raise SetupError(
             f"{config.CA_FILE} is {ca_file!r}, which is not a PEM file of certificates: {error}"
@@ -27,11 +30,20 @@ def context(ca_file: str) -> ssl.SSLContext:
     return made
 
 
-def check_server(target: TlsTarget, ca_file: str, timeout: float) -> None:
+def check_server(target: TlsTarget, ca_file: str, token: str, timeout: float) -> tuple[str, str]:
+    """Gives the arguments of a `context` that trusts it."""
     server = target.address
     try:
         _shake_hands(server, context(ca_file), timeout)
+        return ca_file, ""
     except ssl.SSLCertVerificationError as error:
+        if token:
+            from pathways_plugin.link import token_tls
+
+            with contextlib.suppress(OSError):
+                authority = token_tls.Authority(token).certificate
+                _shake_hands(server, context("", authority), timeout)
+                return "", authority
         raise SetupError(
             f"The certificate of {target} is not trusted: {error.verify_message.rstrip('.')}. "
             + _advice(error.verify_code, ca_file)
@@ -45,8 +57,8 @@ def check_server(target: TlsTarget, ca_file: str, timeout: float) -> None:
         raise SetupError(f"No `pathways serve` answers at {target}: {error}") from None
 
 
-def start_forwarder(target: TlsTarget, token: str, ca_file: str) -> Endpoint:
-    arguments = [target.address.host, str(target.address.port), ca_file]
+def start_forwarder(target: TlsTarget, token: str, ca_file: str, authority: str) -> Endpoint:
+    arguments = [target.address.host, str(target.address.port), ca_file, authority]
     forwarder = ChildProcess("The TLS forwarder", "link.tls_forwarder", arguments)
     near_end = forwarder.wait_until_ready()
     return Endpoint(near_end, token, str(target), forwarder.release, is_private=True)
@@ -73,5 +85,6 @@ def _advice(code: int, ca_file: str) -> str:
     roots = repr(ca_file) if ca_file else "the system's roots"
     return (
         f"It was checked against {roots}. Set {config.CA_FILE} to a copy of the server's "
-        "certificate, or of its authority's."
+        "certificate, or of its authority's. A cluster that a scheduler started needs only its "
+        f"{config.TOKEN}."
     )

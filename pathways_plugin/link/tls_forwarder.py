@@ -1,7 +1,7 @@
 """A child process that forwards each connection on its Unix socket to a server, over TLS.
 
 It serves commands and workers, and sessions with a server that takes no link. Its arguments are
-HOST, PORT and CA_FILE.
+HOST, PORT, and those of `tls.context`.
 """
 
 import asyncio
@@ -43,8 +43,8 @@ async def _forward(
 
 
 def _start(parent: ParentWatch) -> None:
-    host, port, ca_file = parent.arguments
-    forward = functools.partial(_forward, host, int(port), tls.context(ca_file))
+    host, port, *trust = parent.arguments
+    forward = functools.partial(_forward, host, int(port), tls.context(*trust))
     loop = asyncio.new_event_loop()
     threads.start("tls-forwarder", loop.run_forever, on_failure=lambda: parent.stop(1))
 

@@ -149,10 +149,16 @@ def test_another_host_is_not_sent_plaintext_unless_the_user_opts_out(launch, mon
     assert count_devices(target) == 1
 
 
-def test_another_host_with_a_token_is_sent_plaintext_with_a_warning(server, monkeypatch, caplog):
+def test_another_host_is_sent_a_token_in_plaintext_only_if_the_user_says(
+    server, monkeypatch, caplog
+):
+    elsewhere = Elsewhere("127.0.0.1", int(server.address.split(":")[1]))
     monkeypatch.setenv(config.TOKEN, server.token)
+    with pytest.raises(SetupError, match=f"does not use TLS.*{config.INSECURE}=true"):
+        count_devices(elsewhere)
+    monkeypatch.setenv(config.INSECURE, "true")
     monkeypatch.setattr(logger, "propagate", True)
-    assert count_devices(Elsewhere("127.0.0.1", int(server.address.split(":")[1]))) == 4
+    assert count_devices(elsewhere) == 4
     assert "unencrypted" in caplog.text
 
 

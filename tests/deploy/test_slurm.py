@@ -4,6 +4,7 @@ import contextlib
 import os
 import pathlib
 import re
+import shutil
 import signal
 import sys
 import textwrap
@@ -25,6 +26,14 @@ def total():
     return int(spread().sum())
 def wait_for(name):
     while not os.path.exists(name): time.sleep(0.05)
+"""
+# For --preload, which a device process imports as it joins a job.
+TELL_SECRETS = """
+import inspect
+for frame in inspect.stack():
+    if form := frame.frame.f_locals.get("form"):
+        with open({file!r}, "a") as file:
+            print(form.secret, form.ticket, frame.frame.f_locals["options"].token, file=file)
 """
 
 
@@ -95,6 +104,64 @@ def submit(real_slurm, tmp_path):
         for process in [p for node in slurm.NODES for p in job.processes(node)]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("tcpdump"), reason="needs tcpdump")
+def test_a_jobs_traffic_holds_no_token_secret_or_pickle(real_slurm, submit, launch, tmp_path):
+    capture = tmp_path / "capture"
+    tcpdump = launch.command(
+        *real_slurm.hub,
+        "tcpdump",
+        "-i",
+        "lan",
+        "--immediate-mode",
+        "-U",
+        "-Z",
+        "root",
+        "-w",
+        capture,
+    )
+    wait_until(lambda: "listening on" in tcpdump.stderr)
+    (tmp_path / "tell.py").write_text(TELL_SECRETS.format(file=str(tmp_path / "secrets")))
+    job = submit(
+        """
+        import subprocess
+        from pathways_plugin.common import address, credentials
+        head = address.parse_target(os.environ["JAX_BACKEND_TARGET"], "").address
+        print("token:", credentials.find(head).token, total())
+        marked = jax.device_put(np.frombuffer(b"an array's bytes", np.uint8), jax.devices()[0])
+        assert bytes(np.asarray(jax.device_put(marked, jax.devices()[1]))) == b"an array's bytes"
+        subprocess.run(["srun", "--overlap", "true"], check=True)
+        """,
+        f"--export=ALL,PYTHONPATH={tmp_path}",
+        flags="--serve-flags=--preload=tell",
+    )
+    assert job.end() == ("COMPLETED", 0), job.log
+    tcpdump.popen.terminate()
+    tcpdump.wait()
+    traffic = capture.read_bytes()
+    hidden = {re.search(r"token: (\S+) 6", job.log)[1], *(tmp_path / "secrets").read_text().split()}
+    assert len(hidden) == 5  # The job's token and secret, the workers' token, and two tickets.
+    assert [secret for secret in hidden if secret.encode() in traffic] == []
+    assert not re.search(
+        rb"\x80[\x04\x05]\x95.{4}\0{4}", traffic, re.DOTALL
+    )  # How a pickle starts.
+    # The capture has what does travel in the clear: Slurm's calls, and arrays between workers.
+    assert b"SLURM_JOB_ID=" in traffic and b"an array's bytes" in traffic
+
+
+@pytest.mark.slow
+def test_a_worker_has_all_its_nodes_gpus_and_cpus_whatever_a_task_has(submit):
+    options = "--ntasks-per-node=2", "--gpus-per-task=1", "--cpus-per-task=1"
+    job = submit('print("ready", flush=True); wait_for("go")', *options)
+    job.says("ready")
+    for node in slurm.NODES:
+        (worker,) = [p for p in job.processes(node) if "worker" in ask(p, "cmdline")]
+        assert worker.environ()["CUDA_VISIBLE_DEVICES"] == "0,1"
+        assert worker.environ()["SLURM_CPUS_ON_NODE"] == "2"
+    (job.folder / "go").touch()
+    assert job.end() == ("COMPLETED", 0), job.log
 
 
 @pytest.mark.slow

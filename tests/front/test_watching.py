@@ -63,6 +63,7 @@ def test_a_frozen_server_is_an_error_and_a_frozen_client_is_not(launch):
 @pytest.mark.slow
 def test_slow_work_shows_on_a_terminal_and_nowhere_else(launch):
     server = launch.server(
+        "--single-process",
         setup="""
         import time
         from pathways_plugin.runtime.machine import Machine
@@ -74,7 +75,7 @@ def test_slow_work_shows_on_a_terminal_and_nowhere_else(launch):
         slowly(Machine, "compile", lambda *args: 2.5)
         slowly(HostBuffers, "write", lambda self, upload, chunk: len(chunk) / 2**21 * 1.25)
         slowly(framing, "chunk_prefix", lambda size: size / 2**21 * 1.25)
-        """
+        """,
     )
     code = """
         from pathways_plugin.transfers import shared_memory

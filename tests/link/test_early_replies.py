@@ -60,6 +60,6 @@ def test_a_promise_that_the_compiler_breaks_is_an_error_once(launch, change, mes
             except jax.errors.JaxRuntimeError as error: print(repr(str(error)))
             jax.clear_caches(); between()
     """
-    with contextlib.closing(ForwardedPort(launch.server(setup=setup))) as port:
+    with contextlib.closing(ForwardedPort(launch.server("--single-process", setup=setup))) as port:
         before, error, after = launch.program(code, **port.client).succeeds().stdout.splitlines()
     assert (before, message in error, after) == ("2", True, "2")

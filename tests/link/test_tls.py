@@ -70,3 +70,14 @@ def test_a_wrong_certificate_or_token_fails_at_once_and_says_which(
     del client
     gc.collect()  # The client is in a cycle. It has to disconnect before its server goes.
     endpoint.close()
+
+
+def test_a_token_is_enough_to_trust_a_server_whose_certificate_comes_from_it(launch, tmp_path):
+    server = launch.server("--tls-from-token", "--single-process")
+    elsewhere = {"XDG_STATE_HOME": tmp_path, "PATHWAYS_TOKEN": server.token}
+    client = launch.program("print(jnp.add(1, 2))", target=server.target, **elsewhere)
+    stranger = launch.pathways("status", server.target, **elsewhere | {"PATHWAYS_TOKEN": "other"})
+    launch.pathways("status", server.target, "--ready", **elsewhere).succeeds()
+    assert client.succeeds().stdout == "3\n"
+    assert "is not trusted" in stranger.fails().stderr
+    assert not server.status()["workers"][0]["losses"]  # By the certificate in its record.

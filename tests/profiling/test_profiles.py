@@ -207,7 +207,9 @@ def test_the_endpoint_checks_its_input_and_really_stops(remote, tmp_path, monkey
 
     assert config.profiling_endpoint().host == "127.0.0.1"
     monkeypatch.setenv(config.PROFILING_TOKEN, "sesame")
-    assert config.profiling_endpoint().host == "0.0.0.0"
+    assert (
+        config.profiling_endpoint().host == "127.0.0.1"
+    )  # Or the token would travel in the clear.
     monkeypatch.setenv(config.PROFILING_HOST, "127.0.0.1")
     monkeypatch.setenv(config.PROFILING_BUCKETS, "gs://allowed")
     jax.profiler.start_server(port)

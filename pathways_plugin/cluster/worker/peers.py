@@ -1,27 +1,27 @@
 """Peer messages: what a job's workers send each other directly, which is votes and array pieces.
 
 A message is a key and a value, and a value that is a `StatusError` stands for a failure. Each TCP
-connection begins with the job's secret and the sender's rank, and then carries frames one way.
+connection carries them one way, as peer_format.py describes.
 """
 
 import contextlib
-import hmac
 import queue
+import secrets
 import socket
 import threading
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 from pathways_plugin.cluster import wire_format
+from pathways_plugin.cluster.worker import peer_format
 from pathways_plugin.common import config, threads
+from pathways_plugin.common.address import TcpAddress
 from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.rpc import sockets
 
 _CONNECT_SECONDS = 30.0
 # A worker can notice a dead peer before the head has said so. We wait this long for that.
 LOSS_NOTICE_SECONDS = 2.0
-_READ_BYTES = 2**20
-_RANK_BYTES = 4
 
 
 class Inbox:
@@ -118,9 +118,10 @@ class TcpNetwork:
         try:
             with socket.create_connection(self._addresses[rank], _CONNECT_SECONDS) as sock:
                 sock.settimeout(None)
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                sockets.set_option(sock, socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 sockets.enable_keepalive(sock, config.TIMEOUT_WITHOUT_RESUMING)
-                sock.sendall(self._secret + self.rank.to_bytes(_RANK_BYTES))
+                challenge = sock.recv(peer_format.CHALLENGE_BYTES, socket.MSG_WAITALL)
+                sock.sendall(peer_format.answer(self._secret, challenge, self.rank, rank))
                 while _send(sock, outbox.get()):
                     pass
                 with contextlib.suppress(OSError):  # The reader closes once it has everything.
@@ -134,9 +135,9 @@ class TcpNetwork:
         with self.inbox.changed:
             if self.inbox.changed.wait_for(lambda: self.inbox.loss([rank]), LOSS_NOTICE_SECONDS):
                 return
-        host, port = self._addresses[rank]
+        at = TcpAddress(*self._addresses[rank])
         message = (
-            f"Worker {self.rank} cannot reach worker {rank} at {host}:{port}: {failure}. Check the "
+            f"Worker {self.rank} cannot reach worker {rank} at {at}: {failure}. Check the "
             "network between them, and that worker's --address."
         )
         self._on_unreachable(rank, StatusError(Code.UNAVAILABLE, message))
@@ -147,22 +148,21 @@ class TcpNetwork:
                 _start(self._read, listener.accept()[0])
 
     def _read(self, sock: socket.socket) -> None:
-        with sock, contextlib.suppress(OSError):
+        with sock, sock.makefile("rb") as stream, contextlib.suppress(OSError):
             sock.settimeout(_CONNECT_SECONDS)
-            greeting, size = b"", len(self._secret) + _RANK_BYTES
-            while len(greeting) < size and (more := sock.recv(size - len(greeting))):
-                greeting += more
-            if hmac.compare_digest(greeting[:-_RANK_BYTES], self._secret):
-                self._read_messages(sock, int.from_bytes(greeting[-_RANK_BYTES:]))
+            sock.sendall(challenge := secrets.token_bytes(peer_format.CHALLENGE_BYTES))
+            answer = stream.read(peer_format.ANSWER_BYTES)
+            rank = peer_format.caller_of(answer, self._secret, challenge, self.rank)
+            if rank is not None:
+                sock.settimeout(None)
+                sockets.enable_keepalive(sock, config.TIMEOUT_WITHOUT_RESUMING)
+                self._read_messages(stream, rank)
 
-    def _read_messages(self, sock: socket.socket, rank: int) -> None:
-        frames = wire_format.FrameReader(lambda message: self.inbox.deliver(*message))
-        buffer = memoryview(bytearray(_READ_BYTES))
+    def _read_messages(self, stream: BinaryIO, rank: int) -> None:
         try:
-            sock.settimeout(None)
-            sockets.enable_keepalive(sock, config.TIMEOUT_WITHOUT_RESUMING)
-            while size := sock.recv_into(buffer):
-                frames.feed(buffer[:size])
+            while message := peer_format.read(stream):
+                self.inbox.deliver(*message)
+                del message  # Or its array would be kept until the next one came.
         except OSError as failure:
             self._on_broken_connection(rank, failure)
 
@@ -171,7 +171,7 @@ def _start(work: Callable[[Any], None], argument: object) -> threads.Thread:
     return threads.start("peers", work, argument, on_failure=threads.exit_process)
 
 
-def _send(sock: socket.socket, message: object) -> bool:
-    for chunk in wire_format.chunks(wire_format.frame(message)) if message else ():
+def _send(sock: socket.socket, message: tuple[Hashable, Any] | None) -> bool:
+    for chunk in wire_format.chunks(peer_format.encode(*message)) if message else ():
         sock.sendall(chunk)
     return message is not None

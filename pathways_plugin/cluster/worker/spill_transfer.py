@@ -1,6 +1,7 @@
 """Copies the spill file of a worker that is leaving to the spare that replaces it.
 
-The spare sends the secret, and gets the file's size and then its bytes.
+The file holds pickles, so it travels over TLS, with a certificate that is derived from the offer's
+secret. The spare sends that secret, and gets the file's size and then its bytes.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ import socket
 
 from pathways_plugin.cluster import membership_pb2 as pb
 from pathways_plugin.common import threads
+from pathways_plugin.link import tls, token_tls
 from pathways_plugin.rpc import sockets
 
 _SILENCE_SECONDS = 30.0
@@ -23,9 +25,12 @@ def offer(address: str, spill_file: int) -> pb.Leaving:
     listener, secret = sockets.listen_anywhere(address), secrets.token_hex(16)
     file = open(os.dup(spill_file), "rb")  # noqa: SIM115 (The supervisor may close its own first.)
 
-    def send(sock: socket.socket) -> None:
-        with sock, contextlib.suppress(OSError):  # The spare reports it.
-            sock.settimeout(_SILENCE_SECONDS)
+    context = token_tls.Authority(secret).server_context([])
+
+    def send(plain: socket.socket) -> None:
+        plain.settimeout(_SILENCE_SECONDS)
+        # The spare reports any failure.
+        with plain, contextlib.suppress(OSError), context.wrap_socket(plain, True) as sock:
             if hmac.compare_digest(sock.makefile("rb").read(len(secret)), secret.encode()):
                 sock.sendall((size := os.fstat(file.fileno()).st_size).to_bytes(_SIZE_BYTES))
                 for offset in range(0, size, _PIECE_BYTES):
@@ -43,7 +48,11 @@ def fetch(source: pb.Fetch, spill_file: int) -> None:
     """Raises OSError unless it gets the whole file."""
     os.ftruncate(spill_file, 0)
     at = source.address, source.offer.port
-    with socket.create_connection(at, _SILENCE_SECONDS) as sock, sock.makefile("rb") as stream:
+    context = tls.context("", token_tls.Authority(source.offer.secret).certificate)
+    with (
+        context.wrap_socket(socket.create_connection(at, _SILENCE_SECONDS)) as sock,
+        sock.makefile("rb") as stream,
+    ):
         sock.sendall(source.offer.secret.encode())
         header, offset = stream.read(_SIZE_BYTES), 0
         while piece := stream.read(_PIECE_BYTES):
