@@ -40,7 +40,7 @@ class Claim:
         self.is_shared = number == SHARED
         self.name = self.xla_flags = ""  # Of the program that asked for it.
         self.state, self.held = State.RUNNING, Slots()
-        self.shape: placement.Shape = {}
+        self.last_held = Slots()  # Now, or before it gave way.
         self.since = self.last_used = time.monotonic()
         self.failure = ""  # Why its sessions had to end.
         self.stays_because = ""  # Why it did not give way when it was last asked.
@@ -48,6 +48,10 @@ class Claim:
         self._activity: Answers[messages.Activity] | None = None
         self._may_have_spilled = self.wants_devices = False
         cluster.membership.on_change, cluster.membership.on_crash = on_change, self._on_crash
+
+    @property
+    def shape(self) -> placement.Shape:
+        return placement.shape_of(self.last_held)
 
     def update(self) -> None:
         """Catches up with what its sessions and its processes have done."""
@@ -67,7 +71,7 @@ class Claim:
             membership.drop_arrays()
 
     def take(self, held: Slots) -> None:
-        self.state, self.held, self.shape = State.RUNNING, held, placement.shape_of(held)
+        self.state, self.held, self.last_held = State.RUNNING, held, held
         self.since = self.last_used = time.monotonic()
         self._may_have_spilled = self.wants_devices = False
         self.cluster.membership.resume(
@@ -78,7 +82,7 @@ class Claim:
         return pb.Lend(
             allotment=self.allotment.number,
             rank=sorted(self.shape).index(host),
-            device_count=self.shape[host],
+            local_devices=placement.by_host(self.last_held)[host],
             xla_flags=self.xla_flags,
         )
 
@@ -86,8 +90,8 @@ class Claim:
         """Whether spilling now would lose nothing. It asks the workers, so at first it says no."""
         if not self.allotment.tenants or self.cluster.membership.is_down:
             return True
-        if self.cluster.has_colocated_objects:
-            return self._stay("its colocated objects cannot be moved")
+        if self.cluster.has_python_state:
+            return self._stay("its colocated objects and globals cannot be moved")
         if self.cluster.tracer.is_tracing:
             return self._stay("it is being profiled")
         if not self._activity:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from pathways_plugin.common import config
+from pathways_plugin.common import config, lineage
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import Code, SetupError, StatusError
 from pathways_plugin.common.logs import logger
@@ -16,7 +16,11 @@ def ticket(server: Endpoint, user: str, program: str) -> Iterator[str]:
     """The devices are kept for a session that begins inside the block. Ctrl-C leaves the line."""
     flags = config.xla_flags_text().encode(errors="replace")
     request = messages.QueueRequest(
-        devices=config.devices(), xla_flags=flags, user=user, program=program
+        devices=config.devices(),
+        xla_flags=flags,
+        user=user,
+        program=program,
+        lineage=lineage.names(),
     )
     with contextlib.ExitStack() as stack:
         try:

@@ -5,6 +5,8 @@ Invariants:
     The shared allotment holds all of them or none.
   * Nobody overtakes a request that waits for devices, so a large one does not starve. Only one that
     waits for its user's own limit or for a lost worker is passed by.
+  * A program's child process joins its allotment, or else is refused if it would have to wait for
+    that. The program may be waiting for the child.
   * An idle allotment gives way only if that lets a request start.
 """
 
@@ -16,7 +18,14 @@ from pathways_plugin.allotments import placement
 from pathways_plugin.allotments.claim import Claim, State
 from pathways_plugin.allotments.placement import Slot, Slots
 from pathways_plugin.allotments.request import Request
+from pathways_plugin.common import config
+from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.server.limits import Limits
+
+_BEHIND_ITS_PARENT = (
+    "It would have to wait for devices that its parent process holds, as it asks for another count "
+    f"or other XLA_FLAGS. To use its parent's devices, unset {config.DEVICES} and XLA_FLAGS."
+)
 
 
 class Line:
@@ -34,6 +43,8 @@ class Line:
     def serve(self, start: Callable[[Request, Slots], Claim]) -> None:
         """`start` makes a new allotment on those devices."""
         self._follow_spilled_allotments()
+        for request in [request for request in self.waiting if request.client]:
+            self._serve_relative(request)
         asked: list[Claim] = []
         for request in list(self.waiting):
             claim = request.claim
@@ -65,6 +76,24 @@ class Line:
         own = (c for c in self._claims if c.owner == request.owner and c not in gone)
         return request.count + sum(len(claim.held) for claim in own) <= self._limits.max_devices
 
+    def _serve_relative(self, request: Request) -> None:
+        claims = [claim for claim in self._claims if claim.state is not State.ENDING]
+        related = [claim for claim in claims if request.descends_from(claim)]
+        if not (related or self._can_start(request, ())):  # A loader's workers may start first.
+            related = [c for c in claims if request.is_ancestor_of(c) and request.suits(c)]
+        if claim := next(filter(request.suits, related), None):
+            request.claim, request.joins = claim, True
+            self._grant(request)
+        elif related and not self._can_start(
+            request, [c for c in self._claims if c not in related]
+        ):
+            assert request.client
+            self.waiting.remove(request)
+            request.client.refuse(StatusError(Code.FAILED_PRECONDITION, _BEHIND_ITS_PARENT))
+
+    def _can_start(self, request: Request, gone: Collection[Claim]) -> bool:
+        return self._fits(request, gone) and self.is_within_limit(request, gone)
+
     def _follow_spilled_allotments(self) -> None:
         self.waiting = [r for r in self.waiting if r.client or (r.claim and r.claim.wants_devices)]
         in_line = {request.claim for request in self.waiting if not request.client}
@@ -82,7 +111,7 @@ class Line:
         """On the devices that would be free without those allotments."""
         free = frozenset(self.slots).difference(*(c.held for c in self._claims if c not in gone))
         if request.claim:  # Its arrays are in those hosts' memory.
-            return placement.in_shape(request.claim.shape, free)
+            return placement.like(request.claim.last_held, free)
         hosts = set(self._present())
         return placement.on_fewest_hosts(
             request.count, frozenset(s for s in free if s.host in hosts)

@@ -48,10 +48,10 @@ class Manager(Allotments):
 
     def start(self) -> None:
         """Once the workers have said what devices they have."""
-        hosts = range(self._settings.workers)
-        each = len(self.cluster.platform.devices) // len(hosts)
+        devices = self.cluster.platform.devices
+        each = len(devices) // self._settings.workers
         with self._lock:
-            self._line.slots = [Slot(host, local) for host in hosts for local in range(each)]
+            self._line.slots = [Slot(*divmod(device.id, each), device.kind) for device in devices]
             self._shared.take(frozenset(self._line.slots))
             if self._limits.default_devices:  # Then the first client need not wait for this.
                 self._shared.give_way()
@@ -159,7 +159,9 @@ class Manager(Allotments):
     def _redeem(self, ticket: str, caller: Caller) -> Claim:
         for request in self._line.granted:
             is_theirs = request.ticket == ticket and request.caller.name == caller.name
-            if is_theirs and (claim := request.claim) and claim.state is State.RUNNING:
+            # A relative may have given way. Then the first work of either takes the devices back.
+            usable = set(State) - {State.ENDING} if request.joins else {State.RUNNING}
+            if is_theirs and (claim := request.claim) and claim.state in usable:
                 self._line.granted.remove(request)
                 return claim
         raise StatusError(
@@ -229,7 +231,9 @@ class Manager(Allotments):
             claim.cluster.ready.is_set(),
             claim.failure,
         )
-        if claim.is_shared:  # With a worker lost, the session has to be able to wait for that.
+        if request.joins:
+            is_ready, problem = True, ""
+        elif claim.is_shared:  # With a worker lost, the session has to be able to wait for that.
             is_ready = membership.is_open or len(membership.present()) < self._settings.workers
             problem = ""
         if request.ticket and waited > _TICKET_SECONDS:

@@ -12,6 +12,7 @@ class Slot(NamedTuple):
 
     host: int  # Its worker's rank.
     local: int  # Its index among that worker's.
+    kind: str = ""
 
 
 Slots = frozenset[Slot]
@@ -40,11 +41,23 @@ def on_fewest_hosts(count: int, free: Slots) -> Slots | None:
     return None if count else in_shape(shape, free)
 
 
-def in_shape(shape: Shape, free: Slots) -> Slots | None:
-    hosts = by_host(free)
-    if any(len(hosts.get(host, ())) < count for host, count in shape.items()):
-        return None
-    return frozenset(Slot(host, i) for host, count in shape.items() for i in hosts[host][:count])
+def in_shape(shape: Shape, free: Slots) -> Slots:
+    ordered = sorted(free)
+    return frozenset(
+        slot for host, n in shape.items() for slot in [s for s in ordered if s.host == host][:n]
+    )
+
+
+def like(before: Slots, free: Slots) -> Slots | None:
+    """On the same hosts, and of the same kinds in the same order: a client has seen those."""
+    candidates, found = iter(sorted(free)), set[Slot]()
+    for old in sorted(before):
+        if not (
+            slot := next((s for s in candidates if (s.host, s.kind) == (old.host, old.kind)), None)
+        ):
+            return None
+        found.add(slot)
+    return frozenset(found)
 
 
 def fewest_to_leave(willing: Sequence[T], is_enough: Callable[[Sequence[T]], bool]) -> list[T]:

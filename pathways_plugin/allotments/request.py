@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Sequence
 from typing import Protocol
 
 from pathways_plugin.allotments.claim import Claim
@@ -28,10 +29,13 @@ class Request:
     caller: Caller = ADMIN
     xla_flags: str = ""
     client: Client | None = None  # None for a spilled allotment that wants its devices back.
+    lineage: Sequence[str] = ()  # Names the client's process, and then its ancestors.
     claim: Claim | None = None  # A new allotment has none until it gets devices.
     since: float = dataclasses.field(default_factory=time.monotonic)
     note: str = ""  # The last that the client was told.
     ticket: str = ""
+    asked: int = 0  # The count that the client gave. Without one, `count` is the server's default.
+    joins: bool = False  # It goes into an allotment that a relative of its process has.
 
     @classmethod
     def to_resume(cls, claim: Claim) -> "Request":
@@ -39,6 +43,21 @@ class Request:
         users, programs = {t.user for t in tenants}, {t.program for t in tenants}
         count = 0 if claim.is_shared else sum(claim.shape.values())
         return cls(count, ", ".join(sorted(users)), ", ".join(sorted(programs)), claim=claim)
+
+    def descends_from(self, claim: Claim) -> bool:
+        """Whether a session there is of this same process, or of an ancestor."""
+        return any(names[0] in self.lineage for names in self._lineages_in(claim))
+
+    def is_ancestor_of(self, claim: Claim) -> bool:
+        return any(name in names for name in self.lineage[:1] for names in self._lineages_in(claim))
+
+    def suits(self, claim: Claim) -> bool:
+        """Whether that allotment has whatever count and flags it asks for."""
+        return self.asked in (0, len(claim.last_held)) and self.xla_flags in ("", claim.xla_flags)
+
+    def _lineages_in(self, claim: Claim) -> list[Sequence[str]]:
+        own = (t for t in claim.allotment.tenants.copy() if t.caller.is_same_user(self.caller))
+        return [tenant.lineage for tenant in own if tenant.lineage]
 
     @property
     def owner(self) -> str:

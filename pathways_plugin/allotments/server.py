@@ -1,12 +1,9 @@
 """The server's end of the Queue call, in which a client waits for devices."""
 
-import re
-
 from pathways_plugin.allotments.manager import Manager
 from pathways_plugin.allotments.request import Request
 from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, invalid
-from pathways_plugin.common.storage import Roots
 from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.connection import Call
@@ -16,8 +13,6 @@ from pathways_plugin.server.session import Server
 
 _MAX_REQUEST_BYTES = 2**16
 _MAX_NOTE_CHARACTERS = 1000  # Few enough to be written without waiting.
-# XLA splits its flags at white space, and takes quotes only around a whole value.
-_FLAG = re.compile(r"""--(\w+)(?:=('[^']*'|"[^"\\]*"|[^\s'"]\S*|))?(?:\s+|$)""", re.ASCII)
 
 
 class QueueCall(Streaming):
@@ -54,23 +49,14 @@ class QueueCall(Streaming):
         self._server.check_room()
         count = self._manager.count_for(asked.devices)
         flags = asked.xla_flags if count else ""
-        check_xla_flags(flags, self._server.runtime.roots)
+        self._server.runtime.roots.admit_xla_flags(flags)
         user, program = caller.name or as_name(asked.user), as_name(asked.program)
-        self._manager.enqueue(request := Request(count, user, program, caller, flags, self))
+        request = Request(
+            count, user, program, caller, flags, self, asked.lineage[:], asked=asked.devices
+        )
+        self._manager.enqueue(request)
         self.cleanup.callback(self._manager.withdraw, request)
 
     def _leave_if_draining(self) -> None:
         if self._server.is_draining:
             self.refuse(StatusError(Code.UNAVAILABLE, extensions.DRAINING))
-
-
-def check_xla_flags(text: str, roots: Roots) -> None:
-    """The files that they name are confined, like those in a program's compile options."""
-    at = 0
-    while at < len(text):
-        if not (flag := _FLAG.match(text, at)) or "\0" in flag[0]:
-            raise invalid(
-                f"XLA_FLAGS has {text[at : at + 60]!r}, where --name or --name=value belongs."
-            )
-        value, at = flag[2] or "", flag.end()
-        roots.admit_xla_option(flag[1], value[1:-1] if value.startswith(("'", '"')) else value)

@@ -10,9 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import psutil
-
-from pathways_plugin.common import child_process, config, socket_folder
+from pathways_plugin.common import child_process, config, lineage, socket_folder
 from pathways_plugin.common.address import Endpoint, UnixAddress
 from pathways_plugin.common.parent_watch import SETTINGS, SOCKET
 from pathways_plugin.transfers import shared_memory
@@ -21,7 +19,7 @@ from pathways_plugin.transfers import shared_memory
 def find(jax_settings: Mapping[str, Any]) -> Iterator[Endpoint]:
     """The embedded servers of this process's ancestors that have the devices that it asks for."""
     wanted = {**config.device_variables(), **jax_settings}.items()
-    for ancestor in psutil.Process().parents():
+    for ancestor in lineage.ancestors():
         for base in socket_folder.parents():
             for folder in pathlib.Path(base).glob(
                 f"{glob.escape(child_process.prefix(ancestor.pid))}*"

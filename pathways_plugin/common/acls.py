@@ -15,6 +15,8 @@ _VERSION, _ENTRY = struct.pack("<I", 2), struct.Struct("<HHI")
 
 
 def are_supported(file: File) -> bool:
+    if not hasattr(os, "getxattr"):  # Only Linux has it.
+        return False
     try:
         os.getxattr(file, ACCESS)
     except OSError as error:
@@ -24,6 +26,8 @@ def are_supported(file: File) -> bool:
 
 def stored(file: File, kind: str) -> Acl:
     """With the mask applied and left out. Empty if the file has none."""
+    if not are_supported(file):
+        return {}
     try:
         entries = os.getxattr(file, kind).removeprefix(_VERSION)
     except OSError:

@@ -5,6 +5,7 @@ parent_watch.py is the child's side, and describes what the two say to each othe
 
 import atexit
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -22,10 +23,13 @@ from pathways_plugin.common.parent_watch import EXITING, GROUP_SIGNALS, READY, S
 _STOP_SECONDS = 3.0
 _FINISH_SECONDS = 10.0
 _READ_BYTES = 2**16
+_SHARED_PACKAGES = "jax", "jaxlib", "numpy"  # A child has to use the very same.
 
-# Runs a module of ours. Our package's folder goes last on the path, so that it shadows nothing.
+# Runs a module of ours, on the path that `_import_path` gives.
 _BOOTSTRAP = (
-    "import runpy, sys; sys.path.append(sys.argv.pop(1)); "
+    "import json, runpy, sys; first, last = json.loads(sys.argv.pop(1)); "
+    "first = [entry for entry in first if entry not in sys.path]; "
+    "sys.path[:] = dict.fromkeys([*first, *sys.path, *last]); {}"
     "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
 )
 
@@ -115,10 +119,26 @@ class ChildProcess:
         return code
 
 
-def python_command(module: str) -> list[str]:
-    """Runs one of our modules, named from the package's root."""
-    folder = os.path.dirname(pathways_plugin.__path__[0])
-    return [sys.executable, "-P", "-c", _BOOTSTRAP, folder, f"pathways_plugin.{module}"]
+def python_command(module: str, first: str = "") -> list[str]:
+    """Runs one of our modules, named from the package's root, after the statement `first`."""
+    code, path = _BOOTSTRAP.format(first and f"{first}; "), json.dumps(_import_path())
+    return [sys.executable, "-P", "-c", code, path, f"pathways_plugin.{module}"]
+
+
+def _import_path() -> tuple[list[str], list[str]]:
+    """What goes before and after a new interpreter's own path, for it to find our packages where
+    this process does. A launcher such as pex or Bazel may have put them on `sys.path`.
+
+    Most go last, so that the program's own files shadow nothing that only a child imports.
+    """
+    entries = [os.path.abspath(entry) for entry in sys.path if entry and isinstance(entry, str)]
+    homes = {
+        os.path.dirname(folder)
+        for name in _SHARED_PACKAGES
+        for folder in getattr(sys.modules.get(name), "__path__", ())
+    }
+    ours = os.path.dirname(pathways_plugin.__path__[0])
+    return [entry for entry in entries if entry in homes], [*entries, ours]
 
 
 def prefix(pid: int) -> str:

@@ -49,7 +49,7 @@ class Listener:
 
     def adopt(self, sock: socket.socket, link: Link) -> None:
         """Serves a channel of a link, which has shown its credential."""
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)
+        sockets.set_send_buffer(sock, _UNIX_BUFFER_BYTES)
         connection = self._add(sock, link.peer)
         connection.link = link
         connection.admit()
@@ -71,9 +71,9 @@ class Listener:
             try:
                 sock, peer = self._socket.accept()
                 if sock.family == socket.AF_UNIX:
-                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)
+                    sockets.set_send_buffer(sock, _UNIX_BUFFER_BYTES)
                 else:
-                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    sockets.set_option(sock, socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     if not TcpAddress(*peer[:2]).is_local:
                         sockets.enable_keepalive(sock, self._keepalive_seconds)
                 self._drop_unauthenticated()

@@ -1,5 +1,6 @@
 """Opening sockets, noticing a peer that has vanished, and finding out which process a peer is."""
 
+import _socket
 import contextlib
 import select
 import socket
@@ -7,6 +8,7 @@ import struct
 import sys
 from typing import Any
 
+from pathways_plugin.common import threads
 from pathways_plugin.common.address import Address, Endpoint, TcpAddress, UnixAddress
 from pathways_plugin.common.errors import Code, StatusError
 
@@ -18,7 +20,7 @@ _CREDENTIALS = struct.Struct("iII")  # Linux's `struct ucred`: the process, user
 def connect(server: Address, timeout: float) -> socket.socket:
     if not isinstance(server, UnixAddress):
         sock = socket.create_connection((server.host, server.port), timeout)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        set_option(sock, socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return sock
     sock = socket.socket(socket.AF_UNIX)
     try:
@@ -33,17 +35,31 @@ def connect(server: Address, timeout: float) -> socket.socket:
 def reach(server: Endpoint, timeout: float) -> socket.socket:
     """Connects for a call, so a failure is that call's status."""
     try:
-        return connect(server.address, timeout)
+        sock = connect(server.address, timeout)
     except (OSError, UnicodeError) as error:
         message = f"cannot reach the server at {server}: {error}"
         raise StatusError(Code.UNAVAILABLE, message) from None
+    if type(sock).__module__ == "socket" or threads.are_green():
+        return sock
+    # gevent's socket belongs to one real thread, and a call's passes between several.
+    return _socket.socket(fileno=sock.detach())  # type: ignore[return-value]
+
+
+def set_option(sock: socket.socket, level: int, name: int, value: int) -> None:
+    """macOS refuses any option once the peer has closed. The next read or write reports that."""
+    with contextlib.suppress(OSError):
+        sock.setsockopt(level, name, value)
+
+
+def set_send_buffer(sock: socket.socket, size: int) -> None:
+    set_option(sock, socket.SOL_SOCKET, socket.SO_SNDBUF, size)
 
 
 def enable_keepalive(sock: socket.socket, seconds: float) -> None:
     """Fails the socket after that long without a sign of the peer's machine. Its kernel answers
     the probes, so a process that is merely paused is kept."""
     interval = max(int(seconds / _KEEPALIVE_PROBES), 1)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    set_option(sock, socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (
         ("TCP_KEEPIDLE", interval),
         ("TCP_KEEPALIVE", interval),  # macOS's name for the one above.
@@ -52,7 +68,7 @@ def enable_keepalive(sock: socket.socket, seconds: float) -> None:
         ("TCP_USER_TIMEOUT", int(seconds * 1000)),  # For when data is waiting to be acknowledged.
     ):
         if hasattr(socket, name):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+            set_option(sock, socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def host_and_port(name: tuple[Any, ...]) -> tuple[str, int]:

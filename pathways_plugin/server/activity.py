@@ -28,6 +28,7 @@ class Identity:
     program: str = ""
     jax: str = ""
     share: float = 1.0
+    lineage: tuple[str, ...] = ()  # Names its process, and then that one's ancestors.
 
     @classmethod
     def read(cls, data: Mapping[str, bytes]) -> "Identity":
@@ -35,10 +36,13 @@ class Identity:
             return as_name(data.get(key, b"").decode(errors="replace"))
 
         names = map(text, (extensions.USER_KEY, extensions.PROGRAM_KEY, extensions.JAX_KEY))
+        lineage = data.get(extensions.LINEAGE_KEY, b"").decode(errors="replace").split(",")
         lowest, highest = config.SHARES
         with contextlib.suppress(ValueError):
             if lowest <= (share := float(text(extensions.SHARE_KEY) or 1)) <= highest:
-                return cls(next(names), next(names), next(names), share)
+                return cls(
+                    next(names), next(names), next(names), share, tuple(filter(None, lineage))
+                )
         raise invalid(f"A share is from {lowest} to {highest}, not {text(extensions.SHARE_KEY)!r}.")
 
 

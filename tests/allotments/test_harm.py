@@ -1,6 +1,8 @@
 """A program that loops for ever, pauses or crashes harms only its own allotment."""
 
+import ctypes
 import os
+import select
 import signal
 
 import allotment_chaos
@@ -83,3 +85,25 @@ def test_a_gpu_error_that_sticks_is_a_crash(launch, console, tmp_path):
 @pytest.mark.slow
 def test_a_short_run_of_the_chaos_script(launch):
     allotment_chaos.Run(launch, seed=0, clients=5, is_cluster=False).run()  # It asserts.
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to trace a process")
+def test_a_device_goes_to_nobody_until_its_last_process_is_gone(launch, console):
+    """ptrace holds the process at its exit, as a GPU's driver can, for longer than the head waits
+    for a silent worker."""
+    seize, detach, stop_at_exit = 0x4206, 17, 0x40
+    ptrace = ctypes.CDLL(None).ptrace
+    ptrace.argtypes = [ctypes.c_long] * 4
+    server = launch.server("--default-devices", 1, "--worker-timeout", 2)
+    holder = console(server).ready()
+    old = max(server.device_processes(), key=lambda process: process.create_time())
+    waiter = console(server).says("number 1 in line")
+    assert ptrace(seize, old.pid, 0, stop_at_exit) == 0
+    try:
+        holder.process.close()
+        assert not select.select([waiter.process.popen.stdout], [], [], 6)[0]
+        assert server.status()["queue"]
+    finally:
+        ptrace(detach, old.pid, 0, 0)
+    assert waiter.ready().ask("jnp.arange(3).sum()") == "3"

@@ -3,7 +3,6 @@
 import pytest
 from processes import TRAIN, wait_until
 
-from pathways_plugin.allotments.server import check_xla_flags
 from pathways_plugin.common.errors import StatusError
 from pathways_plugin.common.storage import Roots
 
@@ -68,8 +67,9 @@ def test_a_default_that_is_too_large_stops_the_server(launch):
     assert "--default-devices is 2, but this server has 1" in server.fails().stderr
 
 
-def test_a_single_process_refuses(gpu_like_server, console):
-    assert "cannot give a session devices" in console(gpu_like_server, 1).process.fails().stderr
+def test_a_single_process_refuses(launch, console):
+    server = launch.server("--single-process")
+    assert "cannot give a session devices" in console(server, 1).process.fails().stderr
 
 
 def test_an_embedded_server_opens_that_many(launch):
@@ -89,7 +89,7 @@ def test_a_bad_count_is_explained(value, monkeypatch):
 
 def test_flags_cannot_name_files_outside_the_storage_roots(tmp_path):
     roots = Roots([str(tmp_path)])
-    check_xla_flags(f"--xla_dump_to='{tmp_path}/a b'\n--xla_dump_hlo_as_text --a=", roots)
+    roots.admit_xla_flags(f"--xla_dump_to='{tmp_path}/a b'\n--xla_dump_hlo_as_text --a=")
     for flags in ("--xla_dump_to=/etc", '--a=1 --xla_dump_to="/etc"', "--a=1 /etc", "--a=\0"):
         with pytest.raises(StatusError):
-            check_xla_flags(flags, roots)
+            roots.admit_xla_flags(flags)

@@ -25,7 +25,16 @@ def test_a_request_takes_as_few_hosts_as_it_can(count, free):
 def test_it_leaves_whole_hosts_whole():
     free = frozenset([Slot(0, 0), Slot(0, 1), Slot(1, 1)])
     assert placement.on_fewest_hosts(1, free) == {Slot(1, 1)}
-    assert placement.in_shape({1: 2}, free) is None
+
+
+def test_an_allotment_comes_back_on_the_same_hosts_and_kinds():
+    before = frozenset([Slot(0, 0, "large"), Slot(0, 1, "small")])
+    free = frozenset([Slot(0, 2, "small"), Slot(0, 3, "large"), Slot(1, 1, "small")])
+    assert placement.like(before, free) is None
+    assert placement.like(before, free | {Slot(0, 4, "small")}) == {
+        Slot(0, 3, "large"),
+        Slot(0, 4, "small"),
+    }
 
 
 @given(st.lists(st.integers(1, 4), max_size=6), st.integers(0, 12))

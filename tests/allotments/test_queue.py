@@ -109,3 +109,31 @@ def test_a_slice_that_is_down_does_not_keep_its_other_workers_from_the_queue(lau
     workers[0].popen.kill()
     wait_until(lambda: "absent" in head.states())
     assert console(head, 1).ready().ask("jnp.arange(3).sum()") == "3"
+
+
+@pytest.mark.slow
+def test_a_session_that_has_run_colocated_python_stays(launch, console, tmp_path):
+    (tmp_path / "loader.py").write_text("import itertools\nbatches = itertools.count()")
+    server = launch.server("--idle-timeout", 1, "--allow-python", PYTHONPATH=tmp_path)
+    idle, next_batch = console(server, 1).ready(), "there(lambda: next(loader.batches))"
+    assert idle.ask(f"import loader; {next_batch}, {next_batch}") == "(0, 1)"
+    console(server, 1)
+    wait_until(lambda: "globals" in server.status()["allotments"][1]["stays_because"])
+    assert idle.ask(next_batch) == "2"
+
+
+@pytest.mark.slow
+def test_effects_and_compiler_hooks_go_on_after_giving_way(launch, console):
+    server = launch.server("--cpu-devices", 2, "--idle-timeout", 1)
+    idle = console(server, 2).ready()
+    step = (
+        "seen = []; x = sharded(np.arange(2)); step = jax.jit(lambda x: (x + 1, "
+        "jax.debug.callback(lambda v: seen.append(int(v)), x[0]), "
+        "jax.debug.inspect_array_sharding(x, callback=lambda _: seen.append('hook')))[0]); "
+    )
+    once = "x = step(x); jax.effects_barrier(); seen"
+    assert idle.ask(step + once) == "['hook', 0]"
+    say = "jax.debug.callback(lambda: seen.append('ordered'), ordered=True)"
+    idle.ask(f"say = jax.jit(lambda: {say}); say()")
+    console(server, 1).ready().leave()
+    assert idle.ask(f"say(); {once}") == "['hook', 0, 'ordered', 'ordered', 1]"

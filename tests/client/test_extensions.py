@@ -53,15 +53,9 @@ def test_memory_stats_follow_every_earlier_call_and_count_shared_memory_once(lau
     ).succeeds()
 
 
-def test_memory_stats_are_the_platforms_own_where_it_has_them(launch):
-    server = launch.server(
-        setup="""
-        from pathways_plugin.runtime.machine import Machine
-        Machine.memory_stats = lambda self, device: {"peak_bytes_in_use": 2**40}
-        """
-    )
-    program = launch.program("print(jax.devices()[0].memory_stats())", target=server.target)
-    assert program.succeeds().stdout == f"{{'peak_bytes_in_use': {2**40}}}\n"
+def test_memory_stats_are_the_platforms_own_where_it_has_them(launch, gpu_like_server):
+    code = "print(jax.devices()[0].memory_stats()['pool_bytes'])"
+    assert launch.program(code, target=gpu_like_server.target).succeeds().stdout == f"{2**30}\n"
 
 
 def test_dlpack_copies_both_ways_even_as_the_first_call(launch, server):

@@ -1,0 +1,41 @@
+"""This process's ancestors and age, as far as the system shows them."""
+
+import contextlib
+import os
+import sys
+import time
+
+import psutil
+
+_TICK_SECONDS = 0.01  # Linux rounds a process's start down to this.
+
+
+def ancestors() -> list[psutil.Process]:
+    """Nearest first. The list ends at one that is hidden, as by /proc's hidepid option."""
+    found = [psutil.Process()]
+    with contextlib.suppress(psutil.Error):
+        while parent := found[-1].parent():
+            found.append(parent)
+    return found[1:]
+
+
+def names() -> list[str]:
+    """Of this process and then its ancestors. No other process, on any machine, has the same."""
+    found = []
+    with contextlib.suppress(psutil.Error):
+        for process in (psutil.Process(), *ancestors()):
+            found.append(f"{os.uname().nodename} {process.pid} {_start(process):.2f}")
+    return found
+
+
+def started_ns() -> int:
+    """When this process started, by the clock that stamps files."""
+    start = _start(psutil.Process())
+    if sys.platform == "linux":
+        start += _TICK_SECONDS + time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return int(start * 1e9)
+
+
+def _start(process: psutil.Process) -> float:
+    """On Linux it is counted from the boot, whose own time is known only to the second."""
+    return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
