@@ -100,9 +100,10 @@ def vacant_server(reused_server):
 
 
 @pytest.fixture(scope="session")
-def gpu_like_server(shared_launch):
-    """Two CPU devices that are called GPUs. Many tests share it."""
-    return shared_launch.server("--cpu-devices", 2, "--allow-python", setup=processes.AS_GPU)
+def gpu_like_server(shared_launch, tmp_path_factory):
+    """The default server, with two imitation GPUs. Many tests share it."""
+    gpus = processes.imitation_gpus(tmp_path_factory.mktemp("gpus") / "kinds", "G G")
+    return shared_launch.server("--allow-python", **gpus)
 
 
 @pytest.fixture(scope="session")

@@ -39,25 +39,6 @@ def sharded(values, devices=None):
     mesh = jax.sharding.Mesh(devices or jax.devices(), "x")
     return jax.device_put(values, jax.NamedSharding(mesh, jax.P("x")))
 """
-# For `setup`: a server whose CPUs are called GPUs, with other CPUs beside them.
-AS_GPU = """
-    import dataclasses
-    from pathways_plugin.compat import devices
-    def describe(backend, cpus, original=devices.describe):
-        platform = original(backend, cpus)
-        renamed = [dataclasses.replace(d, platform="cuda", kind="G") for d in platform.devices]
-        return dataclasses.replace(platform, name="cuda", devices=tuple(renamed))
-    devices.describe = describe
-    from pathways_plugin.compat.client_calls import ClientCalls, ir
-    def on_cpu(self, op, original=ClientCalls._note_callback):
-        target = op.attributes["call_target_name"].value.replace("gpu", "cpu")
-        op.attributes["call_target_name"] = ir.StringAttr.get(target)
-        original(self, op)
-    ClientCalls._note_callback = on_cpu
-    devices.colocated_cpus = lambda backend: devices.xla_client.make_cpu_client(
-        num_devices=backend.device_count()
-    ).devices()
-"""
 
 
 def environment(**variables):
@@ -70,6 +51,17 @@ def environment(**variables):
     # OpenBLAS's threads spin as numpy loads. Without bytecode, each process would compile it all.
     quick = {"OPENBLAS_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "", "PYTHONUNBUFFERED": "1"}
     return {**clean, **offline, **quick, "CUDA_VISIBLE_DEVICES": "", **given}
+
+
+def imitation_gpus(file, words):
+    """The variables for a server of such GPUs. See imitation_gpus/jax_plugins/imitation.py."""
+    file.write_text(words)
+    path = [REPOSITORY / "tests/imitation_gpus", *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {
+        "PYTHONPATH": os.pathsep.join(map(str, path)),
+        "IMITATION_GPUS": file,
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(words.split())))),
+    }
 
 
 def wait_until(condition, seconds=30):
@@ -265,14 +257,12 @@ class Launcher:
     def pathways(self, *arguments, **variables):
         return self.command(*PATHWAYS, *arguments, **variables)
 
-    def server(self, *arguments, listen="127.0.0.1:0", as_typed=False, **settings):
-        """With `setup`, one machine's is a single process, so that `setup` reaches the devices."""
-        if settings.get("setup") and "--local-workers" not in arguments and not as_typed:
-            arguments = (*arguments, "--single-process")
+    def server(self, *arguments, listen="127.0.0.1:0", **settings):
         return self._serve("--listen", listen, *arguments, **settings).wait_until_ready()
 
     def _serve(self, *arguments, setup="", under=(), fork=True, **variables):
-        """`setup` is Python that runs in the server's process first."""
+        """`setup` is Python that runs in the server's own process first. To reach the devices, it
+        needs --single-process."""
         main = f"{_END_WITH_STDIN}\n{textwrap.dedent(setup)}\nimport pathways_plugin.__main__"
         command = [*under, sys.executable, "-P", "-c", main, "serve", *arguments]
         return self.command(*command, kind=Server, fork=fork, **variables)

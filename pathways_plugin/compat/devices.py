@@ -1,18 +1,20 @@
 """Opens and describes the server's own JAX backend."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import compiler
+from jax._src import compiler, lib
 from jax._src.lib import _jax, xla_client
 from jax._src.lib import version as jaxlib_version
 
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.specs import Attributes, Device, DType, Platform, Shape
-from pathways_plugin.compat import gpu_flags, proxy, settings
+from pathways_plugin.compat import gpu_flags, plugin_failures, proxy, settings
+from pathways_plugin.protocol import extensions
 
 JAXLIB_VERSION: str = jax.lib.__version__
 
@@ -24,18 +26,25 @@ _DEVICE_ATTRIBUTES = ("compute_capability", "coords", "core_on_chip", "core_coun
                       "shared_memory_per_block_optin")  # fmt: skip
 
 
-def open_backend(platform: str | None, cpu_devices: int | None) -> Any:
-    """Starts the backend that plain JAX would pick."""
+def open_backend(platform: str | None, cpu_devices: int | None, as_plain_jax: bool = False) -> Any:
+    """Starts the backend that plain JAX would pick. But where that would be the CPU because an
+    accelerator has failed, it raises."""
     configure(platform, cpu_devices)
+    wanted = jax.config.jax_platforms or ""
     try:
-        with gpu_flags.while_opening(jax.config.jax_platforms):
-            return jax.devices()[0].client
+        with gpu_flags.while_opening(wanted), plugin_failures.recorded() as failures:
+            backend = jax.devices()[0].client
     except (RuntimeError, AssertionError) as error:
-        wanted, reason = (
-            repr(platform) if platform else "default",
-            str(error) or "this machine has none",
-        )
-        raise SetupError(f"Cannot start the {wanted} devices: {reason}") from None
+        failures.append(str(error) or "this machine has none")
+    else:
+        is_chosen = as_plain_jax or wanted.startswith("cpu") or backend.platform != "cpu"
+        if is_chosen or not failures:
+            return backend
+    advice = "" if as_plain_jax else " To serve CPU devices instead, give --platform cpu."
+    raise SetupError(
+        f"Cannot start the {repr(platform) if platform else 'default'} devices: "
+        f"{'; '.join(failures).rstrip('.')}.{advice}"
+    )
 
 
 def configure(platform: str | None, cpu_devices: int | None) -> None:
@@ -60,6 +69,12 @@ def show_only_first(count: int) -> None:
         jax.config.update(name, ",".join(map(str, ids)))
 
 
+def show_all() -> None:
+    """For when the driver's own variable has chosen the GPUs, and so has numbered them anew."""
+    for name in ("jax_cuda_visible_devices", "jax_rocm_visible_devices"):
+        jax.config.update(name, "all")
+
+
 def colocated_cpus(backend: Any) -> list[Any]:
     """A CPU device for each accelerator. Without them, colocated Python would run in the client."""
     if backend.platform == "cpu":
@@ -74,6 +89,8 @@ def describe(backend: Any, cpus: Sequence[Any]) -> Platform:
         **_attributes(backend, _CLIENT_ATTRIBUTES),
         "supports_executable_serialization": False,  # Turns JAX's own compile cache off.
     }
+    if backend._raw_platform == "cuda" and lib.cuda_versions:
+        attributes[extensions.CUSOLVER_ATTRIBUTE] = lib.cuda_versions.cusolver_get_version()
     return Platform(backend._raw_platform, backend.platform_version, devices, attributes, colocated)
 
 
@@ -94,6 +111,7 @@ def _describe_device(device: Any, index: int, colocation_id: int) -> Device:
             "virtual_task_index": 0,
             "colocation_id": colocation_id,
         },
+        bytes_limit=(device.memory_stats() or {}).get("bytes_limit"),
     )
 
 
@@ -128,6 +146,27 @@ def still_work() -> bool:
     except (RuntimeError, ValueError) as error:
         return "RESOURCE_EXHAUSTED" in str(error)
     return True
+
+
+def can_allocate(device: Any, sizes: tuple[int, ...]) -> bool:
+    """Whether its allocator has blocks of those sizes now. This does not wait for the device."""
+    try:
+        for block in _allocating(device, sizes)():
+            if block.is_ready():  # As it is at once if it has failed.
+                block.block_until_ready()
+    except (RuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            return False
+        raise
+    return True
+
+
+@functools.lru_cache(1024)
+def _allocating(device: Any, sizes: tuple[int, ...]) -> Any:
+    def allocate() -> list[Any]:
+        return [jax.lax.empty((size // 256, 256), np.uint8) for size in sizes]
+
+    return jax.jit(allocate, out_shardings=jax.sharding.SingleDeviceSharding(device))
 
 
 def default_layout(device: Any, dtype: DType, shape: Shape) -> str:

@@ -12,6 +12,9 @@ def report(server: Server) -> dict[str, Any]:
         server.runtime.platform,
         {"state": "draining"} if server.is_draining else {},
     )
+    holders = [server.allotments.holder_of(device.id) for device in platform.devices]
+    # All are asked first, so that the waits for a silent worker's devices overlap.
+    asked = [holder[0].ask_memory_stats(holder[1]) if holder else dict for holder in holders]
     return {
         "versions": versions.installed(),
         "devices": [
@@ -24,9 +27,8 @@ def report(server: Server) -> dict[str, Any]:
                 "bytes_in_use": memory.get("bytes_in_use"),
                 "bytes_limit": memory.get("bytes_limit"),
             }
-            for device in platform.devices
-            for holder in [server.allotments.holder_of(device.id)]
-            for memory in [holder[0].memory_stats(holder[1]) if holder else {}]
+            for device, holder, wait in zip(platform.devices, holders, asked, strict=True)
+            for memory in [wait()]
         ],
         "workers": [worker | draining for worker in server.runtime.workers()],
         "sessions": [

@@ -1,16 +1,15 @@
 """What a program with collectives does first, so that no device is left waiting in one."""
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
 from pathways_plugin.common import sizes
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.common.specs import Signature
-from pathways_plugin.compat import collectives
+from pathways_plugin.compat import collectives, devices
 
-_ROOM_SECONDS = 10.0  # As long as XLA's allocator waits for memory to be freed.
-_POLL_SECONDS = 0.001
+_OUTPUT_BLOCKS = 8
+_SURELY_FITS = 2**-10  # Of an allocator's free memory, however that is broken up.
 
 
 class GlooGroups:
@@ -31,33 +30,30 @@ class GlooGroups:
                 self._connected.add((ids, grouping))
 
 
-def wait_for_room(gpus: dict[int, Any], signature: Signature) -> None:
-    """Raises if some of this process's GPUs, given by id, have room for the program and some not.
+def check_room(gpus: dict[int, Any], signature: Signature) -> None:
+    """Raises unless each of this process's GPUs, given by id, has room for the program.
 
-    XLA allocates on each by itself. The full one would fail, and the others would wait for it for
-    ever with the launch never returning. If all are full, XLA's own error says more than ours.
+    XLA allocates on each by itself. A full one would fail, and the others would wait for it for
+    ever. The allocator's figures cannot tell: its limit may count memory that other processes have,
+    and what is free may be in small pieces. So this tries the allocation.
     """
     stats: dict[str, Any] = dict(signature.memory_stats or {})
     temporary, outputs, reused = (
         stats.get(f"{what}_size_in_bytes", 0) for what in ("temp", "output", "alias")
     )
-    needed, deadline = temporary + outputs - reused, time.monotonic() + _ROOM_SECONDS
-    while True:
-        full = {id: free for id, gpu in gpus.items() if (free := _free_bytes(gpu)) < needed}
-        if len(full) in (0, len(gpus)):
-            return
-        if time.monotonic() > deadline:
-            id, free = min(full.items())
+    needed = temporary + outputs - reused
+    blocks = temporary, *[(outputs - reused) // _OUTPUT_BLOCKS] * _OUTPUT_BLOCKS
+    for id, gpu in gpus.items():
+        if needed > _surely_free(gpu) and not devices.can_allocate(gpu, blocks):
             raise StatusError(
                 Code.RESOURCE_EXHAUSTED,
                 f"Out of memory: {signature.name} needs {sizes.show(needed)} more on each device, "
-                f"and device {id} has {sizes.show(int(free))} free. It was not started. Delete "
-                "arrays on that device, or spread them evenly.",
+                f"of which {sizes.show(temporary)} in one piece, and device {id} has no room for "
+                "that. It was not started. Delete arrays on that device, or spread them evenly.",
             )
-        time.sleep(_POLL_SECONDS)
 
 
-def _free_bytes(gpu: Any) -> float:
+def _surely_free(gpu: Any) -> float:
     stats = gpu.memory_stats() or {}
-    has_limit = "pool_bytes" in stats and stats.get("bytes_limit")  # Only the default allocator.
-    return stats["bytes_limit"] - stats["bytes_in_use"] if has_limit else float("inf")
+    in_pool = stats.get("pool_bytes", 0) - stats.get("bytes_in_use", 0)
+    return float(max(stats.get("largest_free_block_bytes", 0), in_pool * _SURELY_FITS))

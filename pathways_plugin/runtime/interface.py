@@ -167,7 +167,8 @@ class Runtime(Protocol):
 
     def default_layout(self, device: int, dtype: DType, shape: Shape) -> str: ...
 
-    def memory_stats(self, device: int) -> dict[str, int] | None: ...
+    def ask_memory_stats(self, device: int) -> Callable[[], dict[str, int] | None]:
+        """Gives a function that waits for the answer, until a moment that is counted from now."""
 
     def compilations(self) -> dict[str, int]:
         """The compile cache's `hits` and `misses`."""

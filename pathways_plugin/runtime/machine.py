@@ -19,7 +19,7 @@ from pathways_plugin.common.storage import Roots
 from pathways_plugin.compat import client_calls, devices, executables, kernels, profiler
 from pathways_plugin.compat.shards import Shards
 from pathways_plugin.profiling.tracer import Tracer
-from pathways_plugin.runtime.before_launch import GlooGroups, wait_for_room
+from pathways_plugin.runtime.before_launch import GlooGroups, check_room
 from pathways_plugin.runtime.cache import ProgramCache, Recipe
 from pathways_plugin.runtime.driver import LocalDriver
 from pathways_plugin.runtime.fair_share import CPU_PATIENCE_SECONDS, Scheduler
@@ -64,7 +64,7 @@ class Machine:
         self._gloo_groups = GlooGroups()
 
     def new_driver(
-        self, on_failure: threads.OnFailure, before_making: BeforeMaking = lambda uid: None
+        self, on_failure: threads.OnFailure, before_making: BeforeMaking = lambda key: None
     ) -> LocalDriver:
         context = TaskContext(self.name, self.shards, self.roots, threading.Event())
         functions = functools.partial(Functions, self._devices, before_making)
@@ -87,6 +87,9 @@ class Machine:
 
     def compile(self, source: Source, client: ClientFunctions) -> Program:
         """Blocks for as long as the compiler takes."""
+        for name, value in executables.overrides(source.options):
+            if isinstance(value, str):
+                self.roots.admit_xla_option(name, value)
         with profiler.Span("pathways.compile") as span:
             program = self._compile(source, client)
             span.set_metadata(program=program.signature.name)
@@ -138,7 +141,7 @@ class Machine:
         if targets[0].platform == "cpu" and len(own) < len(targets):
             return functools.partial(self._gloo_groups.connect, targets, compiled.groupings)
         if targets[0].platform == "gpu" and len(own) > 1:
-            return functools.partial(wait_for_room, own, signature)
+            return functools.partial(check_room, own, signature)
         return None
 
     def default_layout(self, device: int, dtype: DType, shape: Shape) -> str:
@@ -146,6 +149,10 @@ class Machine:
 
     def memory_stats(self, device: int) -> dict[str, int] | None:
         return self._devices[device].memory_stats()  # type: ignore[no-any-return]
+
+    def ask_memory_stats(self, device: int) -> Callable[[], dict[str, int] | None]:
+        stats = self.memory_stats(device)
+        return lambda: stats
 
     def _key(self, source: Source) -> str:
         """It names files in --cache-dir, so changing it would orphan those that users have."""

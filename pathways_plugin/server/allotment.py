@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pathways_plugin.common import config
 from pathways_plugin.common.credentials import Caller
 from pathways_plugin.common.errors import Code, StatusError
+from pathways_plugin.common.specs import Device
 from pathways_plugin.protocol.arrays import SpecReader
 from pathways_plugin.runtime.interface import Runtime
 from pathways_plugin.server.array_table import ArrayTable
@@ -26,6 +27,8 @@ class Tenant:
     program: str
     arrays: ArrayTable
     end: Callable[[str], None]
+    caller: Caller
+    lineage: Sequence[str]
 
 
 class Allotment:
@@ -44,13 +47,17 @@ class Allotment:
     def spans_workers(self) -> bool:
         return len({d.attributes["virtual_task_index"] for d in self.runtime.platform.devices}) > 1
 
-    def memory_stats(self, device: int) -> dict[str, int]:
-        """The platform's own figures, or else our accounts of the arrays that sessions hold."""
-        if stats := self.runtime.memory_stats(device):
-            return stats
-        place = device, self.runtime.platform.all_devices[device].memory_kinds[0]
+    def ask_memory_stats(self, device: int) -> Callable[[], dict[str, int]]:
+        """Gives a function that waits for the platform's own figures. If there are none, as while
+        the allotment has given way, that gives our accounts of the arrays that sessions hold."""
+        wait = self.runtime.ask_memory_stats(device)
+        return lambda: wait() or self._own_accounts(self.runtime.platform.all_devices[device])
+
+    def _own_accounts(self, device: Device) -> dict[str, int]:
+        place = device.id, device.memory_kinds[0]
         in_use = sum(tenant.arrays.bytes_held()[place] for tenant in self.tenants.copy())
-        return {"bytes_in_use": in_use, "bytes_limit": HOST_MEMORY_BYTES}
+        limit = HOST_MEMORY_BYTES if device.platform == "cpu" else device.bytes_limit
+        return {"bytes_in_use": in_use, **({"bytes_limit": limit} if limit else {})}
 
 
 class Allotments:

@@ -23,7 +23,7 @@ class PluginProgram:
     # errors of a program that has none.
     devices: tuple[int, ...] = (0,)
     run: Run = lambda handles, stream: ((), ())
-    figures: Attributes = dataclasses.field(default_factory=dict)  # Sent as its cost analysis.
+    figures: Callable[[], Attributes] = dict  # Sent as its cost analysis. It may wait.
     donated: tuple[int, ...] | None = ()  # With None, the client asks what is still alive.
     on_destruct: Callable[[], None] = lambda: None  # Also called when the session ends.
     has_run: bool = False

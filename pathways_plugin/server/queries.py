@@ -13,7 +13,7 @@ from pathways_plugin.transfers.server import find_stream
 
 def memory_stats(session: Session, fields: Fields) -> PluginProgram:
     (device,) = fields.check("devices", lambda: fields.devices(session.allotment.specs)[:1])
-    return PluginProgram(figures=session.allotment.memory_stats(device))
+    return PluginProgram(figures=session.allotment.ask_memory_stats(device))
 
 
 def liveness(session: Session, fields: Fields) -> PluginProgram:

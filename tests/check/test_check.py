@@ -53,7 +53,7 @@ def test_a_server_that_computes_wrongly_fails_and_the_rest_is_still_checked(laun
             return original(executables.mlir.ir.Module.parse(text, module.context), *rest)
         executables.compile_module = compile_module
     """
-    server = launch.server(setup=wrong_sine)
+    server = launch.server("--single-process", setup=wrong_sine)
     report = launch.pathways("check", server.target).fails().stdout
     found = outcomes(report)
     assert found["the server", "results match plain JAX"] == "FAILED"

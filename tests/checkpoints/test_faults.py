@@ -152,7 +152,7 @@ def test_a_missing_permission_finalises_nothing(launch, tmp_path):
         ctypes.CDLL(None).capset((ctypes.c_int * 2)(0x20080522, 0), (ctypes.c_int * 6)())  # Root's.
         signal.signal(signal.SIGUSR1, lambda *_: os.umask(0o222))
     """
-    server = launch.server(setup=loses_its_rights)
+    server = launch.server("--single-process", setup=loses_its_rights)
     code = f"save('run', 1); os.kill({server.pid}, {int(signal.SIGUSR1)})\n"
     code += f"while 'Umask:\\t0222' not in open('/proc/{server.pid}/status').read(): pass\n"
     code += "attempt(lambda: save('run', 2)); newest('run')"

@@ -1,9 +1,8 @@
 import os
-import textwrap
 
 import psutil
 import pytest
-from processes import AS_GPU, Server, ask, free_port, is_gone, wait_until
+from processes import Server, ask, free_port, imitation_gpus, is_gone, wait_until
 
 from pathways_plugin.cluster.worker import gpus
 
@@ -60,15 +59,14 @@ def test_a_local_worker_that_cannot_start_ends_the_head(launch):
     [({}, ["0,1", "2,3"]), ({"CUDA_VISIBLE_DEVICES": "7,5,GPU-a,1"}, ["7,5", "GPU-a,1"])],
 )
 def test_local_workers_divide_the_gpus(environment, shares):
-    found = [gpus.share("cuda", 4, rank, 2, environment) for rank in range(2)]
+    found = [gpus.share("cuda", range(4), rank, 2, environment) for rank in range(2)]
     assert found == [{"CUDA_VISIBLE_DEVICES": share} for share in shares]
-    assert gpus.share("cpu", 4, 0, 2, environment) == {}
+    assert gpus.share("cpu", range(4), 0, 2, environment) == {}
 
 
 def test_local_workers_that_cannot_divide_the_gpus_end_the_head(launch, tmp_path):
-    (tmp_path / "as_gpu.py").write_text(textwrap.dedent(AS_GPU))
-    flags = "--local-workers", 2, "--cpu-devices", 3, "--preload", "as_gpu"
-    head = launch.pathways("serve", "--listen", "unix:s", *flags, PYTHONPATH=tmp_path)
+    variables = imitation_gpus(tmp_path / "gpus", "G G G")
+    head = launch.pathways("serve", "--listen", "unix:s", "--local-workers", 2, **variables)
     assert "GPUs, of which it sees 3. Choose a number that divides" in head.fails().stderr
 
 

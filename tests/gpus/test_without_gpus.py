@@ -1,6 +1,7 @@
 """The decisions about GPUs and TPUs that need neither the hardware nor its compiler."""
 
 import types
+from unittest import mock
 
 import pytest
 
@@ -31,14 +32,16 @@ def test_what_may_communicate_is_ordered(operation, is_ordered):
 
 
 def test_workers_on_one_gpu_look_like_hosts_of_their_own():
-    shares = [gpus.share("cuda", 2, rank, 4, {"CUDA_VISIBLE_DEVICES": "7,5"}) for rank in range(4)]
+    shares = [
+        gpus.share("cuda", [0, 2], rank, 4, {"CUDA_VISIBLE_DEVICES": "7,6,5"}) for rank in range(4)
+    ]
     assert [share["CUDA_VISIBLE_DEVICES"] for share in shares] == ["7", "7", "5", "5"]
     assert len({share["NCCL_HOSTID"] for share in shares}) == 4
     assert {share["XLA_PYTHON_CLIENT_PREALLOCATE"] for share in shares} == {"false"}
     assert gpus.is_shared(shares[0])
-    assert not gpus.is_shared(gpus.share("cuda", 2, 0, 2, {}))
+    assert not gpus.is_shared(gpus.share("cuda", [0, 1], 0, 2, {}))
     with pytest.raises(SetupError, match="or a multiple of it"):
-        gpus.share("cuda", 2, 0, 3, {})
+        gpus.share("cuda", [0, 1], 0, 3, {})
 
 
 def test_nccl_stays_on_loopback_if_the_worker_does():
@@ -47,28 +50,19 @@ def test_nccl_stays_on_loopback_if_the_worker_does():
     assert gpus.network("node-1", {}) == {}
 
 
-def launch_with_free(*readings):
-    """Each GPU reports its next number of free bytes each time it is asked, and then the last."""
+def test_a_program_that_fits_only_some_gpus_starts_on_none(local):
+    """The figures claim room, as they do when the limit is a whole GPU that others use too."""
 
-    def gpu(free):
-        def memory_stats():
-            in_use = 1000 - (free.pop(0) if free[1:] else free[0])
-            return {"pool_bytes": 1000, "bytes_limit": 1000, "bytes_in_use": in_use}
+    def launch(temporary):
+        needs = {"temp_size_in_bytes": temporary, "output_size_in_bytes": 2**20}
+        signature = types.SimpleNamespace(name="jit_step", memory_stats=needs)
+        before_launch.check_room({4: local[0], 5: local[1]}, signature)
 
-        return types.SimpleNamespace(memory_stats=memory_stats)
-
-    needs = {"temp_size_in_bytes": 60, "output_size_in_bytes": 50, "alias_size_in_bytes": 10}
-    signature = types.SimpleNamespace(name="jit_step", memory_stats=needs)
-    before_launch.wait_for_room(dict(enumerate(map(gpu, readings))), signature)
-
-
-def test_a_program_that_fits_only_some_gpus_starts_on_none(monkeypatch):
-    launch_with_free([100], [100])
-    launch_with_free([100], [0, 0, 100])  # The step before it frees its memory meanwhile.
-    launch_with_free([99], [0])  # XLA fails on each, and leaves none waiting.
-    monkeypatch.setattr(before_launch, "_ROOM_SECONDS", 0)
-    with pytest.raises(StatusError, match=r"jit_step needs 100 .* device 1 has 99 ") as caught:
-        launch_with_free([100], [99])
+    figures = {"pool_bytes": 2**20, "bytes_in_use": 2**20, "bytes_limit": 2**60}
+    with mock.patch.object(type(local[0]), "memory_stats", lambda device: figures):
+        launch(2**20)
+        with pytest.raises(StatusError, match=r"jit_step needs .* device 4 has no room") as caught:
+            launch(2**50)
     assert caught.value.code == Code.RESOURCE_EXHAUSTED
 
 

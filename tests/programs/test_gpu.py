@@ -1,8 +1,9 @@
-"""A real GPU behind an embedded server, against plain JAX on the same GPU."""
+"""A real GPU behind an embedded server and the default one, against plain JAX on the same GPU."""
 
 import importlib.metadata
 import shutil
 
+import differential
 import pytest
 from processes import REPOSITORY, wait_until
 
@@ -89,8 +90,20 @@ PROGRAMS = {
         with tempfile.TemporaryDirectory() as folder, ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(folder + "/c", state)
             jax.jit(jnp.negative, donate_argnums=0)(state["x"])
+            host = state["y"].sharding
+            negate = lambda y: -jax.device_put(y, jax.memory.Space.Device)
+            print(jax.jit(negate, out_shardings=host, donate_argnums=0)(state["y"]))
             checkpointer.wait_until_finished()
             print(checkpointer.restore(folder + "/c", like))
+    """,
+    "layouts": """
+        from jax.experimental.layout import Format, Layout
+        values = np.arange(12.0).reshape(3, 4)
+        gpu = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        x = jax.device_put(jax.device_put(values, gpu), Format(Layout((1, 0)), gpu))
+        for kind in "device", "pinned_host":
+            moved = jax.device_put(x, gpu.with_memory_kind(kind), may_alias=False)
+            print(moved, jax.device_put(moved, gpu) + 1)
     """,
     "colocated python": """
         from jax.experimental import colocated_python as cp
@@ -120,9 +133,40 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program(launch, name):
     plain = launch.program(PROGRAMS[name], JAX_PLATFORMS="cuda,cpu", **ON_GPU)
-    ours = launch.program(PROGRAMS[name], **ON_GPU).succeeds()
-    assert ours.stdout == plain.succeeds().stdout != ""
-    assert "using 1 gpu device" in ours.stderr
+    embedded = launch.program(PROGRAMS[name], **ON_GPU)
+    server = launch.server("--allow-python", **ON_GPU)
+    served = launch.program(PROGRAMS[name], target=server.target, **ON_GPU)
+    expected = plain.succeeds().stdout
+    for ours in (embedded, served):
+        assert ours.succeeds().stdout == expected != ""
+        assert "using 1 gpu device" in ours.stderr
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("setting", ["embedded", "giving way"])
+def test_random_operations(launch, setting):
+    assert "effect" in differential.compare(launch, setting, 0, 3, 80, "cuda", **ON_GPU)
+
+
+def test_room_is_found_by_trying_the_allocation(launch):
+    """Half of the pool is free, in pieces of 1 GiB."""
+    code = """
+        from pathways_plugin.compat.devices import can_allocate
+        (gpu,) = jax.devices()
+        count = gpu.memory_stats()["bytes_limit"] // 2**30 - 1
+        kept = [jnp.zeros(2**28).block_until_ready() for _ in range(count)][::2]
+        print(count > 8, can_allocate(gpu, (2**29, 2**29, 0)), can_allocate(gpu, (2**32,)))
+    """
+    pool = {"CUDA_VISIBLE_DEVICES": "0", "XLA_PYTHON_CLIENT_MEM_FRACTION": 0.2}
+    assert (
+        launch.program(code, JAX_PLATFORMS="cuda", **pool).succeeds().stdout == "True True False\n"
+    )
+
+
+def test_a_server_whose_gpu_does_not_open_stops(launch):
+    server = launch.pathways("serve", "--listen", "unix:s", CUDA_VISIBLE_DEVICES="99")
+    assert "CUDA_ERROR" in server.fails().stderr.splitlines()[-1]
+    assert "--platform cpu" in server.stderr
 
 
 def test_a_near_end_gives_the_gpus_own_layouts(launch):

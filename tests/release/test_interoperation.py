@@ -42,9 +42,7 @@ class Version:
         self._path = f"{site}:{root}"
 
     def server(self, launch, *flags, **variables):
-        return launch.server(
-            *flags, as_typed=True, setup=self._check, PYTHONPATH=self._path, **variables
-        )
+        return launch.server(*flags, setup=self._check, PYTHONPATH=self._path, **variables)
 
     def program(self, launch, code, **settings):
         """Always under one name, because that is part of the key of each compiled program."""

@@ -31,7 +31,7 @@ def describe(options: Options) -> Devices:
         return _describe_loan(options.loan)
     tpus.check_before_opening(options.platform, os.environ)
     found, rank = _describe_all(options), options.rank or 0
-    if share := gpus.share(found.platform, found.count, rank, options.local_workers, os.environ):
+    if share := gpus.share(found.platform, found.ordinals, rank, options.local_workers, os.environ):
         os.environ.update(share)
         found = _describe_all(options)
     return dataclasses.replace(found, environment=share)
@@ -45,23 +45,24 @@ def _describe_all(options: Options) -> Devices:
             raise tpus.refusal(f"some of the {everywhere} devices here are another host's")
         preload(options.preload)
         platform = devices.describe(backend, devices.colocated_cpus(backend))
+        ordinals = [device.local_hardware_id for device in backend.local_devices()]
         pickled = pickle.dumps((platform, devices.default_compile_options()))
-        return Devices(platform.name, len(platform.devices), pickled, {})
+        return Devices(platform.name, len(platform.devices), pickled, {}, ordinals)
 
     return _in_a_fork(open_devices, lambda: "Opening the devices crashed.")
 
 
 def _describe_loan(loan: Loan) -> Devices:
-    """It opens no device: the host's are all alike, and others may be using them."""
+    """It opens no device, as others may be using them."""
     platform, options = pickle.loads(loan.host.pickled)
-    platform = dataclasses.replace(
-        platform, devices=platform.devices[: loan.count], colocated=platform.colocated[: loan.count]
+    own, beside = (
+        tuple(device for index, device in enumerate(group) if index in loan.local_devices)
+        for group in (platform.devices, platform.colocated)
     )
+    platform = dataclasses.replace(platform, devices=own, colocated=beside)
     if loan.xla_flags:
         options = _compile_options_with_new_flags()
-    return dataclasses.replace(
-        loan.host, count=loan.count, pickled=pickle.dumps((platform, options))
-    )
+    return dataclasses.replace(loan.host, count=len(own), pickled=pickle.dumps((platform, options)))
 
 
 def _compile_options_with_new_flags() -> bytes:

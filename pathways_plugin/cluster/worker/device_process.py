@@ -1,12 +1,13 @@
 """The process that has a worker's devices for as long as one job lasts.
 
-Its arguments are two descriptors: a pipe to its supervisor, and the spill file. On the pipe it gets
-`Options`, sends `Devices` if they are not known and then `Ready`, gets its `Job`, and says that it
-is `Serving`.
+Its arguments are three descriptors: a pipe to its supervisor, the spill file, and the host's lock
+file. On the pipe it gets `Options`, sends `Devices` if they are not known and then `Ready`, gets
+its `Job`, and says that it is `Serving`.
 """
 
 import contextlib
 import faulthandler
+import fcntl
 import gc
 import os
 import pathlib
@@ -47,7 +48,7 @@ from pathways_plugin.runtime.machine import Machine, preload
 _DRIVER_ERROR = re.compile("CUDA_ERROR|cudaError|HIP_ERROR|hipError")
 
 
-def main(supervisor: Connection, spill_file: int) -> NoReturn:
+def main(supervisor: Connection, spill_file: int, lock_file: int) -> NoReturn:
     try:
         options: Options = _receive_or_exit(supervisor)
         if options.loan:
@@ -63,6 +64,9 @@ def main(supervisor: Connection, spill_file: int) -> NoReturn:
         # Nothing more comes, so this ends the process if the supervisor goes.
         threads.start("supervisor", _receive_or_exit, supervisor, on_failure=threads.exit_process)
         form = Form.FromString(job.form)
+        # Waits for the end of the devices' last process, which the head may have given up on.
+        for index in form.local_devices or range(job.devices.count):
+            fcntl.lockf(lock_file, fcntl.LOCK_EX, 1, index)
         machine, rank_of = _open_machine(options, job, form)
         supervisor.send(Serving())
         _serve(options, job, form, machine, rank_of, listener, spill_file)
@@ -85,8 +89,17 @@ def _add_xla_flags(more: str) -> None:
 def _open_machine(options: Options, job: Job, form: Form) -> tuple[Machine, list[int]]:
     """Also gives the rank of each device's worker."""
     ranks, counts, name = [p.rank for p in form.peers], form.device_counts, job.devices.platform
+    private = [*form.private_paths, options.cache_dir]
+    roots = Roots(form.storage_roots, private, are_checked=True)
+    try:  # The head has checked them too, but not against this machine's files.
+        roots.admit_xla_flags(options.loan.xla_flags if options.loan else "")
+    except StatusError as error:
+        raise SetupError(error.message) from None
     os.environ.update(job.devices.environment)
-    os.environ.update(gpus.only(name, form.local_devices, os.environ))
+    ordinals = [job.devices.ordinals[i] for i in form.local_devices or range(job.devices.count)]
+    if visible := gpus.only(name, ordinals, os.environ):
+        os.environ.update(visible)
+        devices.show_all()
     os.environ.update(gpus.network(options.address, os.environ))
     if len(counts) > 1:
         if name == "tpu":
@@ -97,6 +110,12 @@ def _open_machine(options: Options, job: Job, form: Form) -> tuple[Machine, list
             distributed.count_as_a_host()
     platforms = [name] if name == "cpu" else [name, "cpu"]
     backend = devices.open_backend(",".join(platforms), job.devices.count)
+    if (count := backend.local_device_count()) != job.devices.count:
+        chosen = "".join(f" ({variable}={text})" for variable, text in visible.items())
+        raise SetupError(
+            f"Only {count} of its {job.devices.count} {name} devices opened{chosen}. One is full, "
+            "faulty, or in another process's exclusive use. Free it, or restart the server."
+        )
     preload(options.preload)
     # By the ids that clients know them by. A worker that is down has None for each of its own.
     everything: list[Any] = []
@@ -104,7 +123,6 @@ def _open_machine(options: Options, job: Job, form: Form) -> tuple[Machine, list
         up = dict(zip(ranks, distributed.devices_by_process(platform, len(ranks)), strict=True))
         everything += [d for rank, n in enumerate(counts) for d in up.get(rank, [None] * n)]
     cache = new_cache(pathlib.Path(options.cache_dir) if options.cache_dir else None)
-    roots = Roots(form.storage_roots, are_checked=True)
     machine = Machine(backend, cache, roots, job.rank, everything)
     return machine, [rank for rank, n in enumerate(counts) for _ in range(n)] * len(platforms)
 
@@ -138,7 +156,8 @@ def _serve(
                 head.send(framing.as_chunk(chunk))
 
     def on_unreachable(rank: int, error: StatusError) -> None:
-        tell_head(messages.NeedsNewJob(messages.Lost((job.rank, rank), error)))
+        cause = f"worker {job.rank} could not reach worker {rank}"
+        tell_head(messages.NeedsNewJob(cause, messages.Lost((job.rank, rank), error)))
 
     def finish(spill: spilling.SpillWriter) -> None:
         spill.write(spill_file, network.close)
@@ -199,7 +218,7 @@ if __name__ == "__main__":
         pathlib.Path("/proc/self/oom_score_adj").write_text("500")
     flags.FLAGS.mark_as_parsed()
     try:
-        main(Connection(int(sys.argv[1])), int(sys.argv[2]))
+        main(Connection(int(sys.argv[1])), *map(int, sys.argv[2:]))
     except BaseException:  # A normal exit would wait for XLA's threads.
         traceback.print_exc()
         os._exit(1)

@@ -20,13 +20,14 @@ _ON_A_SHARED_GPU = {
 
 
 def share(
-    platform: str, count: int, rank: int, workers: int, environment: Mapping[str, str]
+    platform: str, ordinals: Sequence[int], rank: int, workers: int, environment: Mapping[str, str]
 ) -> dict[str, str]:
-    """The variables that leave a worker its part of the `count` devices that it sees now."""
+    """The variables that leave a worker its part of the devices that it can open now."""
+    count = len(ordinals)
     if workers < 2 or platform not in _VARIABLES:
         return {}
     if workers > count and workers % count == 0:
-        own = only(platform, [rank * count // workers], environment)
+        own = only(platform, [ordinals[rank * count // workers]], environment)
         return {**own, **_ON_A_SHARED_GPU, _HOST_ID: f"pathways-worker-{rank}"}
     if count % workers:
         raise SetupError(
@@ -35,7 +36,7 @@ def share(
             "--platform cpu."
         )
     each = count // workers
-    return only(platform, range(rank * each, (rank + 1) * each), environment)
+    return only(platform, ordinals[rank * each : (rank + 1) * each], environment)
 
 
 def only(platform: str, indices: Sequence[int], environment: Mapping[str, str]) -> dict[str, str]:

@@ -8,6 +8,7 @@ import time
 
 from absl import logging
 
+from pathways_plugin.cluster.worker import spill_file
 from pathways_plugin.cluster.worker.supervisor import Crash, Options
 from pathways_plugin.cluster.worker.supervisor_io import SupervisorIo
 from pathways_plugin.common import threads
@@ -22,6 +23,7 @@ _REPLACING_SECONDS = 300.0  # For the other allotments, once the shared one has 
 class Host:
     def __init__(self, head: Endpoint, options: Options, patience: float) -> None:
         self._head, self._options, self._patience = head, options, patience
+        self._lock_file = spill_file.new()
         self._running: set[SupervisorIo] = set()
         self._lent: list[threads.Thread] = []
         self._is_stopping, self._is_warned = threading.Event(), False
@@ -69,7 +71,7 @@ class Host:
 
     def _new_supervisor(self, options: Options) -> SupervisorIo:
         head = dataclasses.replace(self._head, token=options.token)
-        return SupervisorIo(head, options, self._patience, self._lend)
+        return SupervisorIo(head, options, self._patience, self._lend, self._lock_file)
 
     def _run(self, io: SupervisorIo) -> None:
         self._running.add(io)

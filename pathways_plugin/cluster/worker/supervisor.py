@@ -39,6 +39,8 @@ class Devices:
     count: int
     pickled: bytes  # For `Register.devices`.
     environment: Mapping[str, str]  # Leaves the worker its share of the machine's GPUs.
+    # The driver's number for each of the host's. XLA skips a GPU that is full or faulty.
+    ordinals: Sequence[int] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Loan:
     """Makes a worker part of one session's own allotment, on some of its host's devices."""
 
     allotment: int
-    count: int
+    local_devices: Sequence[int]
     xla_flags: str
     host: Devices
 
@@ -263,7 +265,7 @@ class Supervisor:
 
     def _lend(self, lend: pb.Lend) -> None:
         assert self._devices  # We have registered them.
-        loan = Loan(lend.allotment, lend.device_count, lend.xla_flags, self._devices)
+        loan = Loan(lend.allotment, lend.local_devices[:], lend.xla_flags, self._devices)
         self._io.lend(
             dataclasses.replace(self._own_options, rank=lend.rank, devices=None, loan=loan)
         )

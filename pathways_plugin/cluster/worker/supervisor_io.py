@@ -20,23 +20,31 @@ from pathways_plugin.cluster.membership_pb2 import (
     Fetch,
     Fetched,
     FromSupervisor,
+    Heartbeat,
     Leaving,
     ToSupervisor,
 )
 from pathways_plugin.cluster.worker import spill_file, spill_transfer
 from pathways_plugin.cluster.worker.supervisor import Crash, Job, Options, Supervisor
-from pathways_plugin.common import threads
+from pathways_plugin.common import child_process, threads
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import SetupError, StatusError
 from pathways_plugin.rpc import grpcio_client
 
-_DEVICE_PROCESS = "pathways_plugin.cluster.worker.device_process"
+_DEVICE_PROCESS = "cluster.worker.device_process"
 
 
 class SupervisorIo:
     def __init__(
-        self, head: Endpoint, options: Options, patience: float, lend: Callable[[Options], None]
+        self,
+        head: Endpoint,
+        options: Options,
+        patience: float,
+        lend: Callable[[Options], None],
+        lock_file: int,
     ) -> None:
+        """`lock_file` is the host's, in which a device process locks a byte for each device."""
+        self._lock_file = lock_file
         self.supervisor, self._lend = Supervisor(self, str(head), options, patience), lend
         self._head, self._headers = head, {wire_format.ALLOTMENT_HEADER: str(options.allotment)}
         self._events = queue.SimpleQueue[Callable[[], None] | None]()  # None means stop.
@@ -100,7 +108,8 @@ class SupervisorIo:
 
     def start_process(self, options: Options) -> "_DeviceProcess":
         try:
-            process = _DeviceProcess(options, self._spill_file)
+            beat = functools.partial(self.send, FromSupervisor(heartbeat=Heartbeat()))
+            process = _DeviceProcess(options, (self._spill_file, self._lock_file), beat)
         except OSError as error:
             raise Crash(f"Its device process could not start: {error}.") from None
         threads.start("process", self._read_process, process, on_failure=threads.exit_process)
@@ -137,12 +146,15 @@ class SupervisorIo:
 
 
 class _DeviceProcess:
-    def __init__(self, options: Options, spill_descriptor: int) -> None:
+    def __init__(
+        self, options: Options, files: tuple[int, int], heartbeat: Callable[[], None]
+    ) -> None:
+        self._heartbeat = heartbeat
         self.pipe, theirs = multiprocessing.Pipe()
         with theirs:
-            descriptors = theirs.fileno(), spill_descriptor
+            descriptors = theirs.fileno(), *files
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", _DEVICE_PROCESS, *map(str, descriptors)],
+                [*child_process.python_command(_DEVICE_PROCESS), *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,  # Gloo prints there.
                 pass_fds=descriptors,
@@ -161,8 +173,13 @@ class _DeviceProcess:
         return False
 
     def kill(self) -> None:
+        """A GPU's driver can hold it for long. The head keeps its devices from others meanwhile."""
         self._process.kill()
-        self._process.wait()
+        while self._process.returncode is None:
+            try:
+                self._process.wait(wire_format.HEARTBEAT_SECONDS)
+            except subprocess.TimeoutExpired:
+                self._heartbeat()
 
     def _send(self, message: Options | Job) -> None:
         with contextlib.suppress(OSError):  # It has exited, which is an event of its own.
