@@ -204,3 +204,17 @@ def test_a_fork_gets_an_error_and_leaves_its_parent_unharmed(launch, server):
     first, *errors, last = program.succeeds().stdout.splitlines()
     assert (first, last) == ("3", "0 7 4")
     assert errors == [proxy.IN_A_FORK] * 19
+
+
+@pytest.mark.slow
+def test_a_fork_may_drop_arrays_at_any_moment(launch, server):
+    """One of jaxlib's threads often holds the lock that freeing an array takes."""
+    code = """
+        for _ in range(100):
+            arrays = [jnp.add(i, 1) for i in range(20)][::2]
+            if os.fork() == 0:
+                del arrays
+                os._exit(0)
+            assert os.wait()[1] == 0
+    """
+    launch.program(code, target=server.target).succeeds()

@@ -1,6 +1,7 @@
 """Makes JAX raise in a forked child, where jaxlib would wait for threads that it no longer has."""
 
 import ctypes
+import inspect
 import os
 from typing import Any, NoReturn
 
@@ -28,6 +29,8 @@ _ENTRANCES = {
     jax: ["block_until_ready"],
 }
 
+_live_arrays = inspect.unwrap(_jax.Client.live_arrays)  # dispatch.py's wrapper frees some first.
+
 
 def install() -> None:
     os.register_at_fork(after_in_child=_refuse_from_now_on)
@@ -36,8 +39,10 @@ def install() -> None:
 def _refuse_from_now_on() -> None:
     if not (client := xla_bridge._backends.get(proxy.NAME)):
         return
-    # Leaked: freeing a program sends a request, and freeing a CPU client joins its threads.
+    # Leaked: freeing a program sends a request, freeing an array takes a lock that a thread may
+    # have held at the fork, and freeing a CPU client joins its threads.
     kept = [*xla_bridge._backends.values(), platforms.unnamed_cpu, *client.live_executables()]
+    kept += _live_arrays(client)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
     jax.config.update("jax_disable_jit", True)
     dispatch.runtime_tokens.clear()  # JAX would wait for them at exit.
