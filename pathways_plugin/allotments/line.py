@@ -5,8 +5,8 @@ Invariants:
     The shared allotment holds all of them or none.
   * Nobody overtakes a request that waits for devices, so a large one does not starve. Only one that
     waits for its user's own limit or for a lost worker is passed by.
-  * A program's child process joins its allotment, or else is refused if it would have to wait for
-    that. The program may be waiting for the child.
+  * A program's child process never waits for it, as the program may be waiting for the child. It
+    joins its allotment, or goes to the front of the line, or is refused.
   * An idle allotment gives way only if that lets a request start.
 """
 
@@ -45,6 +45,7 @@ class Line:
         self._follow_spilled_allotments()
         for request in [request for request in self.waiting if request.client]:
             self._serve_relative(request)
+        self.waiting.sort(key=lambda request: not request.goes_first)
         asked: list[Claim] = []
         for request in list(self.waiting):
             claim = request.claim
@@ -90,6 +91,7 @@ class Line:
             assert request.client
             self.waiting.remove(request)
             request.client.refuse(StatusError(Code.FAILED_PRECONDITION, _BEHIND_ITS_PARENT))
+        request.goes_first = bool(related)
 
     def _can_start(self, request: Request, gone: Collection[Claim]) -> bool:
         return self._fits(request, gone) and self.is_within_limit(request, gone)

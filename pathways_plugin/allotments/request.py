@@ -35,6 +35,7 @@ class Request:
     note: str = ""  # The last that the client was told.
     ticket: str = ""
     asked: int = 0  # The count that the client gave. Without one, `count` is the server's default.
+    goes_first: bool = False  # Those before it may be waiting for its parent's devices.
     joins: bool = False  # It goes into an allotment that a relative of its process has.
 
     @classmethod
@@ -53,7 +54,8 @@ class Request:
 
     def suits(self, claim: Claim) -> bool:
         """Whether that allotment has whatever count and flags it asks for."""
-        return self.asked in (0, len(claim.last_held)) and self.xla_flags in ("", claim.xla_flags)
+        own = 0 if claim.is_shared else len(claim.last_held)
+        return self.asked in (0, own) and self.xla_flags in ("", claim.xla_flags)
 
     def _lineages_in(self, claim: Claim) -> list[Sequence[str]]:
         own = (t for t in claim.allotment.tenants.copy() if t.caller.is_same_user(self.caller))

@@ -387,11 +387,12 @@ class RunCompilerHook(Query[bytes]):
 
 @dataclass
 class ClaimState(Query[None]):
-    """Asks before a colocated function first runs here, or an object is constructed. It fails if
-    an earlier device process of this worker has taken their state with it."""
+    """Asks before a session's first colocated call here, and before constructing an object. It
+    fails if an earlier device process of this worker has taken their state with it."""
 
     session: int
-    key: str | int  # A function's key, or an object's number.
+    uid: int | None  # The object's number.
+    seen_losses: Sequence[str] | None
 
 
 @dataclass

@@ -22,7 +22,7 @@ from typing import Any
 
 import jax
 
-from pathways_plugin.client import servers
+from pathways_plugin.client import servers, state_losses
 from pathways_plugin.common import versions
 from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import colocated_settings, default_layouts, sources
@@ -57,12 +57,18 @@ class Executable:
         self._read_answer(answer)
 
     def execute_sharded(self, arguments: Any, with_tokens: bool) -> Any:
+        seen = set(state_losses.seen)
         results = self._for_this_state().execute_sharded(arguments, with_tokens=True)
         _wait_at_exit()
         caller = os.getpid(), threading.get_ident(), self._server.session_id
         (tokens := _last_calls[caller]).append(results.consume_token())
         if len(tokens) > _MAX_UNFINISHED_CALLS:
-            wait_ignoring_errors(tokens.popleft())
+            try:
+                tokens.popleft().block_until_ready()
+            except jax.errors.JaxRuntimeError as error:
+                # Other failures are left for whoever reads the results. This one counts as seen.
+                if state_losses.note(str(error)) and state_losses.seen != seen:
+                    raise
         consume = default_layouts.fetched_for_results(results.consume_with_handlers)
         return types.SimpleNamespace(consume_with_handlers=consume)
 
@@ -88,6 +94,7 @@ class Executable:
             "thread_config": in_this_thread,
             "placement": colocated_settings.capture_placement(self._client),
             "modules": _modules(sources.version()),
+            "seen_losses": sorted(state_losses.seen),
         }
         with contextlib.suppress(FileNotFoundError):  # The working folder was deleted.
             folder = os.getcwd()

@@ -20,9 +20,9 @@ from pathways_plugin.compat.colocated_settings import Settings
 from pathways_plugin.compat.patches import table
 from pathways_plugin.runtime.tasks import TaskContext
 
-# Gets the key of a function that is about to run for the first time, or the number of an object
-# that is about to be constructed. It may raise.
-BeforeMaking = Callable[[str | int], object]
+# Called before a session's first call, with its source's `seen_losses`, and with the number of each
+# object that is about to be constructed. It may raise.
+BeforeMaking = Callable[[int | None, Sequence[str] | None], object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +38,7 @@ class FunctionSource:
     placement: Mapping[str, Any]  # The default device and the current mesh.
     modules: ClientModules
     process_state: ProcessState | None  # Only for an embedded server.
+    seen_losses: Sequence[str] | None = None  # See cluster/head/python_state.py.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +55,6 @@ class _Unpickled:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.call: Any = None
-        self.has_run = False
 
 
 class Functions:
@@ -66,9 +66,11 @@ class Functions:
         colocated.number_devices(devices)
         table.install(table.FOR_COLOCATED_SERVERS, required=True)
         self.unpickle = functools.partial(
-            colocated.Function, stores=colocated.Stores(before_making), devices=devices
+            colocated.Function,
+            stores=colocated.Stores(lambda uid: before_making(uid, None)),
+            devices=devices,
         )
-        self.before_making = before_making
+        self.before_making, self.has_run = before_making, False
         self.modules, self.updates = Modules(), colocated_settings.Updates()
         self._by_key = weakref.WeakValueDictionary[str, _Unpickled]()
         self._lock = threading.Lock()
@@ -114,9 +116,9 @@ class Function:
         source, call = self._source, self.load()
         for value in values:  # Outside `_reported`, so that a lost input keeps its DATA_LOSS.
             value.block_until_ready()
-        if not self._unpickled.has_run:
-            self._session.before_making(source.key)
-            self._unpickled.has_run = True
+        if not self._session.has_run:
+            self._session.before_making(None, source.seen_losses)
+            self._session.has_run = True
         arguments = [context.shards.split(value) for value in values]
         with _reported(Code.UNKNOWN, f"The colocated function {source.name} failed on the server."):
             results = call(arguments, source.placement, self._as_in_the_client())

@@ -56,6 +56,7 @@ def prepare(session: Session, data: bytes) -> Callable[[], PluginProgram]:
         _read_modules(settings.child("modules", optional=True)),
         # Only an embedded server is sure to have the client's files and packages.
         _read_process_state(settings) if server.is_private else None,
+        settings.get("seen_losses", list) if "seen_losses" in settings else None,
     )
 
     def load() -> PluginProgram:

@@ -1,5 +1,6 @@
 """Checks the locations of checkpoints and profiles: absolute paths, or URLs in an object store."""
 
+import contextlib
 import os
 import pathlib
 import posixpath
@@ -93,7 +94,12 @@ class Roots:
     def admit_for_xla(self, path: str) -> None:
         """For a path that XLA will open, which may be relative to the server's working folder."""
         if self.locations or not is_url(path) or path.startswith("file:"):
-            self.admit(path if is_url(path) else os.path.join(os.getcwd(), path))
+            place = self.admit(path if is_url(path) else os.path.join(os.getcwd(), path))
+            # XLA would write a dump through a link that has its name.
+            with contextlib.suppress(OSError), os.scandir(place) as entries:
+                for entry in entries:
+                    if entry.is_symlink():
+                        self.refuse_if_private(entry.path)
 
     def admit_xla_option(self, name: str, value: str) -> None:
         if _NAMES_A_FILE.search(name) and value not in ("", "-"):

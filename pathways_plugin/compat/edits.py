@@ -6,21 +6,24 @@ import contextlib
 import inspect
 import os
 import pathlib
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
 
 def came_before_import(module: Any) -> bool:
-    """True only if the module has the file's functions and constants, and either the file has
-    nothing else or its bytecode was cached since."""
+    """True only if the module has the file's imports, functions and constants, and either the file
+    has nothing else or its bytecode was cached since."""
     members = object.__getattribute__(module, "__dict__")
     spec = members["__spec__"]
     has_bytecode = False
     with contextlib.suppress(OSError, TypeError):
-        has_bytecode = os.stat(spec.cached).st_mtime_ns >= os.stat(spec.origin).st_mtime_ns
+        if os.stat(spec.cached).st_mtime_ns < os.stat(spec.origin).st_mtime_ns:
+            return False
+        has_bytecode = True
     if "site-packages" in pathlib.Path(spec.origin).parts:  # Thousands may have been installed.
-        return has_bytecode or not os.path.exists(spec.cached or "")
+        return True
     try:
         tree = ast.parse(pathlib.Path(spec.origin).read_bytes())
         in_file = set(_nested(compile(tree, spec.origin, "exec", dont_inherit=True)))
@@ -35,8 +38,18 @@ def came_before_import(module: Any) -> bool:
             ):
                 if repr(members.get(name)) != repr(value):
                     return False
-            case ast.Import() | ast.ImportFrom() | ast.Expr(ast.Constant()):
+            case ast.Expr(ast.Constant()):
                 pass
+            case ast.Import(names):
+                for alias in names:
+                    bound = alias.name if alias.asname else alias.name.partition(".")[0]
+                    if members.get(alias.asname or bound, alias) is not sys.modules.get(bound):
+                        return False
+            case ast.ImportFrom(str(source), names, 0) if names[0].name != "*":
+                for alias in names:
+                    theirs = getattr(sys.modules.get(source), alias.name, None)
+                    if members.get(alias.asname or alias.name, alias) is not theirs:
+                        return False
             case ast.FunctionDef(name) if name not in members:
                 return False
             case ast.FunctionDef(

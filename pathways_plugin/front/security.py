@@ -43,7 +43,7 @@ class Security:
             users_file = flags.users_file or credentials.kept_file(bound, "users")
         if (
             isinstance(listen, TcpAddress)
-            and self._names is not None
+            and (self._names, flags.tls_from_token) != (None, None)
             and self._token != self._given
         ):
             self._kept_token = credentials.kept_file(listen, "token")
@@ -215,7 +215,7 @@ def _given_token(file: pathlib.Path | None) -> str:
 
 
 def _kept_token(file: pathlib.Path) -> str:
-    """A self-signed server's. It is made if it is not there."""
+    """That of a server which makes its own certificate. It is made if it is not there."""
     try:
         if not file.exists():
             credentials.write_privately(file, f"{credentials.new_token()}\n")

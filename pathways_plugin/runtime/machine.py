@@ -64,7 +64,7 @@ class Machine:
         self._gloo_groups = GlooGroups()
 
     def new_driver(
-        self, on_failure: threads.OnFailure, before_making: BeforeMaking = lambda key: None
+        self, on_failure: threads.OnFailure, before_making: BeforeMaking = lambda uid, seen: None
     ) -> LocalDriver:
         context = TaskContext(self.name, self.shards, self.roots, threading.Event())
         functions = functools.partial(Functions, self._devices, before_making)

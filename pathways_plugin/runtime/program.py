@@ -82,6 +82,7 @@ class Program:
         self._span_name = f"pathways.execute {self.signature.name}"
         self._can_serialize = compiled.can_serialize
         needs_locks = len(devices if stubs else shards.own(devices)) > 1
+        self._on_cpu = any(map(shards.is_cpu, devices))
         self._locks, self._needs_locks = locks, needs_locks
         self.has_collectives = compiled.has_collectives
         self._prepare = preparation(compiled) if self.has_collectives else None
@@ -110,7 +111,7 @@ class Program:
 
     def _start(self, arguments: list[Any], with_completion: bool, nested: bool) -> list[Any]:
         executable, handlers, stubs = self._executable, self._handlers, self._deferring_stubs
-        if runaway := self._locks.runaway:
+        if (runaway := self._locks.runaway) and not self._on_cpu:  # It would be queued behind it.
             raise as_status(runaway)
         if not self._needs_locks:
             if self._prepare:

@@ -41,12 +41,14 @@ def test_children_pass_the_line_or_are_refused(launch, lab, console, devices):
         print(look()); input()
         print(in_a_shell(PATHWAYS_DEVICES=""))
         print(in_a_shell(PATHWAYS_DEVICES="2"))
+        if jax.device_count() == 3: print(in_a_shell(PATHWAYS_DEVICES="1"))
     """
     parent = launch.program(PROGRAM + code, target=lab.target, PATHWAYS_DEVICES=devices)
     assert parent.read_line() == f"({devices or 4}, 6)"
     stranger = console(lab, 4).says("number 1 in line")
     parent.resume()
-    joined, refused = parent.succeeds().stdout.splitlines()
+    joined, refused, *overtook = parent.succeeds().stdout.splitlines()
     assert joined == str(devices or 4)
     assert "devices that its parent process holds" in refused
+    assert overtook == ["1"] * bool(devices)
     stranger.ready()

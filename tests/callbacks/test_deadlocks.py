@@ -27,7 +27,7 @@ def test_a_callback_that_waits_for_a_thread_behind_it_fails(launch, server):
 
 @pytest.mark.slow
 def test_a_slow_callback_only_delays_other_threads(launch, vacant_server):
-    code = IMPATIENT + WITH_A_THREAD.format("time.sleep(6)")
+    code = IMPATIENT + WITH_A_THREAD.format("pool.submit(lambda: time.sleep(6)).result()")
     assert launch.program(code, target=vacant_server.target).succeeds().stdout == "6\n6\n"
 
 

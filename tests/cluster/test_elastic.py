@@ -91,9 +91,8 @@ def test_colocated_objects_never_start_afresh_unnoticed(launch):
     client.resume()
     *errors, fresh = client.succeeds().stdout.splitlines()
     assert [error.partition(" went")[0] for error in errors] == [
-        f"DATA_LOSS: {state} on worker {rank}"
-        for rank in (0, 1)
-        for state in ("Colocated Python's state", "This colocated object's state")
+        "DATA_LOSS: Colocated Python's state on worker 0",
+        *(f"DATA_LOSS: This colocated object's state on worker {rank}" for rank in (0, 1, 1)),
     ]
     assert all("Worker 0 (" in error and "is lost" in error for error in errors[:2])
     assert all("re-formed as a slice came back" in error for error in errors[2:])
@@ -109,16 +108,19 @@ def test_globals_and_a_trace_that_a_hand_over_takes_are_errors_with_the_cause(la
         import loader
         from jax.experimental.colocated_python import colocated_python
         x = jax.device_put(0, jax.devices()[0])
-        old, new = (colocated_python(lambda x: x + next(loader.batches)) for _ in range(2))
-        print(old(x), old(x))
+        batch = colocated_python(lambda x: x + next(loader.batches))
+        skip = colocated_python(lambda x: x + next(loader.batches))
+        print(batch(x), batch(x), skip(x), skip(x))
         jax.profiler.start_trace("trace"); print(); input()
-        for call in (lambda: int(new(x)), lambda: int(old(x)), jax.profiler.stop_trace):
+        batch(x), skip(x)  # Nobody reads these.
+        for call in (lambda: int(batch(x)), jax.profiler.stop_trace):
             try: print(call())
             except jax.errors.JaxRuntimeError as error: print(str(error).splitlines()[0])
-        print(old(x))
+        skip(x)
+        print(batch(x))
     """
     client = launch.program(code, target=head.target)
-    assert (client.read_line(), client.read_line()) == ("0 1", "")
+    assert (client.read_line(), client.read_line()) == ("0 1 2 3", "")
     wait_until(lambda: head.status()["spares"])
     (leaving,) = [worker for worker in workers if worker.pid == head.status()["workers"][0]["pid"]]
     leaving.popen.terminate()
@@ -126,8 +128,8 @@ def test_globals_and_a_trace_that_a_hand_over_takes_are_errors_with_the_cause(la
     client.resume()
     *errors, afresh = client.succeeds().stdout.splitlines()
     cause = "went with its device process: worker 0 was told to stop, and a spare replaced it."
-    assert [error.startswith("DATA_LOSS") and cause in error for error in errors] == [True] * 3
-    assert afresh == "0"
+    assert [error.startswith("DATA_LOSS") and cause in error for error in errors] == [True] * 2
+    assert afresh == "1"
     assert list(tmp_path.glob("trace/**/client-*.xplane.pb"))
 
 

@@ -16,6 +16,7 @@ CODE = """
     print(colocated_python(mine.f)(jax.device_put(1, jax.devices()[0])))
 """
 CONSTANT, COMPUTED = "N = 2\ndef f(x): return x * N", "N = int('2')\ndef f(x): return x * N"
+IMPORTING = "from operator import mul as op\ndef f(x): return op(x, 2)"
 
 
 @pytest.mark.any_jax
@@ -26,6 +27,7 @@ CONSTANT, COMPUTED = "N = 2\ndef f(x): return x * N", "N = int('2')\ndef f(x): r
         (CONSTANT, "", True, False),
         (COMPUTED, COMPUTED.replace("2", "3"), False, False),
         (CONSTANT, CONSTANT.replace("2", "3"), True, False),
+        (IMPORTING, IMPORTING.replace("mul", "add"), True, False),
         (COMPUTED, COMPUTED.replace("*", "+"), False, True),
     ],
 )

@@ -18,6 +18,7 @@ def test_every_way_to_spell_a_private_path(tmp_path, monkeypatch):
     for name, value in [
         ("xla_dump_to", str(state)),
         ("xla_dump_to", "run/link/servers"),
+        ("xla_dump_to", "run"),
         ("xla_dump_to", f"file://{state}/../pathways"),
         ("xla_gpu_load_autotune_results_from", "/proc/self/environ"),
         ("xla_gpu_ptx_file", "a.ptx,keys/token"),

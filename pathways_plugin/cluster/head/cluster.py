@@ -81,8 +81,8 @@ class Cluster:
                 self._reply(
                     rank, message, lambda: self._client(program).call_compiler_hook(name, data)
                 )
-            case messages.ClaimState(session, key):
-                self._reply(rank, message, lambda: self._claim_state(rank, session, key))
+            case messages.ClaimState():
+                self._reply(rank, message, lambda: self._claim_state(rank, job, message))
             case messages.NeedsNewJob(cause, lost):
                 self.membership.end_job(job, lost, cause)
             case _:
@@ -145,10 +145,13 @@ class Cluster:
             raise as_status(_CLIENT_IS_GONE)
         return found
 
-    def _claim_state(self, rank: int, session: int, key: str | int) -> None:
-        if (state := self._workers.python_states.get(session)) is None:
+    def _claim_state(self, rank: int, job: int, claim: messages.ClaimState) -> None:
+        if (state := self._workers.python_states.get(claim.session)) is None:
             raise as_status(_CLIENT_IS_GONE)
-        state.claim(rank, key, self.membership.endings)
+        if claim.uid is None:
+            state.claim_globals(rank, self.membership.endings, job, claim.seen_losses)
+        else:
+            state.claim_object(rank, self.membership.endings, claim.uid)
 
     def _ask_layout(self, colocated: bool, dtype: DType, shape: Shape) -> str:
         """All workers' devices are alike, so any worker that is up can say."""

@@ -1,40 +1,51 @@
 """Keeps colocated Python from starting afresh unnoticed, after a device process is replaced.
 
 Its objects and its modules' globals cannot leave their process. So a device process asks the head
-before it first runs a function or constructs an object, and the head knows who had it before.
+before it first runs a function or constructs an object, and the head knows who had them before.
 """
+
+import secrets
+from collections.abc import Collection
 
 from pathways_plugin.cluster.head.members import Endings
 from pathways_plugin.common.errors import Code, StatusError
-
-_ANY_FUNCTION = ""  # One that has never run may read what another has set.
+from pathways_plugin.protocol import extensions
 
 
 class PythonState:
-    """One session's."""
+    """One session's. A job is known by its `Endings`."""
 
     def __init__(self) -> None:
-        # The job that has had each, by rank and by a function's key or an object's number.
-        self._jobs: dict[tuple[int, str | int], Endings] = {}
+        self._globals: dict[int, Endings] = {}  # The job that has them, by rank.
+        self._objects: dict[tuple[int, int], Endings] = {}  # By rank and number.
+        self._name = secrets.token_hex(4)
 
     def is_in(self, job: Endings) -> bool:
-        return any(other is job for other in self._jobs.copy().values())
+        return any(other is job for other in self._globals.copy().values())
 
-    def claim(self, rank: int, key: str | int, job: Endings) -> None:
-        """An object that was lost fails for good. A function fails once, as it may have no state
-        and there is no way to construct another."""
-        names = [(rank, key)] if isinstance(key, int) else [(rank, key), (rank, _ANY_FUNCTION)]
-        earlier = [had for name in names if (had := self._jobs.setdefault(name, job)) is not job]
-        if not earlier:
-            return
-        cause = f"on worker {rank} went with its device process: {earlier[0].get(rank)}."
-        if isinstance(key, int):
+    def claim_globals(
+        self, rank: int, job: Endings, number: int, seen: Collection[str] | None
+    ) -> None:
+        """After a loss, every call fails until the program has seen one do so: it may never read
+        the result of the first. `seen` names the losses that it has, if its client can tell."""
+        had, loss = self._globals.setdefault(rank, job), f"{self._name}-{number}"
+        if seen is None or loss in seen:
+            self._globals[rank] = job
+        if had is not job and loss not in (seen or ()):
             raise StatusError(
-                Code.DATA_LOSS, f"This colocated object's state {cause} Construct a new one."
+                Code.DATA_LOSS,
+                f"Colocated Python's state {_went(rank, had)} This call was not run. Later ones "
+                "find their modules as after a fresh import, on each worker that was restarted. "
+                + extensions.STATE_LOSS.format(loss),
             )
-        self._jobs.update(dict.fromkeys(names, job))
-        raise StatusError(
-            Code.DATA_LOSS,
-            f"Colocated Python's state {cause} This call was not run. The next will find its "
-            "globals as after a fresh import, and needs new colocated objects.",
-        )
+
+    def claim_object(self, rank: int, job: Endings, uid: int) -> None:
+        if (had := self._objects.setdefault((rank, uid), job)) is not job:
+            raise StatusError(
+                Code.DATA_LOSS,
+                f"This colocated object's state {_went(rank, had)} Construct a new one.",
+            )
+
+
+def _went(rank: int, job: Endings) -> str:
+    return f"on worker {rank} went with its device process: {job.get(rank)}."

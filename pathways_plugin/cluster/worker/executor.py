@@ -159,7 +159,7 @@ class Executor:
                 self.machine,
                 self.launches,
                 self._pool,
-                lambda key: self.ask_head(messages.ClaimState(id, key)),
+                lambda uid, seen: self.ask_head(messages.ClaimState(id, uid, seen)),
             )
             if id in self._closed:
                 self.sessions[id].close()

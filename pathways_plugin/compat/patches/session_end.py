@@ -1,11 +1,11 @@
-"""Makes the errors of a session that is over say why."""
+"""Makes the errors of a session that is over say why, and notes those of lost colocated state."""
 
 import re
 from typing import Any
 
 import jax
 
-from pathways_plugin.client import monitor
+from pathways_plugin.client import monitor, state_losses
 from pathways_plugin.common.errors import Code
 from pathways_plugin.compat.patches import wrap
 
@@ -21,4 +21,5 @@ def install() -> None:
     def with_the_reason(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         if args and _DISCONNECTED.match(str(args[0])) and (reason := monitor.wait_for_ending()):
             args, kwargs = (f"{Code.UNAVAILABLE.name}: {reason}", Code.UNAVAILABLE.value), {}
+        state_losses.note(str(args[0]) if args else "")
         original(self, *args, **kwargs)
