@@ -36,9 +36,14 @@ def check_operating_system() -> None:
         )
 
 
+@functools.lru_cache(16)
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall("[0-9]{1,9}", version)[:3]))
+
+
 @functools.cache
 def warn_if_untested(jax: str) -> None:
-    if tuple(map(int, re.findall("[0-9]+", jax)[:3])) > NEWEST_TESTED_JAX:
+    if release(jax) > NEWEST_TESTED_JAX:
         logger.warning(
             "jax %s is newer than any that this plugin was tested with. If something fails, "
             "install jax==%s.",

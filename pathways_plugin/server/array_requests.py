@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pathways_plugin.common import layouts
+from pathways_plugin.common import layouts, versions
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.common.specs import TOKEN, ArraySpec, HostArray
 from pathways_plugin.compat.devices import release_host_memory
@@ -151,7 +151,18 @@ def remap_shards(session: Session, request: Any) -> list[Array]:
     specs = [session.allotment.specs.read_message(spec) for spec in request.plan.output_specs]
     picks = remap.read_picks(request.plan, [source.spec for source in sources], specs)
     resolved = [[(sources[source], shard) for source, shard in chosen] for chosen in picks]
+    if _assumes_sources_layout(session):
+        specs = [
+            spec.with_layout(next((x.spec.layout for x, _ in chosen if x.spec.layout), spec.layout))
+            for spec, chosen in zip(specs, resolved, strict=True)
+        ]
     return _rearrange(session, handles, request, list(zip(specs, resolved, strict=True)))
+
+
+def _assumes_sources_layout(session: Session) -> bool:
+    """Whether the client's jaxlib takes the result of a remap, or of a copy to another platform,
+    to have its source's layout. No message says so."""
+    return versions.release(session.identity.jax or versions.installed()["jax"]) < (0, 11, 1)
 
 
 def _rearrange(
@@ -199,7 +210,7 @@ def copy(session: Session, request: Any) -> list[Array]:
         # jaxlib assumes that a copy keeps its layout, except in these two cases.
         known = session.allotment.runtime.platform.all_devices
         changes_platform = known[devices[0]].platform != known[source.spec.devices[0]].platform
-        if changes_platform or kind == "unpinned_host":
+        if kind == "unpinned_host" or (changes_platform and not _assumes_sources_layout(session)):
             spec = spec.with_layout(layouts.DEFAULT)
         results.append(session.dispatcher.copy(source, spec, may_share))
     _give_away_if_donated(session, handles, request)

@@ -97,3 +97,22 @@ def test_eig_is_lowered_for_the_servers_cusolver(launch, gpu_like_server):
             print("cusolver_geev" in jax.jit(jnp.linalg.eig).lower(jnp.eye(2)).as_text())
     """
     assert launch.program(code, target=gpu_like_server.target).succeeds().stdout == "True\n"
+
+
+def test_a_layout_survives_a_copy_to_the_cpu_beside_a_gpu(launch, gpu_like_server):
+    """jaxlib before 0.11.1 believes that such a copy keeps its layout, and later ones do not."""
+    code = """
+        from jax.experimental import colocated_python, layout
+        gpu = jax.devices()[0]
+        (cpu,) = colocated_python.colocated_cpu_devices([gpu])
+        x = jax.device_put(values := np.arange(6).reshape(2, 3), gpu)
+        x = jax.device_put(x, layout.Format(layout.Layout((1, 0)), x.sharding))
+        there = jax.device_put(x, cpu)
+        back = jax.device_put(there, gpu)
+        for found in there, back + 0, colocated_python.colocated_python(lambda x: x + 0)(there):
+            np.testing.assert_array_equal(found, values)
+        order = lambda x: jax.device_put(np.array(x.format.layout.major_to_minor), x.sharding)
+        true = colocated_python.colocated_python(order)(there)
+        assert tuple(true.tolist()) == there.format.layout.major_to_minor
+    """
+    launch.program(code, target=gpu_like_server.target).succeeds()
