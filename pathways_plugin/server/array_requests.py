@@ -151,7 +151,7 @@ def remap_shards(session: Session, request: Any) -> list[Array]:
     specs = [session.allotment.specs.read_message(spec) for spec in request.plan.output_specs]
     picks = remap.read_picks(request.plan, [source.spec for source in sources], specs)
     resolved = [[(sources[source], shard) for source, shard in chosen] for chosen in picks]
-    if _assumes_sources_layout(session):
+    if _jax_of(session) < (0, 11, 2):  # It assumes its sources' layout, whatever the plan says.
         specs = [
             spec.with_layout(next((x.spec.layout for x, _ in chosen if x.spec.layout), spec.layout))
             for spec, chosen in zip(specs, resolved, strict=True)
@@ -159,10 +159,9 @@ def remap_shards(session: Session, request: Any) -> list[Array]:
     return _rearrange(session, handles, request, list(zip(specs, resolved, strict=True)))
 
 
-def _assumes_sources_layout(session: Session) -> bool:
-    """Whether the client's jaxlib takes the result of a remap, or of a copy to another platform,
-    to have its source's layout. No message says so."""
-    return versions.release(session.identity.jax or versions.installed()["jax"]) < (0, 11, 1)
+def _jax_of(session: Session) -> tuple[int, ...]:
+    """The client's release, which decides what layouts it assumes. No request says those."""
+    return versions.release(session.identity.jax or versions.installed()["jax"])
 
 
 def _rearrange(
@@ -210,7 +209,7 @@ def copy(session: Session, request: Any) -> list[Array]:
         # jaxlib assumes that a copy keeps its layout, except in these two cases.
         known = session.allotment.runtime.platform.all_devices
         changes_platform = known[devices[0]].platform != known[source.spec.devices[0]].platform
-        if kind == "unpinned_host" or (changes_platform and not _assumes_sources_layout(session)):
+        if kind == "unpinned_host" or (changes_platform and _jax_of(session) >= (0, 11, 1)):
             spec = spec.with_layout(layouts.DEFAULT)
         results.append(session.dispatcher.copy(source, spec, may_share))
     _give_away_if_donated(session, handles, request)
