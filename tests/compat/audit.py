@@ -34,9 +34,12 @@ def snapshot():
 def replaced_since(before):
     for (owner, name), (value, code) in snapshot().items():
         old_value, old_code = before.get((owner, name), (None, None))
-        is_submodule = isinstance(value, types.ModuleType) and old_value is None
+        # Python adds a submodule as it loads, and jaxlib an iterator's class at its first use.
+        is_lazy = old_value is None and (
+            isinstance(value, types.ModuleType) or name.endswith("_iterator")
+        )
         was_edited = code is not old_code and code and is_defined_in(owner, value)
-        if (value is not old_value and not is_submodule) or was_edited:
+        if (value is not old_value and not is_lazy) or was_edited:
             yield f"{owner.__name__.rpartition('.')[2]}.{name}"
 
 
