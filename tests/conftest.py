@@ -175,9 +175,10 @@ def pytest_collection_modifyitems(config, items):
             for item in items
             if "server" in item.fixturenames and not item.get_closest_marker("any_server")
         ]
+    expect_open_faults(items)
 
 
-def pytest_collection_modifyitems(items):
+def expect_open_faults(items):
     """A fault that is still open, and listed under the README's limits."""
     affected = "test_random_operations_give_plain_jaxs_results", "test_any_sequence_of_operations"
     for item in items:
