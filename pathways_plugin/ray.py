@@ -34,8 +34,8 @@ class Cluster:
         token: the value for PATHWAYS_TOKEN.
     """
 
-    def __init__(self, group: Any, token: str = "") -> None:
-        self.target, self.token = "", token
+    def __init__(self, group: Any) -> None:
+        self.target = self.token = ""
         self._group, self._actors = group, list[Any]()
         self._is_in_use = False
 

@@ -26,7 +26,7 @@ def are_supported(file: File) -> bool:
 
 def stored(file: File, kind: str) -> Acl:
     """With the mask applied and left out. Empty if the file has none."""
-    if not are_supported(file):
+    if not hasattr(os, "getxattr"):
         return {}
     try:
         entries = os.getxattr(file, kind).removeprefix(_VERSION)

@@ -62,10 +62,8 @@ class Security:
         if flags.tls_from_token is not None:
             from pathways_plugin.link import token_tls
 
-            self._authority, self._token_names = (
-                token_tls.Authority(self._token),
-                [*self._token_names, *own],
-            )
+            self._authority = token_tls.Authority(self._token)
+            self._token_names = [*self._token_names, *own]
         if flags.tls_cert or self._names is not None:
             from pathways_plugin.link import certificates
 

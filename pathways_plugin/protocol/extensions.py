@@ -87,8 +87,9 @@ PYTHON_SETTINGS_MARK = " pathways_plugin:"
 # In such a function's cost analysis, JSON: whether the server is `embedded`, its `jax` version, and
 # the client's `packages` and `settings` that it lacks. An older server gives no answer, and reads
 # only `python`, `x64` and `path`.
-STATE_LOSS = "[state loss {}]"  # Ends such an error, for the client to say that it has raised it.
 PYTHON_ANSWER = "pathways_plugin_python"
+# Ends an error about lost colocated state, for the client to say that it has raised it.
+STATE_LOSS = "[state loss {}]"
 
 # The client sends options as JSON, and gets the server's clock in nanoseconds once tracing has
 # begun. It sends an empty message to stop, and gets JSON with each worker's name and starting time,
