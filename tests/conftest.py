@@ -175,13 +175,3 @@ def pytest_collection_modifyitems(config, items):
             for item in items
             if "server" in item.fixturenames and not item.get_closest_marker("any_server")
         ]
-    expect_open_faults(items)
-
-
-def expect_open_faults(items):
-    """A fault that is still open, and listed under the README's limits."""
-    affected = "test_random_operations_give_plain_jaxs_results", "test_any_sequence_of_operations"
-    for item in items:
-        if jax.__version__ == "0.11.2" and item.originalname in affected:
-            reason = "On jax 0.11.2, moving arrays in host memory can abort a process."
-            item.add_marker(pytest.mark.xfail(reason=reason, run=False))

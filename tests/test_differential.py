@@ -24,5 +24,8 @@ def test_the_client_knows_the_layout_of_every_operations_result(launch):
         x = jax.device_put(jax.device_put(values, rows), Format(Layout((1, 0)), rows))
         for operation in run.operations:
             run.check(*run.check_layout(*operation(x, values)))
+        others = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[2:], "x"), jax.P("x"))
+        for place in (others, *map(rows.with_memory_kind, run.memory_kinds)):
+            run.check(*run.check_layout(jax.device_put(x, place, may_alias=False), values))
     """
     launch.program(code, JAX_PLATFORMS="proxy,cpu", JAX_NUM_CPU_DEVICES=4).succeeds()

@@ -160,7 +160,7 @@ def remap_shards(session: Session, request: Any) -> list[Array]:
 
 
 def _jax_of(session: Session) -> tuple[int, ...]:
-    """The client's release, which decides what layouts it assumes. No request says those."""
+    """The client's release, which decides what it assumes where a request is silent."""
     return versions.release(session.identity.jax or versions.installed()["jax"])
 
 
@@ -197,19 +197,21 @@ def _give_away_if_donated(session: Session, handles: list[int], request: Any) ->
 @_makes_arrays("result_handles", "copy_arrays_response")
 def copy(session: Session, request: Any) -> list[Array]:
     handles, specs = request.array_handles[:], session.allotment.specs
-    may_share = request.copy_semantics != messages.ALWAYS_COPY
+    may_share, jax = request.copy_semantics != messages.ALWAYS_COPY, _jax_of(session)
     results = []
     for source in session.arrays.get_to_share(handles):
         devices = specs.checked_devices(request.device_ids or source.spec.devices)
         if len(devices) != len(source.spec.devices):
             raise invalid(f"{source.spec} cannot be copied to the devices {list(devices)}.")
-        kind = request.memory_kind if request.HasField("memory_kind") else source.spec.memory_kind
+        # jaxlib 0.11.2 leaves out the default memory kind, and other releases an unchanged one.
+        is_kept = not request.HasField("memory_kind") and jax != (0, 11, 2)
+        kind = source.spec.memory_kind if is_kept else request.memory_kind
         kind = specs.checked_memory_kind(kind, devices[0])
         spec = dataclasses.replace(source.spec, devices=devices, memory_kind=kind)
-        # jaxlib assumes that a copy keeps its layout, except in these two cases.
+        # jaxlib assumes that a copy keeps its layout, except in these cases.
         known = session.allotment.runtime.platform.all_devices
         changes_platform = known[devices[0]].platform != known[source.spec.devices[0]].platform
-        if kind == "unpinned_host" or (changes_platform and _jax_of(session) >= (0, 11, 1)):
+        if kind == "unpinned_host" or jax == (0, 11, 1) or (changes_platform and jax > (0, 11, 1)):
             spec = spec.with_layout(layouts.DEFAULT)
         results.append(session.dispatcher.copy(source, spec, may_share))
     _give_away_if_donated(session, handles, request)

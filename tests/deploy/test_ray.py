@@ -38,6 +38,8 @@ with pytest.raises(Exception, match="Worker 0 could not start"):
 
 with pathways_plugin.ray.start(2, slices=2) as cluster:
     cluster.use()
+    assert cluster.target == jax.config.read("jax_backend_target") != ""
+    assert cluster.token == os.environ["PATHWAYS_TOKEN"] != ""
     with pytest.raises(TimeoutError, match="Other work holds"):
         pathways_plugin.ray.start(1, timeout=0.1)
     lost, kept = jax.block_until_ready([jax.device_put(np.arange(4), d) for d in jax.devices()])

@@ -297,13 +297,6 @@ def test_public_functions(name):
     assert [key for key in added if found[key][1] is inspect.Parameter.empty] == []
 
 
-@pytest.mark.slow
-def test_the_attributes_of_a_ray_cluster():
-    pytest.importorskip("ray")
-    cluster = importlib.import_module("pathways_plugin.ray").Cluster(None, "sesame")
-    assert (cluster.target, cluster.token) == ("", "sesame")
-
-
 def test_persistence_needs_no_import_of_its_own(monkeypatch):
     monkeypatch.delitem(vars(pathways_plugin), "persistence", raising=False)
     assert pathways_plugin.persistence.__name__ == "pathways_plugin.persistence"

@@ -158,6 +158,8 @@ def test_any_sequence_of_operations(remote, local, data):
             (live if isinstance(result, jax.Array) else seen).append(result)
             if name in ("fetch", "prefetch"):
                 read.append(source)
+            elif name in ("move", "give") and any(x is source for x in read):
+                read.append(result)  # It may be the same memory.
             if name in ("donate", "delete"):
                 # Plain JAX on CPU may decline to donate what it has read in place.
                 seen.append(any(x is source for x in read) or source.is_deleted())
@@ -169,6 +171,18 @@ def test_any_sequence_of_operations(remote, local, data):
     except (ValueError, RuntimeError):  # Only what works on plain JAX has to work here.
         reject()
     assert_same(program, remote, local)
+
+
+@pytest.mark.parametrize("source", ["device", "pinned_host", "unpinned_host"])
+@pytest.mark.parametrize("target", ["device", "pinned_host", "unpinned_host"])
+@pytest.mark.parametrize("first", [0, 2])
+def test_a_copy_lands_in_the_memory_that_was_asked_for(remote, source, target, first):
+    """The server refuses to assemble shards that are not in the whole array's memory."""
+    x = jax.device_put(np.arange(8), split(remote[:2], "x", memory_kind=source))
+    y = jax.device_put(x, split(remote[first : first + 2], "x", memory_kind=target))
+    parts = [shard.data for shard in y.addressable_shards]
+    whole = jax.make_array_from_single_device_arrays(y.shape, y.sharding, parts)
+    np.testing.assert_array_equal(whole, np.arange(8))
 
 
 @pytest.mark.parametrize("end", [DONATING_STEP, lambda x: x.delete()], ids=["donate", "delete"])
