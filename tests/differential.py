@@ -102,12 +102,12 @@ class Run:
         jax.effects_barrier()
         assert _effects == self.expected_effects
 
-    def some_sharding(self, kinds=("device", "device", "pinned_host", "unpinned_host")):
+    def some_sharding(self):
         count = self.random.choice([n for n in (1, 2, 4) if n <= len(self.devices)])
         start = self.random.choice([0, len(self.devices) - count])
         devices = self.devices[start : start + count][:: self.random.choice([1, -1])]
         spec = self.random.choice([(), ("x",), ("x",), (None, "x")])
-        kinds = [kind for kind in kinds if kind in self.memory_kinds]
+        kinds = ["device", *self.memory_kinds]
         mesh = jax.sharding.Mesh(devices, "x")
         return jax.NamedSharding(mesh, jax.P(*spec), memory_kind=self.random.choice(kinds))
 

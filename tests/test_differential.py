@@ -26,6 +26,9 @@ def test_the_client_knows_the_layout_of_every_operations_result(launch):
             run.check(*run.check_layout(*operation(x, values)))
         others = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[2:], "x"), jax.P("x"))
         for place in (others, *map(rows.with_memory_kind, run.memory_kinds)):
-            run.check(*run.check_layout(jax.device_put(x, place, may_alias=False), values))
+            y = jax.device_put(x, place, may_alias=False)
+            run.check(y, values)
+            run.check(*run.check_layout(y, values))
+            run.check(run.in_device_memory(y) + 0, values)
     """
     launch.program(code, JAX_PLATFORMS="proxy,cpu", JAX_NUM_CPU_DEVICES=4).succeeds()

@@ -29,6 +29,7 @@ Tile = tuple[tuple[int, int], ...]  # Where a shard starts and stops along each 
 # What stands for a token outside a program. JAX uploads the same to begin a chain of effects.
 NO_DATA = np.zeros(0, np.bool_)
 
+_SWAP = "swap"  # A memory kind that has no addresses, and that no program can use.
 _REMEMBERED_LABELS = 4096
 _CACHED_COPY_BYTES = 2**12
 
@@ -86,7 +87,9 @@ class Shards:
     def address(self, shard: Value) -> int:
         """Of its memory, or 0 if it has none of its own. Raises if it was donated."""
         shard.block_until_ready()
-        return 0 if shard.dtype.hasobject or not shard.size else int(shard.unsafe_buffer_pointer())
+        if shard.dtype.hasobject or not shard.size or shard.sharding.memory_kind == _SWAP:
+            return 0
+        return int(shard.unsafe_buffer_pointer())
 
     def copy(self, value: Value, source: ArraySpec, spec: ArraySpec, may_share: bool) -> Value:
         if (source.layout or spec.layout) and not (may_share and source == spec):
@@ -95,6 +98,9 @@ class Shards:
             plain = spec.with_layout(layouts.DEFAULT)
             value = self._in_default_layout(value, source)
             return self._laid_out(self.copy(value, plain, plain, bool(source.layout)), spec)
+        return self._copy_as_is(value, spec, may_share)
+
+    def _copy_as_is(self, value: Value, spec: ArraySpec, may_share: bool = False) -> Value:
         sharding = self._label(spec).sharding
         semantics = _jax.ArrayCopySemantics
         return _jax.batched_copy_array_to_devices_with_sharding(
@@ -123,6 +129,9 @@ class Shards:
         return self.put(plain, list(map(self.fetch, self.split(value))))
 
     def _laid_out(self, value: Value, spec: ArraySpec) -> Value:
+        if spec.memory_kind == _SWAP:
+            near = spec.with_memory_kind("device")
+            return self._copy_as_is(self._laid_out(self._copy_as_is(value, near), near), spec)
         return self.join(spec, [with_layout(shard, spec.layout) for shard in self.split(value)])
 
     def fetch(self, value: Value) -> HostArray:
