@@ -97,7 +97,7 @@ class Shards:
             # between some memories.
             plain = spec.with_layout(layouts.DEFAULT)
             value = self._in_default_layout(value, source)
-            return self._laid_out(self.copy(value, plain, plain, bool(source.layout)), spec)
+            return self._laid_out(self._copy_as_is(value, plain, bool(source.layout)), spec)
         return self._copy_as_is(value, spec, may_share)
 
     def _copy_as_is(self, value: Value, spec: ArraySpec, may_share: bool = False) -> Value:
