@@ -20,6 +20,6 @@ def register(timeout: datetime.timedelta | float = datetime.timedelta(hours=1)) 
     versions.check_operating_system()
     # By itself first: if the variable is set, this import ends by importing `registries`.
     importlib.import_module("orbax.checkpoint")
-    from pathways_plugin.compat.orbax import registries
+    from pathways_plugin.client.orbax import registries
 
     registries.register(seconds, replace_any=True)

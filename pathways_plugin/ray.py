@@ -51,7 +51,7 @@ class Cluster:
     def stop(self) -> None:
         if self._is_in_use:
             with contextlib.suppress(ImportError, AttributeError):  # A new JAX is only noisier.
-                from pathways_plugin.compat.patches import quiet
+                from pathways_plugin.client.patches import quiet
 
                 quiet.from_now_on()
         for actor in self._actors:

@@ -1,4 +1,4 @@
-"""Asks the workers to write and read a checkpoint's arrays, for our handler in compat/orbax."""
+"""Asks the workers to write and read a checkpoint's arrays, for our handler in client/orbax."""
 
 import collections
 import contextlib

@@ -5,12 +5,12 @@ from typing import Any
 import jax
 
 from pathways_plugin.client import monitor, servers
+from pathways_plugin.client.patches import table
 from pathways_plugin.common import config
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import imports, passes, proxy
-from pathways_plugin.compat.patches import table
 
 
 def switch_on(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> None:
@@ -58,6 +58,6 @@ def _warn_of_trouble(server: servers.Server) -> None:
 
 
 def _register_orbax_handler() -> None:
-    from pathways_plugin.compat.orbax import registries
+    from pathways_plugin.client.orbax import registries
 
     registries.register_by_default()

@@ -193,7 +193,7 @@ def _quietly() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # If a new JAX breaks this import, jaxlib's warnings show, and table.py reports it later.
         with contextlib.suppress(ImportError, AttributeError):
-            from pathways_plugin.compat.patches import quiet
+            from pathways_plugin.client.patches import quiet
 
             stack.enter_context(quiet.without_warnings())
         yield

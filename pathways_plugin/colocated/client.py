@@ -23,10 +23,10 @@ from typing import Any
 import jax
 
 from pathways_plugin.client import servers, state_losses
+from pathways_plugin.client.patches import wait_ignoring_errors
 from pathways_plugin.common import versions
 from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import colocated_settings, default_layouts, sources
-from pathways_plugin.compat.patches import wait_ignoring_errors
 from pathways_plugin.protocol import extensions
 
 _RECENT_STATES = 4  # Cached for each function, beside its first. A miss costs a round trip.

@@ -11,13 +11,13 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from pathways_plugin.client.patches import table
 from pathways_plugin.colocated.modules import ClientModules, Modules
 from pathways_plugin.colocated.process_state import ProcessState, adopt
 from pathways_plugin.common.errors import Code, StatusError, not_as_slice_loss
 from pathways_plugin.common.specs import ArraySpec
 from pathways_plugin.compat import colocated_settings
 from pathways_plugin.compat.colocated_settings import Settings
-from pathways_plugin.compat.patches import table
 from pathways_plugin.runtime.tasks import TaskContext
 
 # Called before a session's first call, with its source's `seen_losses`, and with the number of each

@@ -7,7 +7,7 @@ REPORT = """
     environment = dict(os.environ)
     client = jax.devices()[0].client
     print("proxy" in client.runtime_type, psutil.Process().children(), os.environ == environment)
-    heavy = ("grpc", "ngh2", "google.protobuf", "orbax", "pathways_plugin.compat.patches")
+    heavy = ("grpc", "ngh2", "google.protobuf", "orbax", "pathways_plugin.client.patches")
     print([name for name in heavy if name in sys.modules])
     print(jax._src.xla_bridge._backend_factories["proxy"].priority)
 """

@@ -10,7 +10,7 @@ import types
 
 import jax
 
-from pathways_plugin.compat.patches import table
+from pathways_plugin.client.patches import table
 
 WATCHED = ("jax", "jaxlib", "orbax", "pathwaysutils")
 

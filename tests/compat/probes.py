@@ -1,4 +1,4 @@
-"""A probe for each row of pathways_plugin/compat/patches/table.py, run by test_patches.py.
+"""A probe for each row of pathways_plugin/client/patches/table.py, run by test_patches.py.
 
 A probe is what a user would like to work. Without the patches it fails, with the text that its
 decorator names. So it starts to pass when upstream lifts the limit, and a probe that breaks for

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pathways_plugin.client import servers
-from pathways_plugin.compat.patches import interchange
+from pathways_plugin.client.patches import interchange
 from pathways_plugin.compat.plugin_executable import PluginExecutable
 
 

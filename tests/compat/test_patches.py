@@ -12,7 +12,7 @@ import pytest
 from compat.probes import PROBES
 from processes import Launcher
 
-from pathways_plugin.compat.patches import table
+from pathways_plugin.client.patches import table
 
 HERE = pathlib.Path(__file__).parent
 PERSISTENCE = {"ENABLE_PATHWAYS_PERSISTENCE": 1}

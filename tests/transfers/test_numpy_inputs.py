@@ -13,7 +13,7 @@ def test_a_buffer_may_be_refilled_at_once_on_every_route(launch, server):
     program = launch.program(
         AS_IF_REMOTE
         + """
-from pathways_plugin.compat.patches import numpy_inputs
+from pathways_plugin.client.patches import numpy_inputs
 numpy_inputs._MAX_COPIED_BYTES = 5 * 2**20  # So that both ways are taken.
 rows, columns = (jax.NamedSharding(jax.make_mesh((4,), "x"), jax.P(*s)) for s in ("x", (None, "x")))
 for size in (64, 2**19, 2**21):

@@ -12,8 +12,8 @@ import pytest
 from oracle import split
 from processes import wait_until
 
+from pathways_plugin.client.patches import fetching
 from pathways_plugin.compat import proxy
-from pathways_plugin.compat.patches import fetching
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from jax._src import core, dispatch, stages, xla_bridge
 from jax._src.array import ArrayImpl
 from jax._src.lib import _jax, xla_client
 
+from pathways_plugin.client.patches import platforms
 from pathways_plugin.compat import proxy
-from pathways_plugin.compat.patches import platforms
 
 # Every way from Python into jaxlib's client. With jit disabled, a call goes by the first.
 _ENTRANCES = {

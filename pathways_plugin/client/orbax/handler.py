@@ -9,8 +9,8 @@ from orbax.checkpoint._src.serialization import jax_array_handlers as stock
 from orbax.checkpoint._src.serialization import types
 
 from pathways_plugin.checkpoints.client import Workers
-from pathways_plugin.compat.orbax import restoring, saving
-from pathways_plugin.compat.orbax.conversions import is_remote
+from pathways_plugin.client.orbax import restoring, saving
+from pathways_plugin.client.orbax.conversions import is_remote
 
 
 class WorkerArrayHandler(stock.ArrayHandler):  # type: ignore[misc]

@@ -10,8 +10,8 @@ from jax._src import api
 from jax._src.array import ArrayImpl
 from jax._src.lib import _jax
 
-from pathways_plugin.compat.patches import fetching, wrap
-from pathways_plugin.compat.patches.prefetching import background, keep, read_ahead
+from pathways_plugin.client.patches import fetching, wrap
+from pathways_plugin.client.patches.prefetching import background, keep, read_ahead
 
 
 def install() -> None:

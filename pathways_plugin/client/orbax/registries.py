@@ -19,11 +19,11 @@ from orbax.checkpoint.experimental.v1._src.layout import safetensors_layout
 from orbax.checkpoint.experimental.v1._src.serialization import registration
 
 from pathways_plugin.checkpoints.client import Workers
+from pathways_plugin.client.orbax.conversions import is_remote
+from pathways_plugin.client.orbax.handler import CloudPathwaysArrayHandler, WorkerArrayHandler
+from pathways_plugin.client.patches import table, wrap
 from pathways_plugin.common import storage
 from pathways_plugin.common.logs import logger
-from pathways_plugin.compat.orbax.conversions import is_remote
-from pathways_plugin.compat.orbax.handler import CloudPathwaysArrayHandler, WorkerArrayHandler
-from pathways_plugin.compat.patches import table, wrap
 
 _DEFAULT_TIMEOUT_SECONDS = 3600.0
 _S3 = "s3://"

@@ -13,8 +13,8 @@ from jax._src import compiler, lib, xla_bridge
 from jax._src.interpreters import mlir
 
 from pathways_plugin.client import servers, unused_settings
+from pathways_plugin.client.patches import is_proxy, wrap
 from pathways_plugin.compat import passes, proxy, settings
-from pathways_plugin.compat.patches import is_proxy, wrap
 from pathways_plugin.protocol import extensions
 
 # The server takes these from any client's debug options. See protocol/programs.py.

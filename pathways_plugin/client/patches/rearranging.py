@@ -9,8 +9,8 @@ from typing import Any
 from jax._src.array import ArrayImpl
 from jax._src.lib import xla_client
 
+from pathways_plugin.client.patches import wrap
 from pathways_plugin.compat import default_layouts
-from pathways_plugin.compat.patches import wrap
 
 
 @default_layouts.fetched_for_results

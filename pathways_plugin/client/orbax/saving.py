@@ -21,7 +21,7 @@ from orbax.checkpoint._src.serialization import replica_slices, tensorstore_util
 
 from pathways_plugin.checkpoints.client import Workers, Write
 from pathways_plugin.checkpoints.wire_format import StorageFault, StoredArray
-from pathways_plugin.compat.orbax import conversions
+from pathways_plugin.client.orbax import conversions
 
 _OCDBT_OPTIONS = ("config", "assume_config", "target_data_file_size")
 

@@ -11,10 +11,10 @@ from jax._src import core
 from jax._src.lib import _jax, xla_client
 
 from pathways_plugin.client import servers
+from pathways_plugin.client.patches import is_proxy, wrap
+from pathways_plugin.client.patches.numpy_inputs import put_snapshots
 from pathways_plugin.common.errors import StatusError
 from pathways_plugin.compat import default_layouts
-from pathways_plugin.compat.patches import is_proxy, wrap
-from pathways_plugin.compat.patches.numpy_inputs import put_snapshots
 from pathways_plugin.compat.plugin_executable import (
     PluginExecutable,
     cache_programs,

@@ -10,7 +10,7 @@ from jax._src import core, dtypes, pjit, tree_util
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax, xla_client
 
-from pathways_plugin.compat.patches import is_proxy, wait_ignoring_errors, wrap
+from pathways_plugin.client.patches import is_proxy, wait_ignoring_errors, wrap
 
 # Inputs this small are always copied. jaxlib has at most 64 uploads going, which bounds the memory.
 _SMALL_BYTES = 2**20

@@ -11,7 +11,7 @@ import jax
 from jax._src import xla_bridge
 
 from pathways_plugin.client import registration
-from pathways_plugin.compat.patches import quiet, wrap
+from pathways_plugin.client.patches import quiet, wrap
 
 # Unwound when the garbage collection that is under way has ended.
 _after_collection = contextlib.ExitStack()

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from pathways_plugin.client import monitor, state_losses
+from pathways_plugin.client.patches import wrap
 from pathways_plugin.common.errors import Code
-from pathways_plugin.compat.patches import wrap
 
 # How such an error starts, depending on which of jaxlib's calls or ours met the end first.
 _DISCONNECTED = re.compile(

@@ -17,11 +17,11 @@ from jax._src import profiler, xla_bridge
 from jax._src.lib import _profile_data, _profiler
 
 from pathways_plugin.client import servers
+from pathways_plugin.client.patches import wrap
 from pathways_plugin.common import storage
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import proxy
-from pathways_plugin.compat.patches import wrap
 
 
 def install() -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from jax._src import buffer_callback, callback
 from jax._src.interpreters import mlir
 
-from pathways_plugin.compat.patches import is_proxy
+from pathways_plugin.client.patches import is_proxy
 
 
 class _Buffer:

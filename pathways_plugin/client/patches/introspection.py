@@ -7,8 +7,8 @@ from jax._src.array import ArrayImpl
 from jax._src.lib import _jax, xla_client
 
 from pathways_plugin.client import servers
-from pathways_plugin.compat.patches import is_proxy, wrap
-from pathways_plugin.compat.patches.platforms import local_cpu
+from pathways_plugin.client.patches import is_proxy, wrap
+from pathways_plugin.client.patches.platforms import local_cpu
 from pathways_plugin.compat.plugin_executable import (
     PluginExecutable,
     cache_programs,

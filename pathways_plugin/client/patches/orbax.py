@@ -1,6 +1,6 @@
 """Patches to Orbax that apply whether or not the workers write its checkpoints.
 
-This module does not import Orbax, which is slow. compat/orbax has the patches that do.
+This module does not import Orbax, which is slow. client/orbax has the patches that do.
 """
 
 import functools

@@ -9,8 +9,8 @@ from jax._src.array import ArrayImpl
 from jax._src.lib import _jax, xla_client
 from jax._src.typing import DLDeviceType
 
-from pathways_plugin.compat.patches import is_proxy, is_proxy_array, wrap
-from pathways_plugin.compat.patches.platforms import local_cpu
+from pathways_plugin.client.patches import is_proxy, is_proxy_array, wrap
+from pathways_plugin.client.patches.platforms import local_cpu
 
 _ELSEWHERE = "The array lives in the Pathways server's process"
 _BUFFER_ERROR = "_pathways_buffer_error"

@@ -11,9 +11,9 @@ from jax._src import config, custom_partitioning, xla_bridge
 from jax._src.interpreters import pxla
 from jax._src.lib import xla_client
 
+from pathways_plugin.client.patches import compiling, is_proxy, wait_ignoring_errors, wrap
+from pathways_plugin.client.patches.platforms import local_cpu
 from pathways_plugin.compat import compiler_hooks, proxy
-from pathways_plugin.compat.patches import compiling, is_proxy, wait_ignoring_errors, wrap
-from pathways_plugin.compat.patches.platforms import local_cpu
 from pathways_plugin.protocol import extensions
 
 Function = Callable[..., Any]

@@ -11,10 +11,10 @@ from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 
 from pathways_plugin.client import servers
+from pathways_plugin.client.patches import wait_ignoring_errors, wrap
+from pathways_plugin.client.patches.prefetching import read_ahead
 from pathways_plugin.client.throttle import Throttle
 from pathways_plugin.compat import proxy
-from pathways_plugin.compat.patches import wait_ignoring_errors, wrap
-from pathways_plugin.compat.patches.prefetching import read_ahead
 from pathways_plugin.compat.plugin_executable import PluginExecutable, cache_programs
 from pathways_plugin.protocol import extensions
 

@@ -6,8 +6,8 @@ from jax._src import array, core
 from jax._src.lib import xla_client
 
 from pathways_plugin.client import servers
+from pathways_plugin.client.patches import is_proxy, wrap
 from pathways_plugin.compat import default_layouts
-from pathways_plugin.compat.patches import is_proxy, wrap
 from pathways_plugin.compat.plugin_executable import (
     PluginExecutable,
     cache_programs,

@@ -10,8 +10,8 @@ from typing import Any
 from jax._src.lib import _jax
 
 from pathways_plugin.client import servers
+from pathways_plugin.client.patches import wrap
 from pathways_plugin.colocated.client import Executable
-from pathways_plugin.compat.patches import wrap
 
 
 @dataclasses.dataclass

@@ -7,8 +7,8 @@ from jax._src import xla_bridge
 from jax._src.lib import xla_client
 from jax.extend import backend as public_backend
 
+from pathways_plugin.client.patches import is_proxy, wrap
 from pathways_plugin.compat import proxy
-from pathways_plugin.compat.patches import is_proxy, wrap
 
 
 def add_names(client: Any) -> None:

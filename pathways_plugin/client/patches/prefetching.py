@@ -14,10 +14,10 @@ from typing import Any
 
 import jax
 
+from pathways_plugin.client.patches import fetching
+from pathways_plugin.client.patches.fetching import Group
 from pathways_plugin.common import threads
 from pathways_plugin.common.specs import HostArray
-from pathways_plugin.compat.patches import fetching
-from pathways_plugin.compat.patches.fetching import Group
 from pathways_plugin.transfers.client import Tiling
 
 _SMALL_BYTES, _BUDGET_BYTES = 2**15, 2**19

@@ -21,7 +21,7 @@ from orbax.checkpoint._src.serialization import serialization, tensorstore_utils
 
 from pathways_plugin.checkpoints.client import Workers
 from pathways_plugin.checkpoints.wire_format import StorageFault, StoredArray
-from pathways_plugin.compat.orbax import conversions
+from pathways_plugin.client.orbax import conversions
 
 Item = tuple[Any, Any, Any]  # Orbax's ParamInfo and RestoreArgs, and a sharding or a Format.
 

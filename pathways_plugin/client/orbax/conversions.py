@@ -8,7 +8,7 @@ from jax.experimental.layout import Format
 from orbax.checkpoint._src.serialization import limits
 
 from pathways_plugin.checkpoints.wire_format import StoredArray
-from pathways_plugin.compat.patches import is_proxy
+from pathways_plugin.client.patches import is_proxy
 from pathways_plugin.compat.plugin_executable import client_of
 
 
