@@ -14,7 +14,6 @@ from processes import wait_until
 
 from pathways_plugin.cluster import messages, wire_format
 from pathways_plugin.cluster.head.driver import ClusterDriver
-from pathways_plugin.cluster.head.handover import Handover
 from pathways_plugin.cluster.head.layout import Layout
 from pathways_plugin.cluster.head.sequencer import Sequencer
 from pathways_plugin.cluster.head.workers import Workers
@@ -107,7 +106,6 @@ class Cluster:
         workers, whole = Workers(self.sequencer, len(RANKS)), machines[0].platform
         two = dataclasses.replace(whole, devices=whole.devices[:2])
         workers.layout = Layout([two, two], RANKS)
-        workers.handover = Handover(self.sequencer, workers.layout)
         self._channels = collections.defaultdict(collections.deque)  # Each keeps its order.
         self._is_over = False
         self.open()

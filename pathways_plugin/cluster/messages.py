@@ -289,11 +289,15 @@ class GetDefaultLayout(Call[str]):
 
 
 @dataclass
+class GetDefaultOptions(Call[bytes]):
+    """Gives compile options that carry the device process's XLA flags."""
+
+
+@dataclass
 class Drain(Call[None]):
-    """Is answered when the session's programs on those devices have ended, well or not."""
+    """Is answered when the session's programs have ended, well or not."""
 
     session: int
-    devices: tuple[int, ...] | None  # None stands for any.
 
 
 @dataclass
@@ -334,7 +338,7 @@ ToWorker = (
     | Fail | Free | CloseSession | Lost | Spill | JobOpened | Reply
     | Wait | Fetch | ReadStaged | WriteStaged | CopyStaged | RunTask | Compile | GetCostAnalysis
     | GetProgramText | CheckFunction | GetDefaultLayout | GetMemoryStats | StartTrace | StopTrace
-    | Drain | Settle | GetActivity
+    | GetDefaultOptions | Drain | Settle | GetActivity
 )  # fmt: skip
 
 

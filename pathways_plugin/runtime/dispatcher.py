@@ -287,8 +287,7 @@ class Dispatcher:
         return completion, functools.partial(self._end, completion.operation)
 
     def keeps_others_waiting(self) -> bool:
-        is_wanted = self._share is not None and self._share.keeps_others_waiting()
-        return is_wanted or self.driver.keeps_others_waiting()
+        return self._share is not None and self._share.keeps_others_waiting()
 
     def close(self) -> None:
         self.queue.close()

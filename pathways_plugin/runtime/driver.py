@@ -47,9 +47,6 @@ class LocalDriver:
     def compile(self, source: Source, client: ClientFunctions) -> Executable:
         return self._compile(source, client)
 
-    def keeps_others_waiting(self) -> bool:
-        return False
-
     def put(self, spec: ArraySpec, shards: Sequence[HostArray]) -> Value:
         with profiler.Span("pathways.transfer_in", shard_bytes=spec.shard_bytes):
             return self._shards.put(spec, shards)

@@ -102,9 +102,6 @@ class Driver(Protocol):
     def after_operations(self) -> Callable[[], None] | None:
         """Called once a thread has run all the operations that it could."""
 
-    def keeps_others_waiting(self) -> bool:
-        """Whether the driver holds another session's program back until this one's has ended."""
-
     def put(self, spec: ArraySpec, shards: Sequence[Any]) -> Value:
         """Takes a `Shard` for each device."""
 

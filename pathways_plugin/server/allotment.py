@@ -12,7 +12,6 @@ from pathways_plugin.common.specs import Device
 from pathways_plugin.protocol.arrays import SpecReader
 from pathways_plugin.runtime.interface import Runtime
 from pathways_plugin.server.array_table import ArrayTable
-from pathways_plugin.server.early_replies import RecentPrograms
 from pathways_plugin.server.limits import HOST_MEMORY_BYTES
 
 SHARED = 0  # The number of the allotment of all the devices, for sessions that ask for none.
@@ -35,7 +34,6 @@ class Allotment:
     def __init__(self, runtime: Runtime, number: int = SHARED) -> None:
         self.runtime, self.number = runtime, number
         self.tenants: set[Tenant] = set()
-        self.recent_programs = RecentPrograms()
         self.is_wanted = False  # Whether somebody in the queue is waiting for devices.
         self.waiting_note = ""  # For its sessions' clients, while it is in the queue itself.
 

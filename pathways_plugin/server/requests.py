@@ -170,12 +170,10 @@ class SessionCall(Handler):
             session: Session = Session(server, call.send, identity, link, caller, ticket, hang_up)
         self._session = session
         if call.header(early_replies.HEADER, required=False):
-            platform = server.runtime.platform.name
+            platform = session.allotment.runtime.platform.name
             # A name that a client only states never stands for the user who has that token.
             user = f"token {caller.name}" if caller.name else f"stated {identity.user}"
-            session.early_replies = EarlyReplies(
-                session.allotment.recent_programs, user, platform, call.send
-            )
+            session.early_replies = EarlyReplies(server.recent_programs, user, platform, call.send)
         self._call = call
         self._reader = framing.MessageReader(
             functools.partial(handle, session),

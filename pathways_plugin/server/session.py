@@ -23,7 +23,7 @@ from pathways_plugin.runtime.interface import Executable
 from pathways_plugin.server.activity import Identity, Meter, Rate
 from pathways_plugin.server.allotment import Allotments, Tenant
 from pathways_plugin.server.array_table import ArrayTable
-from pathways_plugin.server.early_replies import EarlyReplies
+from pathways_plugin.server.early_replies import EarlyReplies, RecentPrograms
 from pathways_plugin.server.limits import Limits
 from pathways_plugin.server.plugins import PluginProgram
 from pathways_plugin.server.replies import Replies, Send
@@ -48,7 +48,9 @@ class Server:
         allows_python: bool = False,
         is_private: bool = False,
         users: Users | None = None,
+        recent_programs: RecentPrograms | None = None,
     ) -> None:
+        self.recent_programs = recent_programs or RecentPrograms()
         self.users = users or Users()
         self.allows_python = allows_python
         self.is_private = is_private

@@ -13,7 +13,6 @@ from typing import Any, assert_never
 from pathways_plugin.callbacks.stubs import ClientFunctions
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head.driver import ClusterDriver
-from pathways_plugin.cluster.head.handover import Handover
 from pathways_plugin.cluster.head.layout import Layout
 from pathways_plugin.cluster.head.members import Endings, Settings
 from pathways_plugin.cluster.head.membership_service import MembershipService
@@ -164,7 +163,7 @@ class Cluster:
     def _on_first_job(self, layout: Layout, default_options: bytes) -> None:
         if layout.platform.name == "cpu":
             self.scheduler = Scheduler(CPU_PATIENCE_SECONDS)
-        self._workers.layout, self._workers.handover = layout, Handover(self._sequencer, layout)
+        self._workers.layout = layout
         self.default_options = self._workers.default_options = default_options
         self.platform = layout.platform
         self.ready.set()

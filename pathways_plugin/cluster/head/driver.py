@@ -40,16 +40,12 @@ class ClusterDriver:
         self._device_copies = DeviceCopies(workers, self._session, self._window)
         self.staging = Staging(workers, self._session, self._pool)
         workers.python_states[self._session] = PythonState()
-        workers.handover.open(self._session)
 
     def compile(self, source: Source, client: ClientFunctions) -> Executable:
         return RemoteProgram(self._workers, self._session, self._window, source, client)
 
     def before_launch(self) -> None:
         pass
-
-    def keeps_others_waiting(self) -> bool:
-        return self._workers.handover.is_awaited(self._session)
 
     def put(self, spec: ArraySpec, shards: Sequence[HostArray | StagedBytes]) -> Remote:
         shards = [
@@ -98,15 +94,13 @@ class ClusterDriver:
             return self._move(value, source, spec, by_tile=True)
         result = self._new_array(spec)
         message = messages.Reshard(self._session, result.id, value.id, source, spec)
-        devices = tuple(sorted({*source.devices, *spec.devices}))
-        with self._workers.handover.launch(self._session, devices):  # It may run a program.
-            return self._make(result, [(ranks, message)], [(value, ranks)])
+        return self._make(result, [(ranks, message)], [(value, ranks)])
 
     def when_ready(self, values: Sequence[Any], end: OnEnd) -> bool:
         remote = [value for value in values if isinstance(value, Remote)]
         if len(ranks := self._workers.all_ranks) == 1 and any(value is None for value in values):
             # A progress marker, whose program has no completion here. One worker is cheap to ask.
-            drained = self._workers.ask(ranks, messages.Drain(self._session, None))
+            drained = self._workers.ask(ranks, messages.Drain(self._session))
             return self._then(drained, lambda answers: None, end)
         return bool(remote) and self._then(when_ready(remote), lambda answers: None, end)
 
@@ -187,7 +181,6 @@ class ClusterDriver:
         message = messages.CloseSession(self._session)
         self._sequencer.submit(Work([(self._workers.all_ranks, message)], is_use=False))
         self._window.close()
-        self._workers.handover.close(self._session)
 
     def _move(self, value: Remote, source: ArraySpec, spec: ArraySpec, by_tile: bool) -> Remote:
         plans, result = moves.plan(self._layout, source, spec, by_tile), self._new_array(spec)

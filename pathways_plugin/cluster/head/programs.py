@@ -56,12 +56,9 @@ class RemoteProgram(Remote):
             )
         devices, count = facts.signature.devices, len(facts.signature.outputs)
         is_marker = not nested and self._window.before_launch(self, devices, len(ranks))
-        if not facts.has_callbacks or nested:
-            until_it_ends = contextlib.ExitStack()
-        else:  # Before the turn: others may wait for that, while a copy of ours waits for them.
-            until_it_ends = self._window.callbacks.add()
-        with until_it_ends, self._workers.handover.launch(session, devices, nested):
+        with contextlib.ExitStack() as until_it_ends:
             if facts.has_callbacks and not nested:
+                until_it_ends.enter_context(self._window.callbacks.add())
                 until_it_ends.enter_context(sequencer.delaying_spill())
             epoch = sequencer.epoch
             sequencer.check(ranks, min([a.epoch for a in arguments], default=epoch))

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from pathways_plugin.callbacks.stubs import ClientFunctions
 from pathways_plugin.cluster import messages
-from pathways_plugin.cluster.head.handover import Handover
 from pathways_plugin.cluster.head.layout import Layout, Ranks
 from pathways_plugin.cluster.head.python_state import PythonState
 from pathways_plugin.cluster.head.sequencer import Answers, Sequencer, Work
@@ -25,7 +24,6 @@ class Workers:
 
     # These are known once the first job has formed.
     layout: Layout
-    handover: Handover
     default_options: bytes
 
     def __init__(self, sequencer: Sequencer, count: int) -> None:

@@ -8,27 +8,19 @@ its `Job`, and says that it is `Serving`.
 import contextlib
 import faulthandler
 import fcntl
-import gc
 import os
 import pathlib
-import re
-import signal
-import socket
 import sys
-import threading
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from absl import flags
 
-from pathways_plugin.cluster import messages, wire_format
+from pathways_plugin.cluster import wire_format
 from pathways_plugin.cluster.membership_pb2 import Form
-from pathways_plugin.cluster.worker import describing, gpus, peers, spilling, tpus
-from pathways_plugin.cluster.worker.executor import Executor
+from pathways_plugin.cluster.worker import describing, gpus, serving, tpus
 from pathways_plugin.cluster.worker.supervisor import (
-    DEVICE_IS_BROKEN,
-    HEAD_IS_GONE,
     Job,
     Options,
     Ready,
@@ -39,13 +31,9 @@ from pathways_plugin.common.address import Endpoint, TcpAddress
 from pathways_plugin.common.errors import SetupError, StatusError
 from pathways_plugin.common.storage import Roots
 from pathways_plugin.compat import devices, distributed
-from pathways_plugin.rpc import framing, sockets
-from pathways_plugin.rpc.client import SharedStream
-from pathways_plugin.rpc.watchdog import Reader, Watchdog
+from pathways_plugin.rpc import sockets
 from pathways_plugin.runtime.cache import new_cache
 from pathways_plugin.runtime.machine import Machine, preload
-
-_DRIVER_ERROR = re.compile("CUDA_ERROR|cudaError|HIP_ERROR|hipError")
 
 
 def main(supervisor: Connection, spill_file: int, lock_file: int) -> NoReturn:
@@ -69,7 +57,12 @@ def main(supervisor: Connection, spill_file: int, lock_file: int) -> NoReturn:
             fcntl.lockf(lock_file, fcntl.LOCK_EX, 1, index)
         machine, rank_of = _open_machine(options, job, form)
         supervisor.send(Serving())
-        _serve(options, job, form, machine, rank_of, listener, spill_file)
+        headers = {
+            wire_format.TICKET_HEADER: form.ticket,
+            wire_format.ALLOTMENT_HEADER: str(options.allotment),
+        }
+        head = Endpoint(options.head, options.token)
+        serving.serve(head, headers, job.rank, form, machine, rank_of, listener, spill_file)
     except SetupError as error:
         supervisor.send(error)
     os._exit(1)
@@ -125,90 +118,6 @@ def _open_machine(options: Options, job: Job, form: Form) -> tuple[Machine, list
     cache = new_cache(pathlib.Path(options.cache_dir) if options.cache_dir else None)
     machine = Machine(backend, cache, roots, job.rank, everything)
     return machine, [rank for rank, n in enumerate(counts) for _ in range(n)] * len(platforms)
-
-
-def _exit_if_broken(error: StatusError) -> None:
-    """After some errors, every later CUDA or ROCm call of the process fails."""
-    if _DRIVER_ERROR.search(error.message) and not devices.still_work():
-        print(f"The GPU cannot be used again after: {error.message}", file=sys.stderr, flush=True)
-        os._exit(DEVICE_IS_BROKEN)
-
-
-def _serve(
-    options: Options,
-    job: Job,
-    form: Form,
-    machine: Machine,
-    rank_of: list[int],
-    listener: socket.socket,
-    spill_file: int,
-) -> NoReturn:
-    sending, has_spilled = threading.Lock(), threading.Event()
-
-    def tell_head(message: messages.ToHead) -> None:
-        if isinstance(message, messages.Answer) and message.error:
-            _exit_if_broken(message.error)
-        if isinstance(message, messages.Query) and (baton := reader.baton):
-            reader.replace(baton)  # The reading thread may be the one that waits for the reply.
-        frame = wire_format.frame(message)
-        with sending:
-            for chunk in wire_format.chunks(frame):
-                head.send(framing.as_chunk(chunk))
-
-    def on_unreachable(rank: int, error: StatusError) -> None:
-        cause = f"worker {job.rank} could not reach worker {rank}"
-        tell_head(messages.NeedsNewJob(cause, messages.Lost((job.rank, rank), error)))
-
-    def finish(spill: spilling.SpillWriter) -> None:
-        spill.write(spill_file, network.close)
-        has_spilled.set()
-        head.send(b"", last=True)  # The head ends the call once it has read everything.
-
-    def on_spill() -> None:
-        threads.start(
-            "spill", finish, spilling.SpillWriter(executor), on_failure=threads.exit_process
-        )
-
-    addresses = {peer.rank: (peer.address, peer.port) for peer in form.peers}
-    network = peers.TcpNetwork(job.rank, listener, addresses, form.secret.encode(), on_unreachable)
-    executor: Executor = Executor(
-        machine,
-        network,
-        rank_of,
-        tell_head,
-        on_spill,
-        lambda: spilling.restore(executor, spill_file),
-    )
-    gc.freeze()  # Or every full collection would walk all of JAX's modules.
-    gc.enable()
-    endpoint = Endpoint(options.head, options.token)
-    frames = wire_format.FrameReader(executor.handle)
-
-    def read_head() -> None:
-        volunteer = threads.Volunteer()
-        try:
-            while True:
-                with volunteer:
-                    for data in head.receive_all():
-                        frames.feed(data)
-                if volunteer.taken and not reader.do([volunteer.run]):
-                    return
-        except StatusError:
-            os._exit(0 if has_spilled.is_set() else HEAD_IS_GONE)
-
-    reader = Reader(watchdog := Watchdog(), read_head, threads.exit_process)
-    watchdog.readers.add(reader)
-    headers = {
-        wire_format.TICKET_HEADER: form.ticket,
-        wire_format.ALLOTMENT_HEADER: str(options.allotment),
-    }
-    try:
-        head = SharedStream(endpoint, wire_format.WORK_METHOD, headers, chunked=True)
-    except StatusError:
-        os._exit(HEAD_IS_GONE)
-    read_head()
-    while True:  # Another thread has taken over the reading.
-        signal.pause()
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ from pathways_plugin.callbacks.stubs import Posted, Values
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.messages import Answer, Call, ProgramFacts
 from pathways_plugin.cluster.worker import gathering
-from pathways_plugin.cluster.worker.in_flight import InFlight
 from pathways_plugin.cluster.worker.launches import LaunchQueues, WorkerProgram
 from pathways_plugin.cluster.worker.peers import Network
 from pathways_plugin.cluster.worker.session import WorkerSession
@@ -32,8 +31,6 @@ from pathways_plugin.transfers.wire_format import CHUNK_BYTES
 T = TypeVar("T")
 
 _THREADS = 1024  # They start as they are needed.
-# XLA cannot cancel a program. If a closed session's outlasts this, the process is replaced.
-_KILL_SECONDS = 2.0
 _IDLE_SECONDS = 0.5  # Long enough for `InFlight` to answer, if nothing is running.
 _HEAD = -1  # In place of a rank.
 
@@ -61,7 +58,6 @@ class Executor:
         self._pool = threads.Pool("work", _THREADS, threads.exit_process)
         self._touched: set[WorkerSession] = set()  # Those with new operations in this batch.
         self._closed: set[int] = set()
-        self._ending: dict[int, InFlight] = {}  # Closed sessions whose work may be running.
         self._compiling: set[int] = set()  # An id is dropped if the head frees it meanwhile.
 
     def handle(self, batch: Sequence[messages.ToWorker]) -> None:
@@ -129,7 +125,9 @@ class Executor:
             case messages.GetMemoryStats():
                 self._answer_later(m, lambda: self.machine.memory_stats(m.device))
             case messages.Drain():
-                self._drain(m)
+                self.session(m.session).in_flight.when_ended(lambda: self.tell_head(Answer(m.call)))
+            case messages.GetDefaultOptions():
+                self.tell_head(Answer(m.call, self.machine.default_options))
             case messages.Settle():
                 self._answer_later(m, self.launches.settle)
             case messages.GetActivity():
@@ -190,27 +188,8 @@ class Executor:
     def _close(self, id: int) -> None:
         self._closed.add(id)
         if id in self.sessions:
-            (session := self.session(id)).close()
-            self._ending[id] = session.in_flight
-            session.in_flight.when_ended(None, lambda: self._ending.pop(id))
-            queue = session.dispatcher.queue
-
-            def kill_if_running() -> None:
-                if id in self._ending or not queue.is_idle():
-                    cause = "another session ended in the middle of a program, which was stopped"
-                    self.tell_head(messages.NeedsNewJob(cause))
-
-            threads.call_later(_KILL_SECONDS, kill_if_running, threads.exit_process)
+            self.session(id).close()
             self._forget_if_empty(id)
-
-    def _drain(self, message: messages.Drain) -> None:
-        answer = functools.partial(self.tell_head, Answer(message.call))
-        if message.session not in self._closed:
-            self.session(message.session).in_flight.when_ended(message.devices, answer)
-        elif in_flight := self._ending.get(message.session):
-            in_flight.when_ended(message.devices, answer)
-        else:
-            answer()
 
     def _report_activity(self, message: messages.GetActivity) -> None:
         sessions = [self.session(id) for id, s in self.sessions.items() if not s.is_closed]
@@ -219,7 +198,7 @@ class Executor:
         )
         size, ends = sum(s.bytes_held() for s in sessions), [threading.Event() for _ in sessions]
         for session, ended in zip(sessions, ends, strict=True):
-            session.in_flight.when_ended(None, ended.set)
+            session.in_flight.when_ended(ended.set)
 
         def activity() -> messages.Activity:
             is_running = is_busy or not all(ended.wait(_IDLE_SECONDS) for ended in ends)

@@ -1,4 +1,4 @@
-"""Tells when a session's programs have ended on this worker, even after the session has closed."""
+"""Tells when a session's programs have ended on this worker."""
 
 import contextlib
 from collections.abc import Callable
@@ -22,9 +22,9 @@ class InFlight:
     def add(self, devices: Devices, nested: bool, completion: Array) -> None:
         self._last[devices, nested] = completion
 
-    def when_ended(self, devices: Devices | None, then: Callable[[], object]) -> None:
-        """Calls back once those launched so far have ended: on those devices, or on any."""
-        completions = [last for (on, _), last in self._last.items() if devices in (None, on)]
+    def when_ended(self, then: Callable[[], object]) -> None:
+        """Calls back once those launched so far have ended."""
+        completions = list(self._last.values())
 
         def wait() -> None:
             for completion in completions:
@@ -33,7 +33,7 @@ class InFlight:
                         completion.value.block_until_ready()
             then()
 
-        # Not `Dispatcher.when_ready`, which gives up as the session closes.
+        # Not `Dispatcher.when_ready`, which stops waiting at the first program that has failed.
         launched = Operation()
         launched.on_end = lambda error: self._pool.submit(wait)
         self._queue.submit(launched, (), [completion.operation for completion in completions])
