@@ -152,6 +152,31 @@ class Benchmark:
                     share = seconds["whole"] / seconds[name]
                     verdict(f"{name}, of a whole one's rate", [share], target)
 
+    def moves(self):
+        flags = ["--local-workers", "4", "--platform", "cpu", "--cpu-devices", "1"]
+        with (
+            server(flags=flags) as head,
+            contextlib.closing(Driver("workers", "proxy", head.target)) as driver,
+        ):
+            print("1,000 small leaves from two workers to two others, split by rows or by columns")
+            seconds = take_turns(
+                ["rows", "columns"],
+                lambda name: driver.measure("Move", [1000, 16, name == "columns"], 1) / 1000,
+            )
+            verdict("ms a leaf", [each * 1000 for each in seconds.values()], at_most=0.5)
+            print("512 MiB of weights moved the same ways, and on a bare TCP stream")
+            weights = [32, 2048]
+            seconds = take_turns(
+                ["rows", "columns", "bare"],
+                lambda name: (
+                    self.drivers["plain"].measure("BareStream", weights, 1)
+                    if name == "bare"
+                    else driver.measure("Move", [*weights, name == "columns"], 1)
+                ),
+            )
+            bare = seconds.pop("bare")
+            verdict("of the stream's rate", [bare / each for each in seconds.values()], 0.8)
+
     def own(self):
         with (
             server(flags=["--single-process"]) as single,
@@ -415,6 +440,7 @@ def main():
         "transfers",
         "reads",
         "split",
+        "moves",
         "own",
         "spill",
         "decode",

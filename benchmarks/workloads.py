@@ -5,6 +5,8 @@ and `remote.fetch`, which does, and gives the seconds for one operation.
 """
 
 import functools
+import socket
+import threading
 import time
 
 import jax
@@ -184,6 +186,39 @@ class GetTree(Download):
 
     def get(self):
         return jax.device_get(self.array)
+
+
+class Move:
+    """Leaves that are split by rows over two devices go to two others, by rows or by columns."""
+
+    def __init__(self, leaves, side, by_columns):
+        meshes = [jax.sharding.Mesh(jax.devices()[at : at + 2], "x") for at in (0, 2)]
+        self.target = jax.NamedSharding(meshes[1], jax.P(None, "x") if by_columns else jax.P("x"))
+        rows = jax.NamedSharding(meshes[0], jax.P("x"))
+        make = jax.jit(lambda i: jnp.full((side, side), i, jnp.float32), out_shardings=rows)
+        self.tree = jax.block_until_ready([make(i) for i in range(leaves)])
+
+    def step(self):
+        jax.block_until_ready(jax.device_put(self.tree, self.target))
+
+    measure = staticmethod(Fetch.measure)
+
+
+class BareStream:
+    """As many bytes on one TCP connection over loopback, into new memory."""
+
+    def __init__(self, leaves, side):
+        self.tree = [np.ones((side, side), np.float32) for _ in range(leaves)]
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            self.sender = socket.create_connection(listener.getsockname())
+            self.receiver = listener.accept()[0]
+
+    def step(self):
+        threading.Thread(target=lambda: [self.sender.sendall(x) for x in self.tree]).start()
+        for leaf in [np.empty_like(x) for x in self.tree]:
+            assert self.receiver.recv_into(leaf, 0, socket.MSG_WAITALL) == leaf.nbytes
+
+    measure = staticmethod(Fetch.measure)
 
 
 class Decode:

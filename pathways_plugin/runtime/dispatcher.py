@@ -97,9 +97,10 @@ class Dispatcher:
             else (self.in_layout(self.shard(array, index), spec.layout), 0)
             for array, index in picks
         ]
-        if len(picks) == 1 and picks[0][0].spec == spec:
-            picks[0][0].identify_buffers()
-            return picks[0][0]
+        first = picks[0][0]
+        if first.spec == spec and picks == [(first, index) for index in range(len(picks))]:
+            first.identify_buffers()
+            return first
 
         def make() -> Value:
             return self.driver.rearrange(spec, [(array.value, array.spec, i) for array, i in picks])

@@ -111,6 +111,19 @@ def test_a_batch_is_pickled_once_for_all_its_workers():
     assert len({id(frame) for process in processes.values() for frame in process.frames}) == 1
 
 
+def test_workers_with_work_of_their_own_each_get_one_batch_in_order():
+    processes = opened(sequencer := Sequencer())
+    sequencer.drain()
+    for number in range(3):
+        for rank in RANKS:
+            step(sequencer, (rank,))
+        sequencer.submit(Work([(RANKS[:2], messages.Free(1, number))]))
+    sequencer.drain()
+    assert [len(process.frames) for process in processes.values()] == [2] * 4
+    assert list(map(type, processes[1].heard[1:])) == [messages.Execute, messages.Free] * 3
+    assert list(map(type, processes[2].heard[1:])) == [messages.Execute] * 3
+
+
 def test_what_is_older_than_a_loss_stays_lost_once_the_worker_is_back():
     opened(sequencer := Sequencer())
     before = sequencer.epoch

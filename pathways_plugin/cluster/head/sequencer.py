@@ -89,8 +89,8 @@ class Sequencer:
         self._job = 0
         self._holds = {_NO_JOB}  # The reasons to hold work back: that, and `Settle` calls.
         self._held: list[Work] = []
-        self._batch: list[ToWorker] = []
-        self._batch_ranks: Ranks = ()
+        self._batches: dict[Ranks, list[ToWorker]] = {}  # No worker is in two of them.
+        self._batched_ranks: set[int] = set()
 
     def submit(self, item: Work | Callable[[], None]) -> None:
         """It takes no lock, so it is safe in a finalizer."""
@@ -216,7 +216,7 @@ class Sequencer:
         """A new job has formed. Its workers get the work that was held back."""
 
         def release() -> None:
-            self._send_batch()
+            self._send_batches()
             self._outboxes, self._job, self._holds = dict(outboxes), job, {_NO_JOB}
             self._add(tuple(outboxes), messages.JobOpened())
             self._release(_NO_JOB)
@@ -246,7 +246,7 @@ class Sequencer:
             try:
                 for _ in range(min(len(self._queue), _MAX_BATCH)):
                     self._take(self._queue.popleft())
-                self._send_batch()
+                self._send_batches()
             finally:
                 self._drains += 1
                 self._sending.release()
@@ -294,14 +294,22 @@ class Sequencer:
             self._add(ranks, message)
 
     def _add(self, ranks: Ranks, message: ToWorker) -> None:
-        if ranks is not self._batch_ranks and ranks != self._batch_ranks:
-            self._send_batch()
-            self._batch_ranks = ranks
-        self._batch.append(message)
+        if ranks in self._batches:
+            self._batches[ranks].append(message)
+        elif isinstance(message, messages.Free) and all((r,) in self._batches for r in ranks):
+            for rank in ranks:  # Copies of so small a message cost less than ending the batches.
+                self._batches[rank,].append(message)
+        else:
+            if not self._batched_ranks.isdisjoint(ranks):
+                self._send_batches()
+            self._batches[ranks] = [message]
+            self._batched_ranks.update(ranks)
 
-    def _send_batch(self) -> None:
-        if self._batch:
-            frame, self._batch = wire_format.frame(self._batch), []
-            for rank in self._batch_ranks:
+    def _send_batches(self) -> None:
+        batches, self._batches = self._batches, {}
+        self._batched_ranks.clear()
+        for ranks, batch in batches.items():
+            frame = wire_format.frame(batch)
+            for rank in ranks:
                 if outbox := self._outboxes.get(rank):
                     outbox.send(frame)

@@ -9,7 +9,7 @@ import queue
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any, BinaryIO, Protocol
 
 from pathways_plugin.cluster import wire_format
@@ -22,6 +22,8 @@ from pathways_plugin.rpc import sockets
 _CONNECT_SECONDS = 30.0
 # A worker can notice a dead peer before the head has said so. We wait this long for that.
 LOSS_NOTICE_SECONDS = 2.0
+
+_Outbox = queue.SimpleQueue[tuple[Hashable, Any] | None]  # None closes it.
 
 
 class Inbox:
@@ -91,7 +93,7 @@ class TcpNetwork:
         self.rank, self.inbox = rank, Inbox()
         self._addresses, self._secret, self._on_unreachable = addresses, secret, on_unreachable
         self._lock = threading.Lock()
-        self._outboxes: dict[int, queue.SimpleQueue[tuple[Hashable, Any] | None]] = {}
+        self._outboxes: dict[int, _Outbox] = {}
         self._writers: dict[int, threads.Thread] = {}
         _start(self._accept, listener)
 
@@ -122,7 +124,7 @@ class TcpNetwork:
                 sockets.enable_keepalive(sock, config.TIMEOUT_WITHOUT_RESUMING)
                 challenge = sock.recv(peer_format.CHALLENGE_BYTES, socket.MSG_WAITALL)
                 sock.sendall(peer_format.answer(self._secret, challenge, self.rank, rank))
-                while _send(sock, outbox.get()):
+                while _send_waiting(sock, outbox):
                     pass
                 with contextlib.suppress(OSError):  # The reader closes once it has everything.
                     sock.shutdown(socket.SHUT_WR)
@@ -171,7 +173,18 @@ def _start(work: Callable[[Any], None], argument: object) -> threads.Thread:
     return threads.start("peers", work, argument, on_failure=threads.exit_process)
 
 
-def _send(sock: socket.socket, message: tuple[Hashable, Any] | None) -> bool:
-    for chunk in wire_format.chunks(peer_format.encode(*message)) if message else ():
+def _send_waiting(sock: socket.socket, outbox: _Outbox) -> bool:
+    """Waits for a message, and sends it with those behind it. False once the outbox is closed."""
+    is_open = True
+
+    def parts() -> Iterator[wire_format.Bytes]:
+        nonlocal is_open
+        while message := outbox.get():
+            yield from peer_format.encode(*message)
+            if outbox.empty():
+                return
+        is_open = False
+
+    for chunk in wire_format.chunks(parts()):
         sock.sendall(chunk)
-    return message is not None
+    return is_open

@@ -1,6 +1,7 @@
 """One session's arrays on a worker, and the handlers of the messages about them. None waits."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -49,13 +50,24 @@ class WorkerSession:
         driver = machine.new_driver(threads.exit_process, before_making)
         # Nothing here waits for room in the backlog, as the head does the flow control.
         self.dispatcher = Dispatcher(driver, queued_steps=1)
-        self.run_soon = functools.partial(pool.with_volunteers().submit, self.dispatcher.queue.run)
+        self._runners, self._run_is_due = pool.with_volunteers(), False
         self.arrays, self.staging = _Arrays(), StagingArea()
         self.devices: set[int] = set()  # Where it has run programs.
         self.functions: dict[int, tuple[FunctionSource, Lazy[Task]]] = {}
         self.in_flight = InFlight(self.dispatcher.queue, pool)
         self.is_closed = False
         self._shards, self._launches, self._network = machine.shards, launches, launches.network
+
+    def run_soon(self) -> None:
+        """Has a thread run the operations that are ready, unless one is about to."""
+
+        def run() -> None:
+            self._run_is_due = False
+            self.dispatcher.queue.run()
+
+        if not self._run_is_due:
+            self._run_is_due = True
+            self._runners.submit(run)
 
     def execute(self, message: messages.Execute, program: WorkerProgram) -> None:
         self.devices.update(program.signature.devices)
@@ -99,8 +111,8 @@ class WorkerSession:
             self.arrays[message.result] = self.dispatcher.reshard(tiled, message.spec)
 
     def move(self, message: messages.Move) -> None:
-        for shard in message.plan.sends:
-            self._send_pieces(message, shard)
+        if message.plan.sends:
+            self._send_pieces(message)
         if spec := message.plan.target:
             self.arrays[message.result] = self._receive_pieces(message, spec)
 
@@ -167,23 +179,21 @@ class WorkerSession:
                 return True
         return False
 
-    def _send_pieces(self, move: messages.Move, shard: int) -> None:
-        network, source, pieces = self._network, self.arrays[move.source], move.plan.sends[shard]
+    def _send_pieces(self, move: messages.Move) -> None:
+        network, source, sends = self._network, self.arrays[move.source], move.plan.sends
 
-        def send(data: HostArray) -> None:
-            for number, index, rank in pieces:
-                # `data` may be the device's own memory, which the result must not share.
-                piece = data[index].copy() if rank == network.rank else data[index]
-                network.send(rank, _Piece(move.result, number), piece)
+        def send(fetched: Sequence[Any]) -> None:
+            for data, pieces in zip(fetched[0], sends.values(), strict=True):
+                for number, index, rank in pieces:
+                    # `data` may be the device's own memory, which the result must not share.
+                    piece = data[index].copy() if rank == network.rank else data[index]
+                    network.send(rank, _Piece(move.result, number), piece)
 
         def end(error: StatusError | None) -> None:
-            for number, _, rank in pieces if error else ():
+            for number, _, rank in itertools.chain(*sends.values()) if error else ():
                 network.send(rank, _Piece(move.result, number), error)
 
-        if source.operation.error:
-            end(source.operation.error)
-        else:
-            self.dispatcher.fetch(self.dispatcher.shard(source, shard), send, end)
+        self.dispatcher.fetch_ready([source], list(sends), send, end)
 
     def _receive_pieces(self, move: messages.Move, spec: ArraySpec) -> Array:
         receives, wanted = move.plan.receives, move.plan.shards
