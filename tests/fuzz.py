@@ -238,8 +238,7 @@ def plugin_programs(folder):
         {extensions.MEMORY_STATS_REQUEST: {"devices": devices}},
         {extensions.SNAPSHOT_REQUEST: {"number": 1, "arrays": [array]}},
         {extensions.CHECK_FOLDER_REQUEST: {"location": folder, "timeout": {"seconds": 1}}},
-        {wire_format.READ_REQUEST: {"lane": 1, "devices": devices}},
-        {wire_format.FETCH_REQUEST: {"lane": 1, "devices": devices, "shards": [0, 1]}},
+        {wire_format.FETCH_REQUEST: {"stream": 1, "devices": devices, "shards": [0, 1]}},
         {
             "persistenceReadRequest": {
                 **stored,

@@ -41,7 +41,7 @@ class CallbackChannel:
             raise RuntimeError(_GREEN_THREADS)
         self._end_session = end_session
         try:
-            metadata = {extensions.SESSION_HEADER: str(session_id), extensions.POSTS_HEADER: "1"}
+            metadata = {extensions.SESSION_HEADER: str(session_id)}
             self._stream = rpc.SharedStream(server, extensions.CALLBACKS_METHOD, metadata)
             self._stream.receive()
         except StatusError as error:

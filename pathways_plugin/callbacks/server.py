@@ -14,7 +14,7 @@ from pathways_plugin.callbacks import wire_format
 from pathways_plugin.callbacks.stubs import Posted, Values
 from pathways_plugin.common import config, threads
 from pathways_plugin.common.errors import Code, StatusError, not_as_slice_loss
-from pathways_plugin.protocol import extensions, messages
+from pathways_plugin.protocol import messages
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.connection import BULK_WINDOW, Call
 from pathways_plugin.rpc.handlers import Streaming
@@ -45,7 +45,6 @@ class CallbackChannel:
         self._limit, self._holds_up_threads = limit, holds_up_threads
         self._overdue = ""  # The error for every call, until the client answers one again.
         self._on_stall, self._max_bytes = on_stall, min(max_bytes, framing.MAX_MESSAGE_BYTES)
-        self.takes_posts = False
         self._lock = threading.Lock()
         self._send: Callable[[bytes], None] | None = None
         self._waiting: dict[int, concurrent.futures.Future[Any]] = {}
@@ -58,7 +57,6 @@ class CallbackChannel:
             if self._send:
                 raise StatusError(Code.ALREADY_EXISTS, "This session has a callback stream.")
             self._send = call.send
-        self.takes_posts = bool(call.header(extensions.POSTS_HEADER, required=False))
         call.send(b"")
         call.connection.widen(call, BULK_WINDOW)
         handler = Streaming(call, framing.MessageReader(self._receive, self._max_bytes))

@@ -18,14 +18,13 @@ from pathways_plugin.front import relay
 from pathways_plugin.front.security import Security, check_security
 from pathways_plugin.front.shutdown import Shutdown
 from pathways_plugin.link.far_end import Links
-from pathways_plugin.protocol import extensions
 from pathways_plugin.rpc.listener import Listener
 from pathways_plugin.server.limits import Limits
 
 
 def run(flags: argparse.Namespace) -> NoReturn:
-    is_private = flags.attached or flags.resumable
-    logs.set_up_server(as_json := flags.log_format == "json", "WARNING" if is_private else "INFO")
+    level = "WARNING" if flags.resumable else "INFO"
+    logs.set_up_server(as_json := flags.log_format == "json", level)
     try:
         with contextlib.ExitStack() as on_exit:
             _serve(flags, on_exit)
@@ -40,7 +39,7 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
     check_slices(flags.workers or flags.local_workers or 1, flags.slices)
     if flags.workers and flags.cache_dir:
         raise SetupError("A head compiles nothing. Give --cache-dir to each `pathways worker`.")
-    is_one_process = flags.single_process or flags.attached or flags.resumable
+    is_one_process = flags.single_process or flags.resumable
     is_one_process &= not (flags.workers or flags.local_workers)
     if flags.single_process and (flags.default_devices or flags.max_devices):
         raise SetupError(
@@ -48,7 +47,7 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
         )
     listen = address.parse_listening(flags.listen, "--listen")
     limits = Limits(**{f.name: getattr(flags, f.name) for f in dataclasses.fields(Limits)})
-    shutdown = _start_private(flags, listen, limits, on_exit) or Shutdown(on_exit)
+    shutdown = _start_private(listen, on_exit) if flags.resumable else Shutdown(on_exit)
     check_security(flags, listen)
     listener = Listener(listen, limits.timeout_without_resuming, flags.workers or 0)
     on_exit.callback(listener.close)
@@ -96,33 +95,25 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
     logging.info(
         "Serving %d %s devices on %s.", len(platform.devices), platform.name, listener.address
     )
-    target = f"{config.TARGET}={security.target(listener.address)}"
     if flags.resumable:
         shutdown.stop_after(links)
     else:
-        print(extensions.ATTACHED_LINE if flags.attached else target, flush=True)
+        print(f"{config.TARGET}={security.target(listener.address)}", flush=True)
     shutdown.wait(server, flags.drain_seconds)
 
 
-def _start_private(
-    flags: argparse.Namespace, listen: Address, limits: Limits, on_exit: contextlib.ExitStack
-) -> Shutdown | None:
-    """Makes the socket's folder for a server that ssh has started. None for any other."""
-    if not (flags.resumable or flags.attached):
-        return None
+def _start_private(listen: Address, on_exit: contextlib.ExitStack) -> Shutdown:
+    """Makes the socket's folder for a server that ssh has started, and leaves ssh's session."""
     if not isinstance(listen, UnixAddress):
-        raise SetupError("--resumable and --attached need a Unix socket.")
+        raise SetupError("--resumable needs a Unix socket.")
     try:
         # This fails if the folder exists, as another user could have made it.
         os.mkdir(folder := os.path.dirname(listen.path), 0o700)
     except OSError as error:
         raise SetupError(f"Cannot make a folder for the socket: {error}") from None
-    if flags.resumable:
-        relay.fork_server(listen.path)
+    relay.fork_server(listen.path)
     shutdown = Shutdown(on_exit, is_private=True)
     on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
     on_exit.callback(socket_folder.keep(listen.path))
     on_exit.callback(exit_handlers.run)
-    if flags.attached:
-        shutdown.stop_when_input_ends(limits.timeout_without_resuming)
     return shutdown

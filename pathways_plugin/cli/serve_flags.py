@@ -34,9 +34,8 @@ def add_to_serve(serve: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how long sessions may go on after SIGTERM; default: %(default)s",
     )
-    # For the private server of an ssh:// target. Release 0.1's client gives the second.
+    # For the private server of an ssh:// target.
     serve.add_argument("--resumable", action="store_true", help=argparse.SUPPRESS)
-    serve.add_argument("--attached", action="store_true", help=argparse.SUPPRESS)
     _add_cluster(serve.add_argument_group("cluster"))
     _add_security(serve.add_argument_group("security"))
     _add_allotments(serve.add_argument_group("allotments"))

@@ -5,7 +5,6 @@ import sys
 
 from pathways_plugin.cli import targets
 from pathways_plugin.common import config
-from pathways_plugin.common.errors import Code, SetupError, StatusError
 from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import grpcio_client
 
@@ -35,11 +34,4 @@ def run(arguments: argparse.Namespace) -> None:
 def _call(arguments: argparse.Namespace, method: str, request: bytes) -> bytes:
     command = f"token {arguments.action} {getattr(arguments, 'name', '')}".strip()
     with targets.named_in(arguments, command) as server:
-        try:
-            return grpcio_client.call(server, method, request, targets.TIMEOUT_SECONDS)
-        except StatusError as error:
-            if error.code != Code.UNIMPLEMENTED:
-                raise
-            raise SetupError(
-                f"The server at {server} has no tokens for users. Upgrade pathways-plugin there."
-            ) from None
+        return grpcio_client.call(server, method, request, targets.TIMEOUT_SECONDS)

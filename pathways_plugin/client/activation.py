@@ -48,7 +48,7 @@ def _warn_of_trouble(server: servers.Server) -> None:
             "compile. Install the same release of JAX on both.",
             *(server.endpoint, server.jaxlib, jax.lib.__version__),
         )
-    if server.is_behind_proxy:
+    if server.endpoint.is_behind_proxy:
         logger.warning(
             "an HTTP/2 proxy, such as nginx's grpc_pass, stands before the server at %s. So this "
             "session cannot resume, and the proxy may end it at a large upload or a pause. Have it "

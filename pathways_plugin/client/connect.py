@@ -92,7 +92,7 @@ def _refuse_own_devices(server: Endpoint, devices: int) -> None:
     if devices:
         raise SetupError(
             f"{config.DEVICES} is {devices}, but the server at {server} cannot give a session "
-            "devices of its own. Unset that, or run a newer pathways-plugin there."
+            "devices of its own. Unset that."
         )
 
 
@@ -127,6 +127,7 @@ def _introduction(server: Endpoint, ticket: str) -> dict[str, bytes]:
         extensions.LINEAGE_KEY: ",".join(lineage.names()),
         extensions.SHARE_KEY: str(config.share()),
         extensions.JAX_KEY: jax.__version__,
+        extensions.PROTOCOL_KEY: str(extensions.PROTOCOL),
     }
     return {key: value.encode(errors="replace") for key, value in data.items()}
 

@@ -13,12 +13,13 @@ from typing import Any
 from pathways_plugin.common import child_process, config, lineage, socket_folder
 from pathways_plugin.common.address import Endpoint, UnixAddress
 from pathways_plugin.common.parent_watch import SETTINGS, SOCKET
+from pathways_plugin.protocol import extensions
 from pathways_plugin.transfers import shared_memory
 
 
 def find(jax_settings: Mapping[str, Any]) -> Iterator[Endpoint]:
     """The embedded servers of this process's ancestors that have the devices that it asks for."""
-    wanted = {**config.device_variables(), **jax_settings}.items()
+    wanted = {**config.device_variables(), **jax_settings, "protocol": extensions.PROTOCOL}.items()
     for ancestor in lineage.ancestors():
         for base in socket_folder.parents():
             for folder in pathlib.Path(base).glob(

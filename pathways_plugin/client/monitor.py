@@ -34,7 +34,7 @@ def start(server: Server) -> None:
     if on_terminal or not is_embedded:  # An embedded server cannot die without closing its socket.
         timeout = config.link_timeout() or config.TIMEOUT_WITHOUT_RESUMING
         # A link has a heartbeat of its own.
-        _latest = _Monitor(server, math.inf if is_embedded or server.can_resume else timeout)
+        _latest = _Monitor(server, math.inf if is_embedded or server.endpoint.has_link else timeout)
         threads.start("pathways-monitor", _latest.run, on_terminal, on_failure=server.sockets.cut)
 
 
@@ -47,10 +47,7 @@ def wait_for_ending() -> str:
 class _Monitor:
     def __init__(self, server: Server, timeout: float) -> None:
         self._server, self._timeout = server, timeout
-        session = {
-            extensions.SESSION_HEADER: str(server.session_id),
-            extensions.WAITING_HEADER: "1",
-        }
+        session = {extensions.SESSION_HEADER: str(server.session_id)}
         self._stream = rpc.Stream(server.endpoint, extensions.WATCH_METHOD, session)
         self._reported: dict[str, float] = {}  # For each kind of work, its age when last shown.
         self._note = ""  # Its place in the queue, after it has given way.
@@ -62,7 +59,7 @@ class _Monitor:
             try:
                 while (answer := self._ask()) is not None:
                     progress = json.loads(answer)
-                    note = progress.pop(extensions.WAITING_HEADER, "")
+                    note = progress.pop(extensions.WAITING_KEY)
                     if note and note != self._note:
                         logger.warning("%s", note)
                     self._note = note
@@ -82,7 +79,7 @@ class _Monitor:
         self.has_ended.set()
         if is_gone:
             server.sockets.cut()
-        if self.ending and server.can_resume:
+        if self.ending and server.endpoint.has_link:
             server.endpoint.close()  # Or it would try to resume when the server stops.
 
     def _explain(self, error: StatusError) -> str:
@@ -92,7 +89,7 @@ class _Monitor:
             return ""
         if error.code == Code.ABORTED and error.message != extensions.ENDED_BY_CLIENT:
             return error.message
-        if server.is_behind_proxy:  # jaxlib ends the session itself when an upload is refused.
+        if server.endpoint.is_behind_proxy:  # jaxlib ends the session at a refused upload.
             return (
                 f"The connection to {server.endpoint} was cut, so this session is over. The likely "
                 "cause is the HTTP/2 proxy before the server."

@@ -12,7 +12,7 @@ from pathways_plugin.common import config, versions
 from pathways_plugin.common.address import Address, Endpoint, TcpAddress, TlsTarget
 from pathways_plugin.common.errors import Code, SetupError, StatusError
 from pathways_plugin.common.logs import logger
-from pathways_plugin.protocol import extensions, messages
+from pathways_plugin.protocol import extensions, handshake, messages
 from pathways_plugin.rpc import client as rpc
 from pathways_plugin.rpc import sockets
 
@@ -95,11 +95,6 @@ def check_server(server: Endpoint, deadline: float) -> None:
             return
         if error.code != Code.DEADLINE_EXCEEDED:
             refuse_if_tls(server)
-            if server.tunnel_to.startswith("ssh:"):
-                raise SetupError(
-                    f"The server at {server} started, but the tunnel does not reach it ({error}). "
-                    "Its sshd needs AllowStreamLocalForwarding and AllowTcpForwarding."
-                )
             raise SetupError(
                 f"What listens at {server} is not a Pathways server, or not one that this client "
                 f"({versions.summary()}) can use in plaintext. Check the address. It said: {error}"
@@ -117,11 +112,14 @@ def check_server(server: Endpoint, deadline: float) -> None:
 def check_welcome(server: Endpoint, deadline: float, share: float = 1.0, devices: int = 0) -> Any:
     """Raises if our server would refuse a session. Gives its `HelloReply`, or None for another
     maker's server."""
-    said, hello = "", messages.HelloRequest(share=share, devices=devices).SerializeToString()
+    request = messages.HelloRequest(share=share, devices=devices, protocol=extensions.PROTOCOL)
+    said, hello = "", request.SerializeToString()
     while True:
         try:
-            reply = rpc.call(server, extensions.HELLO_METHOD, hello, _WELCOME_SECONDS)
-            return messages.HelloReply.FromString(reply)
+            data = rpc.call(server, extensions.HELLO_METHOD, hello, _WELCOME_SECONDS)
+            reply = messages.HelloReply.FromString(data)
+            handshake.check_protocol(server=reply.protocol)
+            return reply
         except StatusError as error:
             if error.code == Code.UNIMPLEMENTED:
                 return None

@@ -27,13 +27,7 @@ class Server:
         self.session_id: int = getattr(client, extensions.SESSION_ATTRIBUTE)
         self.jaxlib: str = getattr(client, extensions.JAXLIB_ATTRIBUTE)
         self.has_our_jaxlib = self.jaxlib == jax.lib.__version__
-        takes_links = bool(getattr(client, extensions.LINK_ATTRIBUTE, 0))
-        self.can_resume = takes_links and endpoint.has_link
-        self.is_behind_proxy = takes_links and endpoint.refused_link
-        self.fetches = bool(getattr(client, extensions.FETCH_ATTRIBUTE, 0))
-        is_head = bool(getattr(client, extensions.STREAMED_ATTRIBUTE, 0))
-        nearby = bool(getattr(client, extensions.STREAMED_NEARBY_ATTRIBUTE, 0))
-        self.streams = TransferStreams(endpoint, self.session_id, is_head, self.fetches, nearby)
+        self.streams = TransferStreams(endpoint, self.session_id)
         limit = getattr(client, extensions.QUEUED_STEPS_ATTRIBUTE, 0)
         self.throttle = Throttle(endpoint, self.session_id, limit) if limit else None
         self.is_closed = False
@@ -71,7 +65,7 @@ os.register_at_fork(after_in_child=_disown_all)
 
 
 def add(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> Server | None:
-    if getattr(client, extensions.VERSION_ATTRIBUTE, 0) < extensions.VERSION:
+    if not hasattr(client, extensions.SESSION_ATTRIBUTE):
         return None
     server = Server(client, endpoint, embedded_cache)
     _by_client[id(client)] = server

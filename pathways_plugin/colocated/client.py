@@ -52,9 +52,7 @@ class Executable:
         state = self._state()
         # Never evicted: the server drops the function and its globals with its last executable.
         self._first = state, self._compile(state)
-        answer = self._first[1].cost_analysis().get(extensions.PYTHON_ANSWER)
-        self._follows_state = bool(answer)  # An older server gives no answer.
-        self._read_answer(answer)
+        self._read_answer(self._first[1].cost_analysis()[extensions.PYTHON_ANSWER])
 
     def execute_sharded(self, arguments: Any, with_tokens: bool) -> Any:
         seen = set(state_losses.seen)
@@ -73,8 +71,6 @@ class Executable:
         return types.SimpleNamespace(consume_with_handlers=consume)
 
     def _for_this_state(self) -> Any:
-        if not self._follows_state:
-            return self._first[1]
         state = self._state()
         for known, executable in (*self._recent, self._first):
             if known == state:
@@ -89,7 +85,6 @@ class Executable:
     def _state(self) -> dict[str, Any]:
         everywhere, in_this_thread = colocated_settings.capture()
         state = {
-            "x64": bool(jax.config.jax_enable_x64),
             "config": everywhere,
             "thread_config": in_this_thread,
             "placement": colocated_settings.capture_placement(self._client),
@@ -107,15 +102,8 @@ class Executable:
             state["files"] = _own_files(sources.version())
         return state
 
-    def _read_answer(self, text: str | None) -> None:
+    def _read_answer(self, text: str) -> None:
         where = f"the server at {self._server.endpoint}"
-        if not text:
-            _warn_once(
-                f"{where} has an older pathways-plugin. Of JAX's settings, its colocated functions "
-                "get only jax_enable_x64 as of their first call, and their modules may be stale. "
-                "Upgrade it."
-            )
-            return
         answer = json.loads(text)
         if answer["embedded"] and self._server.endpoint.is_on_this_machine:
             _embedded.add(self._server)

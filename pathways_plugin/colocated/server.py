@@ -49,7 +49,7 @@ def prepare(session: Session, data: bytes) -> Callable[[], PluginProgram]:
         devices,
         outputs,
         Settings(
-            settings.get("config", dict, {"jax_enable_x64": settings.get("x64", bool, False)}),
+            settings.get("config", dict, {"jax_enable_x64": False}),
             settings.get("thread_config", dict, {}),
         ),
         settings.get("placement", dict, {}),

@@ -144,7 +144,7 @@ class Endpoint:
     close: Callable[[], object] = lambda: None
     is_private: bool = False  # A child process serves it, and restores a removed socket.
     has_link: bool = False  # That process is the near end of a link.
-    refused_link: bool = False  # It was asked for one, and answered with something else.
+    is_behind_proxy: bool = False  # An HTTP/2 proxy answered the request for a link.
 
     @property
     def is_on_this_machine(self) -> bool:

@@ -64,7 +64,7 @@ class ClientCalls:
                 Code.UNIMPLEMENTED,
                 f"The custom call {', '.join(sorted(self._unknown))} points into the client's "
                 "process, and this server cannot forward it. Use jax.pure_callback or io_callback, "
-                "or a newer pathways-plugin in the client.",
+                "with pathways-plugin installed in the client.",
             )
 
     def _visit(self, op: Any) -> Any:

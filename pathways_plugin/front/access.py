@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from absl import logging
 
-from pathways_plugin.cluster.wire_format import JOIN_METHOD, OLD_JOIN_METHOD, WORK_METHOD
+from pathways_plugin.cluster.wire_format import JOIN_METHOD, WORK_METHOD
 from pathways_plugin.common import credentials, users
 from pathways_plugin.common.credentials import Caller
 from pathways_plugin.common.errors import Code, StatusError
@@ -14,7 +14,7 @@ from pathways_plugin.server import owners, requests
 from pathways_plugin.server.session import Server, Session
 from pathways_plugin.transfers import wire_format
 
-WORKER_METHODS = JOIN_METHOD, OLD_JOIN_METHOD, WORK_METHOD
+WORKER_METHODS = JOIN_METHOD, WORK_METHOD
 # What a session's client calls for that session, naming it in a header.
 _OF_A_SESSION = (
     *(extensions.WATCH_METHOD, extensions.CALLBACKS_METHOD, extensions.PROFILE_METHOD),

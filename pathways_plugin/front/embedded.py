@@ -8,6 +8,7 @@ import pathlib
 from pathways_plugin.common import config, exit_handlers
 from pathways_plugin.common.address import UnixAddress
 from pathways_plugin.common.parent_watch import SETTINGS, ParentWatch
+from pathways_plugin.protocol.extensions import PROTOCOL
 
 
 def _start(parent: ParentWatch) -> None:
@@ -18,7 +19,7 @@ def _start(parent: ParentWatch) -> None:
 
     cache_folder, jax_settings = parent.arguments[0], json.loads(parent.arguments[1])
     settings.apply(jax_settings)
-    described = json.dumps({**config.device_variables(), **jax_settings})
+    described = json.dumps({**config.device_variables(), **jax_settings, "protocol": PROTOCOL})
     options = startup.Options(
         device_count=config.devices(),
         preload=config.preloaded_modules(),

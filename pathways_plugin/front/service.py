@@ -78,10 +78,12 @@ def _get_version(server: Server, call: Call, request: Any) -> None:
 
 
 def _hello(server: Server, call: Call, request: Any) -> None:
+    handshake.check_protocol(client=request.protocol)
     server.limits.check_share(request.share)
     server.check_room()
     must_queue = server.allotments.must_queue(request.devices)
-    call.reply(messages.HelloReply(must_queue=must_queue).SerializeToString())
+    reply = messages.HelloReply(must_queue=must_queue, protocol=extensions.PROTOCOL)
+    call.reply(reply.SerializeToString())
 
 
 def _queue(server: Server, call: Call) -> Handler:
@@ -108,9 +110,7 @@ def _kill(server: Server, call: Call, request: Any) -> None:
 def _watch(session: Session, call: Call) -> Streaming:
     def answer(message: bytes) -> None:
         session.steps_per_second()  # Takes a sample, so that `pathways status` has a recent one.
-        progress: dict[str, object] = {**session.progress()}
-        if call.header(extensions.WAITING_HEADER, required=False):
-            progress[extensions.WAITING_HEADER] = session.allotment.waiting_note
+        progress = {**session.progress(), extensions.WAITING_KEY: session.allotment.waiting_note}
         call.send(json.dumps(progress).encode())
 
     return Streaming(call, framing.MessageReader(answer, 0))

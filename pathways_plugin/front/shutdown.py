@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import os
 import queue
-import select
 import signal
 import sys
 import threading
@@ -59,17 +58,6 @@ class Shutdown:
         # On a thread of its own, as the link's may not wait for exit handlers.
         links.on_end = lambda: threads.call_later(0, stop_if_unused, self._stop)
         threads.call_later(_FIRST_LINK_SECONDS, stop_if_unused, self._stop)
-
-    def stop_when_input_ends(self, link_timeout: float) -> None:
-        """For the private server of a 0.1 client, which sends heartbeats on standard input."""
-
-        def stop_with_client() -> None:
-            with contextlib.suppress(OSError):
-                while select.select([0], [], [], link_timeout)[0] and os.read(0, 4096):
-                    pass
-            self._stop()
-
-        threads.start("client", stop_with_client, on_failure=self._stop)
 
     def wait(self, server: "Server", drain_seconds: float) -> NoReturn:
         """Serves until a signal comes. It reads them from a pipe, because Python runs handlers

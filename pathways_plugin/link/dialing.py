@@ -46,7 +46,7 @@ class TcpRoute:
         pass
 
     def ask(self, seconds: float) -> bool | None:
-        """Whether the server is on this machine, with nothing between. None if it takes no link."""
+        """Whether the server is on this machine, with nothing between. None if a proxy answers."""
         with self._connect(seconds) as sock:
             ours, theirs = map(sockets.host_and_port, (sock.getsockname(), sock.getpeername()))
             try:

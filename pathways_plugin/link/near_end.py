@@ -167,15 +167,11 @@ def _start(parent: ParentWatch) -> None:
     parent.before_stopping = on_stop.close
     route: Route
     if isinstance(target := address.parse_target(plan["name"], ""), address.SshTarget):
-        from pathways_plugin.link import ssh, ssh_tunnel
+        from pathways_plugin.link import ssh
 
         route = ssh.SshRoute(target, plan["cpu_devices"], parent.stderr)
         on_stop.callback(route.close)
-        try:
-            transport, reply = route.start(request)
-        except ssh.CannotResume:
-            ssh_tunnel.start(parent, route)
-            return
+        transport, reply = route.start(request)
     else:
         route = TcpRoute(**plan["tcp"])
         try:

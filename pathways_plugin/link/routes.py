@@ -49,7 +49,9 @@ def to_running_server(
     route = TcpRoute(target.address.host, target.address.port, True, *trust)
     if for_session and (is_here := _ask(route, timeout)) is not None:
         return _tcp_link(str(target), route, is_here, token)
-    return dataclasses.replace(tls.start_forwarder(target, token, *trust), refused_link=for_session)
+    return dataclasses.replace(
+        tls.start_forwarder(target, token, *trust), is_behind_proxy=for_session
+    )
 
 
 def with_link(server: Endpoint, timeout: float) -> Endpoint:
@@ -58,7 +60,7 @@ def with_link(server: Endpoint, timeout: float) -> Endpoint:
         return server
     if (is_here := _ask(route := TcpRoute(at.host, at.port, False), timeout)) is False:
         return _tcp_link(str(at), route, is_here, server.token)
-    return dataclasses.replace(server, refused_link=is_here is None)
+    return dataclasses.replace(server, is_behind_proxy=is_here is None)
 
 
 def through_ssh(target: SshTarget, cpu_devices: int) -> Endpoint:

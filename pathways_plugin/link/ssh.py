@@ -37,11 +37,6 @@ _OPTIONS = {
 # A master's connection has probably died with ours. The checks end a login that stalls half-way.
 _OPTIONS_TO_RESUME = {"ControlPath": "none", "ServerAliveInterval": 5, "ServerAliveCountMax": 2}
 _REFUSALS = ("Permission denied", "Host key verification failed", "Too many authentication")
-_TOO_OLD = b"pathways: error: unrecognized arguments: --resumable"
-
-
-class CannotResume(Exception):
-    """The host has release 0.1, which is reached through ssh_tunnel.py."""
 
 
 class Ssh:
@@ -92,8 +87,7 @@ class Ssh:
             for line in stream:
                 self._last_lines.append(line)
                 # A line with a URL may be asking the user to log in there.
-                is_wanted = not self.is_quiet or b"https://" in line
-                if is_wanted and not line.startswith((b"usage: pathways [", _TOO_OLD)):
+                if not self.is_quiet or b"https://" in line:
                     with contextlib.suppress(OSError):
                         os.write(self._show_at, line)
 
@@ -121,9 +115,9 @@ class SshRoute:
 
     def start(self, request: Request) -> tuple[Transport, Reply]:
         """Starts the server, and first installs it if need be."""
-        serve = self.serve_arguments("--resumable", request.timeout)
+        serve = self._serve_arguments(request.timeout)
         is_named, timeout = config.names_ssh_command(), config.connection_timeout()
-        ssh = self.run(
+        ssh = self._run(
             f"{self.command} {shlex.join(serve)}" if is_named else install.REMOTE_COMMAND
         )
         try:
@@ -132,14 +126,11 @@ class SshRoute:
                 is_named = True
             return self._greet(ssh, request)
         except (OSError, EOFError, ProtocolError) as error:
-            failure = self.failure(ssh, error, is_named)
-            if _TOO_OLD.decode() in ssh.output:
-                raise CannotResume from None
-            raise failure from None
+            raise self._failure(ssh, error, is_named) from None
 
     def dial(self, request: Request, seconds: float) -> tuple[Transport, Reply]:
         options = {**_OPTIONS_TO_RESUME, "ConnectTimeout": round(seconds)}
-        ssh = self.run(f"{self.command} relay {self.far_socket}", options, is_quiet=True)
+        ssh = self._run(f"{self.command} relay {self.far_socket}", options, is_quiet=True)
         try:
             return self._greet(ssh, request)
         except (OSError, ProtocolError) as error:
@@ -155,25 +146,25 @@ class SshRoute:
         if self._ssh:
             self._ssh.stop(_EXIT_SECONDS * self._ssh.is_serving)
 
-    def serve_arguments(self, mode: str, timeout: float) -> list[str]:
-        arguments = ["serve", mode, "--allow-python", "--listen", f"unix:{self.far_socket}"]
+    def _serve_arguments(self, timeout: float) -> list[str]:
+        arguments = [
+            "serve",
+            "--resumable",
+            "--allow-python",
+            "--listen",
+            f"unix:{self.far_socket}",
+        ]
         arguments += ["--link-timeout", f"{timeout:g}"]
         arguments += ["--default-devices", str(config.devices())] * (config.devices() > 0)
         return arguments + ["--cpu-devices", str(self.cpu_devices)] * (self.cpu_devices > 0)
 
-    def run(
-        self,
-        command: str,
-        options: Mapping[str, object] = {},
-        flags: Sequence[str] = (),
-        is_quiet: bool = False,
-    ) -> Ssh:
+    def _run(self, command: str, options: Mapping[str, object] = {}, is_quiet: bool = False) -> Ssh:
         named = [f"-o{name}={value}" for name, value in {**_OPTIONS, **options}.items()]
-        arguments = ["-T", *flags, *named, *self._login(), "--", self.target.host, command]
+        arguments = ["-T", *named, *self._login(), "--", self.target.host, command]
         self._ssh = Ssh(arguments, self.show_at, is_quiet)
         return self._ssh
 
-    def failure(self, ssh: Ssh, error: Exception, ran_pathways: bool = True) -> SetupError:
+    def _failure(self, ssh: Ssh, error: Exception, ran_pathways: bool) -> SetupError:
         """Why the server did not start, and what to do about it."""
         host, setting = self.target.host, config.SSH_COMMAND
         if isinstance(error, TimeoutError):

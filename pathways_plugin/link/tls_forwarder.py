@@ -1,6 +1,6 @@
 """A child process that forwards each connection on its Unix socket to a server, over TLS.
 
-It serves commands and workers, and sessions with a server that takes no link. Its arguments are
+It serves commands and workers, and sessions behind an HTTP/2 proxy. Its arguments are
 HOST, PORT, and those of `tls.context`.
 """
 

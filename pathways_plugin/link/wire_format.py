@@ -61,7 +61,7 @@ class _Greeting:
             given = None
         if not isinstance(given, dict):
             raise ProtocolError("its greeting is no JSON object")
-        # Fields that a later release adds are ignored.
+        # Unknown fields are ignored, so that a peer of any release gets as far as `Hello`.
         fields = {name: given.get(name, default) for name, default in vars(cls()).items()}
         if list(map(type, fields.values())) != list(map(type, vars(cls()).values())):
             raise ProtocolError("its greeting has a field of the wrong type")

@@ -1,7 +1,6 @@
 """One trace of this process and of its server's workers, taken together."""
 
 import time
-from collections.abc import Sequence
 from typing import Any
 
 from pathways_plugin.common.address import Endpoint
@@ -12,9 +11,6 @@ from pathways_plugin.profiling import traces
 from pathways_plugin.profiling.worker_traces import WorkerTraces
 from pathways_plugin.protocol import extensions
 from pathways_plugin.rpc import client as rpc
-
-# The only options that an older server applies. `WorkerTraces.took_all_options` is false for it.
-_ALWAYS_TAKEN = ("host_tracer_level", "advanced_configuration")
 
 
 class Recording:
@@ -51,11 +47,10 @@ class Recording:
             logger.warning("this profile will lack the workers' traces: %s", error.message)
             self.loss = as_status(error) if error.code == Code.DATA_LOSS else None
             return [ours]
-        if dropped := self._dropped_options(self._workers, ours, theirs):
+        if ours.is_chunked and not all(trace.is_chunked for trace in theirs):
             logger.warning(
-                "the server could not apply %s to the workers' traces. Upgrade pathways-plugin "
-                "and JAX there.",
-                ", ".join(dropped),
+                "the server could not apply %s to the workers' traces. Upgrade JAX there.",
+                profiler.CONTINUOUS,
             )
         return [ours, *theirs]
 
@@ -75,15 +70,3 @@ class Recording:
     def _abandon_workers(self) -> None:
         if self._workers:
             self._workers.abandon()
-
-    def _dropped_options(
-        self, workers: WorkerTraces, ours: traces.Trace, theirs: Sequence[traces.Trace]
-    ) -> list[str]:
-        dropped = []
-        if not workers.took_all_options:
-            usual = profiler.fields_for_workers(profiler.Options())
-            changed = [name for name, value in self._fields.items() if value != usual[name]]
-            dropped += [name for name in changed if name not in _ALWAYS_TAKEN]
-        if ours.is_chunked and not all(trace.is_chunked for trace in theirs):
-            dropped.append(profiler.CONTINUOUS)
-        return dropped

@@ -10,6 +10,7 @@ from pathways_plugin.compat import profiler
 from pathways_plugin.profiling.plugin import is_tracing
 from pathways_plugin.profiling.privacy import PrivateTrace
 from pathways_plugin.profiling.tracer import TraceOptions
+from pathways_plugin.protocol import extensions, handshake
 from pathways_plugin.protocol.plugin_text import Fields
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.connection import Call
@@ -27,7 +28,7 @@ class ProfileCall(Streaming):
         self._trace = PrivateTrace(server, call.caller, call.connection.peer)
         self._in_order = threads.Pool("profile", 1, call.connection.shut_down)
         self._session: Session | None = None
-        self._messages, self._in_pieces = 0, False
+        self._messages = 0
 
     def on_end(self) -> None:
         self._later(self._call.finish)
@@ -51,32 +52,29 @@ class ProfileCall(Streaming):
             fields = Fields("options", json.loads(message))
         except (ValueError, RecursionError) as error:
             raise invalid(f"The trace's options are not JSON: {error}") from None
+        handshake.check_protocol(client=fields.get("protocol", int, 0))
         self._session = session = self._server.sessions.get(fields.get("session", int, 0))
         if session and is_tracing(session):
             raise StatusError(Code.ALREADY_EXISTS, "This session is tracing the workers already.")
-        self._in_pieces = fields.get("in_pieces", bool, False)
         usual = profiler.fields_for_workers(profiler.Options())
         told = {name: fields.get(name, type(value), value) for name, value in usual.items()}
-        return TraceOptions(told, self._in_pieces and fields.get("may_chunk", bool, False))
+        return TraceOptions(told, fields.get("may_chunk", bool, False))
 
     def _start(self, options: TraceOptions) -> None:
         self._trace.start(options, self._session)
-        self._call.send(b"%d" % time.time_ns())
+        self._call.send(b"%d %d" % (time.time_ns(), extensions.PROTOCOL))
 
     def _stop(self) -> None:
         traces = self._trace.stop()
         about, pieces = dict[str, object](), list[memoryview]()
         for trace in traces:
             data, size = memoryview(trace.xspace), len(trace.xspace)
-            if self._in_pieces:
-                own = [data[at : at + _PIECE_BYTES] for at in range(0, size, _PIECE_BYTES)]
-                about[trace.name] = {
-                    "started_ns": trace.started_ns,
-                    "pieces": len(own),
-                    "is_chunked": trace.is_chunked,
-                }
-            else:
-                own, about[trace.name] = [data], trace.started_ns
+            own = [data[at : at + _PIECE_BYTES] for at in range(0, size, _PIECE_BYTES)]
+            about[trace.name] = {
+                "started_ns": trace.started_ns,
+                "pieces": len(own),
+                "is_chunked": trace.is_chunked,
+            }
             pieces += own
         self._call.send(json.dumps(about).encode())
         self._call.send_framed((framing.prefix(len(piece)), piece) for piece in pieces)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from pathways_plugin.profiling.traces import Trace
+from pathways_plugin.protocol import extensions, handshake
 
 
 class _Stream(Protocol):
@@ -20,11 +21,12 @@ class _Stream(Protocol):
 class WorkerTraces:
     def __init__(self, stream: _Stream, options: Mapping[str, Any]) -> None:
         """Takes over `stream`, a new call to `PROFILE_METHOD`."""
-        self.took_all_options = True  # Known once it has stopped.
         self._stream = stream
         try:
-            self._stream.send(json.dumps({**options, "in_pieces": True}).encode())
-            self._clock_offset_ns = int(self._stream.receive()) - time.time_ns()
+            self._stream.send(json.dumps({**options, "protocol": extensions.PROTOCOL}).encode())
+            clock, _, protocol = bytes(self._stream.receive()).partition(b" ")
+            self._clock_offset_ns = int(clock) - time.time_ns()
+            handshake.check_protocol(server=int(protocol or 0))
         except BaseException:
             self._stream.close()
             raise
@@ -38,8 +40,5 @@ class WorkerTraces:
         self._stream.close()
 
     def _receive(self, name: str, about: Any) -> Trace:
-        if isinstance(about, int):  # From an older server.
-            about = {"started_ns": about, "pieces": 1, "is_chunked": False}
-            self.took_all_options = False
         data = b"".join(self._stream.receive() for _ in range(about["pieces"]))
         return Trace(name, data, about["started_ns"] - self._clock_offset_ns, about["is_chunked"])

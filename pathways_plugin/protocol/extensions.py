@@ -5,6 +5,10 @@ It does not import messages.py, so that a program which needs no protobuf does n
 
 import struct
 
+# The version of everything that our client and our server add to jaxlib's protocol. The two need
+# the same, so raise it in each release that changes any of that.
+PROTOCOL = 2
+
 STATUS_METHOD = "/pathways_plugin.Server/Status"
 CALLBACKS_METHOD = "/pathways_plugin.Server/Callbacks"
 KILL_METHOD = "/pathways_plugin.Server/Kill"
@@ -18,35 +22,23 @@ DRAINING = "The server is shutting down."  # Its refusal then. Clients know it b
 # Waits in line for devices. It has to stay open until the session has begun with its ticket.
 QUEUE_METHOD = "/pathways_plugin.Server/Queue"
 # Answers each message with JSON: for each kind of slow work under way, its seconds, the bytes done
-# and the bytes in all. It ends with ABORTED when the session does.
+# and the bytes in all. Under WAITING_KEY is a line to show while the session waits to get its
+# devices back. It ends with ABORTED when the session does.
 WATCH_METHOD = "/pathways_plugin.Server/Watch"
+WAITING_KEY = "waiting"
 ENDED_BY_CLIENT = "The session has ended."  # The client logs any other ending.
 SESSION_HEADER = "pathways-session"
-# On the Watch call: an answer may also have this key, with a line to show while the session waits
-# to get its devices back.
-WAITING_HEADER = "pathways-waiting"
-POSTS_HEADER = "pathways-posts"  # On the Callbacks call: the client keeps posted calls in order.
 
 # The keys of `initialization_data`, which is all that jaxlib's client can add to a session's start.
 TOKEN_KEY, USER_KEY, PROGRAM_KEY, SHARE_KEY, JAX_KEY = "token", "user", "program", "share", "jax"
 LINEAGE_KEY = "pathways_lineage"  # As in QueueRequest, with a comma between the names.
-TICKET_KEY = "ticket"
+TICKET_KEY, PROTOCOL_KEY = "ticket", "protocol"
 
-# `pathways serve --attached` prints this line once it serves.
-ATTACHED_LINE = "pathways: attached"
-
-# The server sets these as attributes of jaxlib's client. The extensions need the first.
-VERSION_ATTRIBUTE = "pathways_plugin_extensions"
-VERSION = 1  # Raising it turns every extension off against older servers. Add an attribute.
+# The server sets these as attributes of jaxlib's client. The first shows that it is our server.
 SESSION_ATTRIBUTE = "pathways_plugin_session"
 CUSOLVER_ATTRIBUTE = "pathways_cusolver_version"
 JAXLIB_ATTRIBUTE = "pathways_plugin_jaxlib"
-STREAMED_ATTRIBUTE = "pathways_plugin_relays"  # It is a head, and wants large uploads streamed.
-# It is on one machine, and wants that only of a client whose memory it can read.
-STREAMED_NEARBY_ATTRIBUTE = "pathways_plugin_relays_nearby"
-FETCH_ATTRIBUTE = "pathways_plugin_fetch"  # It takes FETCH_REQUEST and SHARED_SHARDS.
 OWN_DEVICES_ATTRIBUTE = "pathways_plugin_own_devices"  # The session has an allotment of its own.
-LINK_ATTRIBUTE = "pathways_plugin_link"  # It takes links, so a session can resume.
 QUEUED_STEPS_ATTRIBUTE = "pathways_plugin_queued_steps"  # Its --max-queued-steps.
 
 # A compile option with MLIR bytecode in base64, to compile in place of the request's program.
@@ -85,14 +77,12 @@ RESTORE_REQUEST = "restoreRequest"
 # the same `key`.
 PYTHON_SETTINGS_MARK = " pathways_plugin:"
 # In such a function's cost analysis, JSON: whether the server is `embedded`, its `jax` version, and
-# the client's `packages` and `settings` that it lacks. An older server gives no answer, and reads
-# only `python`, `x64` and `path`.
+# the client's `packages` and `settings` that it lacks.
 PYTHON_ANSWER = "pathways_plugin_python"
 # Ends an error about lost colocated state, for the client to say that it has raised it.
 STATE_LOSS = "[state loss {}]"
 
-# The client sends options as JSON, and gets the server's clock in nanoseconds once tracing has
-# begun. It sends an empty message to stop, and gets JSON with each worker's name and starting time,
-# then an XSpace for each. With the option `in_pieces`, an object stands in place of each time, with
-# `started_ns`, `is_chunked` and the number of `pieces` that the worker's trace comes in.
+# The client sends options as JSON, with its `protocol`. Once tracing has begun it gets the server's
+# clock in nanoseconds, a space, and the server's PROTOCOL. It sends an empty message to stop, and
+# gets JSON with each worker's `started_ns`, `is_chunked` and number of `pieces`, then the pieces.
 PROFILE_METHOD = "/pathways_plugin.Server/Profile"

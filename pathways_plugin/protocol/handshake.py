@@ -5,7 +5,7 @@ from typing import Any
 from pathways_plugin.common import versions
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.common.specs import Attributes, Platform
-from pathways_plugin.protocol import messages
+from pathways_plugin.protocol import extensions, messages
 
 # The first of each is the highest that our oldest jaxlib speaks. The last is the highest tested.
 PROTOCOL_VERSIONS = range(25, 29)
@@ -28,6 +28,18 @@ def agree_on_version(oldest: Any, newest: Any) -> Any:
         f"{PROTOCOL_VERSIONS[-1]} and serdes {SERDES_VERSIONS[0]}-{SERDES_VERSIONS[-1]}. "
         "Install the same versions of jax and pathways-plugin on both sides.",
     )
+
+
+def check_protocol(client: int = extensions.PROTOCOL, server: int = extensions.PROTOCOL) -> None:
+    """Raises unless the other side has our `extensions.PROTOCOL`. One that names none passes 0."""
+    if client != server:
+        ours = "server" if server == extensions.PROTOCOL else "client"
+        raise StatusError(
+            Code.FAILED_PRECONDITION,
+            f"The client and the server have releases of pathways-plugin that cannot work together "
+            f"(protocols {client or 1} and {server or 1}). Upgrade pathways-plugin on the "
+            f"{'client' if client < server else 'server'}. The {ours} has {versions.summary()}.",
+        )
 
 
 def attribute_map(attributes: Attributes) -> Any:

@@ -52,7 +52,7 @@ def _short(value: object) -> str:
 
 
 class Fields:
-    """Fields that nobody asks for are ignored, as a newer client may send more."""
+    """Fields that nobody asks for are ignored, as Orbax and pathwaysutils may send more."""
 
     def __init__(self, path: str, value: Any) -> None:
         self.path = path

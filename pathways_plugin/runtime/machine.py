@@ -93,7 +93,7 @@ class Machine:
         with profiler.Span("pathways.compile") as span:
             program = self._compile(source, client)
             span.set_metadata(program=program.signature.name)
-        if program.has_callbacks and source.may_post:
+        if program.has_callbacks:
             program.for_nested_launches = threads.Lazy(lambda: self._compile(source, client, True))
         return program
 
@@ -110,7 +110,7 @@ class Machine:
             if calls.callback_results:
                 # Several devices' calls may wait for each other, so they cannot take turns.
                 alone = calls.callback_results if len(targets) == 1 else calls.on_one_device
-                may_post = alone if source.may_post and not nested else ()
+                may_post = () if nested else alone
                 stubs = CallbackStubs(client, calls.callback_results, may_post, nested)
         callbacks = stubs.callables() if stubs else []
 

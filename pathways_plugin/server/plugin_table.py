@@ -29,7 +29,6 @@ PROGRAMS: dict[str, Callable[[Session, plugin_text.Fields], PluginProgram]] = {
     extensions.MEMORY_STATS_REQUEST: queries.memory_stats,
     extensions.LIVENESS_REQUEST: queries.liveness,
     wire_format.FETCH_REQUEST: download_programs.fetch_program,
-    wire_format.READ_REQUEST: download_programs.read_program,
     wire_format.UPLOAD_REQUEST: transfers.upload_program,
     extensions.MARKER_REQUEST: queries.progress_marker,
 }

@@ -58,7 +58,6 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
         base64.b64decode(exact) or request.program.data,
         programs.for_this_server(options, runtime.default_options),
         devices,
-        may_post=session.callbacks.takes_posts,
     )
     session.callbacks.report_released()
 

@@ -29,15 +29,9 @@ RequestHandler = Callable[[Session, int, Any], None]
 
 
 def _init(session: Session, op_id: int, request: Any) -> None:
-    has_workers = session.server.allotments.has_workers
     attributes: Attributes = {
-        extensions.VERSION_ATTRIBUTE: extensions.VERSION,
         extensions.SESSION_ATTRIBUTE: session.id,
         extensions.JAXLIB_ATTRIBUTE: devices.JAXLIB_VERSION,
-        extensions.STREAMED_ATTRIBUTE: int(has_workers),
-        extensions.STREAMED_NEARBY_ATTRIBUTE: int(session.dispatcher.driver.staging is not None),
-        extensions.FETCH_ATTRIBUTE: 1,
-        extensions.LINK_ATTRIBUTE: 1,
         extensions.OWN_DEVICES_ATTRIBUTE: int(session.allotment.number != SHARED),
         extensions.QUEUED_STEPS_ATTRIBUTE: session.server.limits.max_queued_steps,
     }
@@ -156,6 +150,9 @@ class SessionCall(Handler):
     def __init__(self, server: Server, call: Call) -> None:
         (version, data), caller = _introduction(call), call.caller
         handshake.agree_on_version(version, version)
+        if extensions.JAX_KEY in data:  # Every release of the plugin sends that, and jaxlib none.
+            number = data.get(extensions.PROTOCOL_KEY, b"")[:9]
+            handshake.check_protocol(client=int(number) if number.isdigit() else 0)
         identity = Identity.read(data)
         identity = dataclasses.replace(identity, user=caller.name or identity.user)
         server.limits.check_share(identity.share)

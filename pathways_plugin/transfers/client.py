@@ -39,17 +39,8 @@ class Tiling:
 class TransferStreams:
     """A session's pool of streams. It grows to one for each thread that transfers at once."""
 
-    def __init__(
-        self,
-        server: Endpoint,
-        session_id: int,
-        takes_streamed: bool,
-        takes_spans: bool,
-        takes_streamed_nearby: bool,
-    ) -> None:
-        self._takes_streamed_nearby = takes_streamed_nearby
-        self._server, self._takes_streamed = server, takes_streamed
-        self._session_id, self._takes_spans = session_id, takes_spans
+    def __init__(self, server: Endpoint, session_id: int) -> None:
+        self._server, self._session_id = server, session_id
         self._process = os.getpid()
         self._idle: list[TransferStream] = []
 
@@ -60,7 +51,7 @@ class TransferStreams:
         try:
             stream = self._idle.pop()
         except IndexError:
-            stream = TransferStream(self._server, self._session_id, self._takes_spans)
+            stream = TransferStream(self._server, self._session_id)
         try:
             yield stream
         finally:
@@ -76,7 +67,8 @@ class TransferStreams:
     def streams_upload(self, size: int) -> bool:
         if size < wire_format.MIN_STREAMED_BYTES:
             return False
-        return self._takes_streamed or (self._takes_streamed_nearby and self._is_read_by_server())
+        with self.borrow() as stream:
+            return bool(stream.server_wants_streamed)
 
     def carries_upload(self, size: int) -> bool:
         """Whether one of our three ways suits that many bytes. If not, jaxlib sends them."""
@@ -94,8 +86,7 @@ class TransferStreams:
 class TransferStream:
     """One stream, for one thread at a time."""
 
-    def __init__(self, server: Endpoint, session_id: int, takes_spans: bool = False) -> None:
-        """`takes_spans` is false for release 0.1, whose workers cannot copy from our memory."""
+    def __init__(self, server: Endpoint, session_id: int) -> None:
         metadata = {
             extensions.SESSION_HEADER: str(session_id),
             wire_format.CHALLENGE_HEADER: shared_memory.challenge()
@@ -106,24 +97,25 @@ class TransferStream:
         self.close = self._call.close
         self._unread = memoryview(b"")
         greeting = self.next_answer()
-        self.number, self.server_reads_our_memory = wire_format.GREETING.unpack_from(greeting)
+        fields = wire_format.GREETING.unpack_from(greeting)
+        self.number, self.server_reads_our_memory, self.server_wants_streamed = fields
         challenge = greeting[wire_format.GREETING.size :].decode()
         self._server_process = shared_memory.readable_peer(self._call.socket, challenge)
         # A server in a container may know its workers by other ids than we do.
         self._has_our_process_ids = challenge.startswith(f"{self._server_process}:")
-        self._workers_read_our_memory = takes_spans and self.server_reads_our_memory
+        self._workers_read_our_memory = self.server_reads_our_memory
         self.is_reusable = True  # False while an answer is outstanding.
 
     def fetch_program(self, devices: Sequence[int], shards: Sequence[int]) -> dict[str, Any]:
-        fields = {"devices": {"device_ids": devices}, "may_lend": bool(self._server_process)}
-        fields["may_lend_workers"] = self._has_our_process_ids
-        return {wire_format.FETCH_REQUEST: {"lane": self.number, "shards": shards, **fields}}
+        fields = {"devices": {"device_ids": devices}, "reads_server": bool(self._server_process)}
+        fields["reads_workers"] = self._has_our_process_ids
+        return {wire_format.FETCH_REQUEST: {"stream": self.number, "shards": shards, **fields}}
 
     def upload_program(
         self, array: dict[str, Any], parts: Sequence[int], streamed: bool
     ) -> dict[str, Any]:
         """`parts` says, for each device, which of the uploaded parts is its shard."""
-        fields = {"lane": self.number, "parts": parts, "relayed": streamed}
+        fields = {"stream": self.number, "parts": parts, "streamed": streamed}
         return {wire_format.UPLOAD_REQUEST: {**fields, **array}}
 
     def fetch(

@@ -1,4 +1,4 @@
-"""The plugin programs that send arrays to the client, on a transfer stream."""
+"""The plugin program that sends arrays to the client, on a transfer stream."""
 
 import functools
 
@@ -17,11 +17,11 @@ _MAX_FETCH_BYTES = 2**28
 
 
 def fetch_program(session: Session, fields: Fields) -> PluginProgram:
-    stream, may_share = find_stream(session, fields), fields.get("may_lend", bool, False)
+    stream, may_share = find_stream(session, fields), fields.get("reads_server", bool)
     devices, shards = fields.devices(session.allotment.specs), fields.integers("shards")
     if not shards or shards != sorted(set(shards) & set(range(len(devices)))):
         raise invalid(f"{fields.path}.shards is {shards}, for {len(devices)} devices.")
-    may_share_workers = fields.get("may_lend_workers", bool, False)
+    may_share_workers = fields.get("reads_workers", bool)
     budget = min(_MAX_FETCH_BYTES, session.server.limits.max_transfer_size) // len(shards)
 
     def send(count: int, chosen: dict[int, Array], fetched: Fetched) -> None:
@@ -57,21 +57,3 @@ def fetch_program(session: Session, fields: Fields) -> PluginProgram:
         return [], []
 
     return PluginProgram(devices, run)
-
-
-def read_program(session: Session, fields: Fields) -> PluginProgram:
-    stream, may_share = find_stream(session, fields), fields.get("may_lend", bool, False)
-
-    def send(shard: Shard) -> None:
-        data = host_buffers.as_download(shard)
-        stream.answer_download(data, may_share and isinstance(data, Bytes))
-
-    def run(handles: list[int], thread: int) -> Outcome:
-        try:
-            for array in session.arrays.get(handles):
-                session.dispatcher.fetch(array, send, stream.answer_error)
-        except StatusError as error:
-            stream.answer_error(error)
-        return [], []
-
-    return PluginProgram(fields.devices(session.allotment.specs), run)

@@ -47,7 +47,9 @@ class TransferStream(Streaming):
         call.connection.widen(call, largest * wire_format.MAX_UNANSWERED_CHUNKS)
         # It stays there after it has closed, as a program on its way may yet claim an upload.
         session.state(_Streams)[number] = self
-        greeting = wire_format.GREETING.pack(number, self._client is not None)
+        is_near = self._client is not None
+        wants_streamed = can_stream and (is_near or session.server.allotments.has_workers)
+        greeting = wire_format.GREETING.pack(number, is_near, wants_streamed)
         self.answer(greeting + (shared_memory.challenge().encode() if challenge else b""))
 
     def answer(self, data: Bytes | Staged = b"", code: int = Code.OK) -> None:
@@ -206,9 +208,9 @@ class _StreamedUpload:
 
 
 def find_stream(session: Session, fields: Fields) -> TransferStream:
-    number, streams = fields.get("lane", int), session.state(_Streams)
+    number, streams = fields.get("stream", int), session.state(_Streams)
     if number not in streams:
-        raise invalid(f"{fields.path}.lane is {number}, and this session has no such stream.")
+        raise invalid(f"{fields.path}.stream is {number}, and this session has no such stream.")
     return streams[number]
 
 
@@ -219,7 +221,7 @@ def upload_program(session: Session, fields: Fields) -> PluginProgram:
     count = len(set(parts))
     if len(parts) != len(spec.devices) or set(parts) != set(range(count)):
         raise invalid(f"{fields.path}.parts does not give each shard of {spec} a part.")
-    if fields.get("relayed", bool, False):
+    if fields.get("streamed", bool):
         return _streamed_upload_program(session, stream, spec, parts)
 
     def run(handles: list[int], thread: int) -> Outcome:

@@ -11,21 +11,19 @@ What suits none of them, and everything from a client without the plugin, goes b
 (jaxlib_calls.py).
 
 Each message from the client is a byte for its kind, then its contents. The data of the server's
-messages, end to end, is a series of answers: a HEADER, then as many bytes as that says. On the
-wire, a transfer stream is called a "lane".
+messages, end to end, is a series of answers: a HEADER, then as many bytes as that says.
 """
 
 import struct
 
-METHOD = "/pathways_plugin.Server/Lane"
-CHALLENGE_HEADER = "pathways-beacon"  # The client's `shared_memory.challenge()`, or empty.
+METHOD = "/pathways_plugin.Server/Transfer"
+CHALLENGE_HEADER = "pathways-challenge"  # The client's `shared_memory.challenge()`, or empty.
 
 # Waits for its first argument, and downloads it and every other that is ready by then. The first
 # answer has a byte for each argument, which is 1 if it comes, and then the `shards` of those whose
 # shards are of at most MAX_INLINE_BYTES. Each larger shard follows as an answer of its own.
-FETCH_REQUEST = "laneFetchRequest"
-READ_REQUEST = "laneReadRequest"  # From release 0.1. Answers with its argument's first shard.
-UPLOAD_REQUEST = "laneUploadRequest"  # Gives the stream's next upload as an array.
+FETCH_REQUEST = "fetchRequest"
+UPLOAD_REQUEST = "uploadRequest"  # Gives the stream's next upload as an array.
 
 # The next upload, whole. It gets no answer.
 INLINE = b"I"
@@ -46,9 +44,9 @@ SPAN = struct.Struct("<QQ")  # An address and a size.
 SHARED_DOWNLOAD = 255
 # The same for the memory of a worker that the server started. Its process id comes first.
 WORKER_DOWNLOAD, WORKER_SPAN = 254, struct.Struct("<QQQ")
-# The first answer: the stream's number, and whether the server can read the client's memory. The
-# server's own challenge follows.
-GREETING = struct.Struct("<Q?")
+# The first answer: the stream's number, whether the server can read the client's memory, and
+# whether it wants large uploads streamed. The server's own challenge follows.
+GREETING = struct.Struct("<Q??")
 
 MAX_INLINE_BYTES = 2**15  # Nothing holds these back but the limit on queued requests.
 MIN_SHARED_BYTES = 2**19  # Below this, the extra answer costs more than the copies that it saves.

@@ -8,13 +8,15 @@ import threading
 
 import grpc
 import pytest
-from processes import wait_until
+import raw
+from processes import refused, wait_until
 
 from pathways_plugin.client import connect
 from pathways_plugin.common import config
 from pathways_plugin.common.address import TcpAddress
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.logs import logger
+from pathways_plugin.protocol import messages
 
 pytestmark = pytest.mark.any_server
 
@@ -125,6 +127,23 @@ def test_a_version_that_the_server_cannot_serve_names_both(launch):
     stderr = launch.program(COUNT, target=server.target).fails().stderr
     assert "The client speaks protocol 16-" in stderr
     assert "speaks protocol 90-91" in stderr
+
+
+@pytest.mark.parametrize(("protocol", "behind"), [(1, "client"), (999, "server")])
+def test_another_protocol_number_is_refused_and_names_the_side_to_upgrade(
+    launch, server, protocol, behind
+):
+    code = f"import pathways_plugin.protocol.extensions as e; e.PROTOCOL = {protocol}\n"
+    advice = f"Upgrade pathways-plugin on the {behind}."
+    assert advice in launch.program(code + COUNT, target=server.target).fails().stderr
+    introduction = {"token": server.token, "jax": "0.12.2", "protocol": str(protocol)}
+    attributes = {key: {"string_value": value.encode()} for key, value in introduction.items()}
+    metadata = messages.SessionMetadata(
+        version=raw.VERSION, initialization_data={"attributes": attributes}
+    )
+    with server.channel() as channel, refused("FAILED_PRECONDITION", advice):  # With no Hello.
+        headers = [(messages.SESSION_HEADER, metadata.SerializeToString())]
+        next(channel.stream_stream(messages.SESSION)(iter([]), 30, headers))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -151,13 +151,6 @@ def test_a_client_gives_up_if_no_server_follows_a_draining_one(launch):
     assert "no other was ready in its place within 3 s" in late.fails().stderr
 
 
-def test_sighup_still_stops_a_private_server(launch):
-    server = launch.pathways("serve", "--attached", "--listen", "unix:private/socket")
-    server.read_line()
-    os.kill(server.pid, signal.SIGHUP)
-    assert server.popen.wait(30) == 0
-
-
 def test_the_systemd_unit_is_sound(launch, tmp_path):
     unit = configparser.ConfigParser(interpolation=None)
     unit.read_string(UNIT.read_text())

@@ -26,6 +26,7 @@ from pathways_plugin.common.errors import SetupError
 from pathways_plugin.link import install
 from pathways_plugin.link.install import package
 from pathways_plugin.link.install.host import console, get_pip, survey
+from pathways_plugin.protocol import extensions
 
 pytestmark = [pytest.mark.any_server, pytest.mark.any_jax]
 
@@ -154,13 +155,15 @@ class Host:
         (self.bin / name).write_text(text)
         (self.bin / name).chmod(0o755)
 
-    def has_pathways(self, jax, folder="venv"):
+    def has_pathways(self, jax, folder="venv", protocol=f"PROTOCOL = {extensions.PROTOCOL}"):
         """One whose first lines are those that pip writes."""
         venv = self.home.parent / folder
         subprocess.run([PYTHON, "-m", "venv", "--without-pip", venv], check=True)
         (site,) = venv.glob("lib/*/site-packages")
         zipfile.ZipFile(io.BytesIO(tiny_wheel("jax", jax))).extractall(site)
-        (site / "pathways_plugin.py").write_bytes(MAIN)
+        (site / "pathways_plugin/protocol").mkdir(parents=True)
+        (site / "pathways_plugin/__init__.py").write_bytes(MAIN)
+        (site / "pathways_plugin/protocol/extensions.py").write_text(protocol)
         start = f"""/bin/sh\n'''exec' "{venv}/bin/python" "$0" "$@"\n' '''"""
         start = start if " " in folder else f"{venv}/bin/python"
         self.program("pathways", f"#!{start}\nimport pathways_plugin; pathways_plugin.main()")
@@ -333,7 +336,7 @@ def test_with_installing_off_a_pathways_with_another_jax_will_do(host, monkeypat
     login = host.login()
     assert login.output() == "[]\n"
     (line,) = login.said.splitlines()
-    assert f"though its jax is 0.9.0 and this client's is {JAX}" in line
+    assert f"though it has jax 0.9.0 and protocol {extensions.PROTOCOL}, not jax {JAX}" in line
     assert not host.cache.exists()
 
 
@@ -343,9 +346,17 @@ def test_a_pathways_with_another_jax_is_the_second_choice(host, index):
     host.variables |= {"PIP_INDEX_URL": f"{index.url}/nothing"}
     login = host.login()
     assert login.command().endswith("home/bin/pathways")
-    assert "though its jax is 0.9.0" in login.said and "No package index" in login.said
+    assert "though it has jax 0.9.0" in login.said and "No package index" in login.said
     host.variables |= {"PIP_INDEX_URL": index.url}
     assert "/environments/" in host.login().command()
+
+
+@pytest.mark.parametrize("protocol", ["", "PROTOCOL = 999"])
+def test_a_pathways_with_another_protocol_is_not_the_first_choice(host, monkeypatch, protocol):
+    monkeypatch.setenv("PATHWAYS_SSH_INSTALL", "0")
+    host.has_pathways(JAX, protocol=protocol)
+    (login := host.login()).command()
+    assert f"though it has jax {JAX} and protocol {protocol[-3:] or 1}, not" in login.said
 
 
 def test_no_index(host):

@@ -88,6 +88,15 @@ def test_a_killed_ssh_is_a_pause_and_a_killed_server_says_so(launch, start_sshd)
     wait_until(lambda: not sshd.children() and not os.path.exists(folder))
 
 
+@pytest.mark.slow
+def test_sighup_stops_a_private_server(launch, start_sshd):
+    sshd = start_sshd()
+    launch.program("jax.devices(); print(); input()", **sshd.client).read_line()
+    (server,) = private_servers(sshd)
+    server.send_signal(signal.SIGHUP)
+    wait_until(lambda: is_gone(server))
+
+
 def test_the_server_ends_when_the_programs_whole_group_is_killed(launch, start_sshd):
     sshd = start_sshd()
     client = launch.program("jax.devices(); print(); input()", **sshd.client)

@@ -40,7 +40,6 @@ COMMANDS = {
         **DEVICE_FLAGS,
         "--metrics-port": None,
         "--drain-seconds": 25,
-        "--attached": False,  # Undocumented, but a client passes it over ssh.
         "--workers": None,
         "--local-workers": None,
         "--slices": 1,
@@ -118,7 +117,6 @@ def for_devices(name):
 
 
 # How the code reads each variable, what that gives by default, a value, and what that gives then.
-# JAX itself reads JAX_PLATFORMS, which test_interoperation.py uses.
 VARIABLES = {
     "JAX_BACKEND_TARGET": (lambda: config.target("unix:/a"), "unix:/a", "unix:/A", "unix:/A"),
     "PATHWAYS_PROXY_CONNECTION_TIMEOUT_SECS": (config.connection_timeout, 120, "1.5", 1.5),
@@ -209,16 +207,13 @@ def test_the_metrics_and_their_route(launch, vacant_server):
     assert {"hits", "misses"} <= {sample.labels.get("cache") for sample in samples}
 
 
-# The methods between a head and its workers are left out: those have to be of one version.
+# Only those that work whatever the protocol number.
 SERVER_METHODS = {
     "xla.ifrt.proxy.GrpcIfrtService": [
         *("GetVersion", "IfrtSession", "HostBufferStore", "HostBufferLookup", "HostBufferDelete"),
         "HostBufferReadFromDisk",
     ],
-    "pathways_plugin.Server": [
-        *("Callbacks", "Hello", "Kill", "Lane", "Profile", "Status", "Watch"),
-        *("AddToken", "RevokeToken", "Users"),
-    ],
+    "pathways_plugin.Server": ["Hello", "Kill", "Status", "AddToken", "RevokeToken", "Users"],
     "grpc.health.v1.Health": ["Check", "Watch"],
 }
 PROFILER_METHODS = {

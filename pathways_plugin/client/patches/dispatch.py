@@ -82,7 +82,7 @@ def _send_marker(client: Any, stream_number: int) -> Callable[[], None]:
 
 @cache_programs
 def _marker_program(client: Any, stream_number: int) -> PluginExecutable:
-    return PluginExecutable(client, {extensions.MARKER_REQUEST: {"lane": stream_number}})
+    return PluginExecutable(client, {extensions.MARKER_REQUEST: {"stream": stream_number}})
 
 
 def _set_post_hook(hook: Callable[..., None]) -> None:

@@ -52,7 +52,7 @@ def plan(aval: Any, sharding: Any) -> tuple[Group, Tiling] | tuple[None, None]:
     """Nones for arrays that jaxlib has to read."""
     server = servers.of(client := client_of(sharding))
     shape, dtype = aval.shape, aval.dtype
-    if not (server and server.fetches) or dtype.hasobject or not aval.size * dtype.itemsize:
+    if not server or dtype.hasobject or not aval.size * dtype.itemsize:
         return None, None
     try:
         tiles, holders, _ = distinct_tiles(sharding, shape)

@@ -62,7 +62,8 @@ class ReadAhead:
     def _neighbours(
         self, array: Any, group: Group, tiling: Tiling, expected: int
     ) -> list[tuple[Any, Tiling]]:
-        is_worthwhile = group.server.can_resume or self._live_arrays < expected * _ARRAYS_PER_READ
+        is_far = group.server.endpoint.has_link
+        is_worthwhile = is_far or self._live_arrays < expected * _ARRAYS_PER_READ
         # With these settings, JAX's own hook replaces the one that counts steps for `version`.
         is_debugging = jax.config.jax_debug_nans or jax.config.jax_debug_infs
         if tiling.shard_bytes > _SMALL_BYTES or is_debugging or not is_worthwhile:

@@ -16,6 +16,7 @@ from pathways_plugin.common import config
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.link.install import package
 from pathways_plugin.link.install.host.console import MARK
+from pathways_plugin.protocol import extensions
 
 __all__ = ["REMOTE_COMMAND", "prepare"]
 
@@ -49,6 +50,7 @@ def prepare(stream: socket.socket, arguments: Sequence[str], timeout: float) -> 
     deadline = time.monotonic() + timeout
     files = package.files()
     request = {**package.describe(files), "arguments": list(arguments), "off": ""}
+    request["protocol"] = extensions.PROTOCOL
     if not config.ssh_install():
         request["off"] = f"{config.SSH_INSTALL}=0 turns installing off. Unset it"
     elif not files:

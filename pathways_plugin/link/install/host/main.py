@@ -33,24 +33,22 @@ def main(request: "dict[str, Any]") -> None:
 def _choose(request: "dict[str, Any]") -> str:
     found = shutil.which("pathways")
     found = found and os.path.abspath(found)
-    jax = found and survey.jax_of(found)
-    if found and jax == request["jax"]:
+    has = found and survey.versions_of(found)
+    wanted = f"jax {request['jax']} and protocol {request['protocol']}"
+    if found and has == wanted:
         return found
     try:
-        return str(_environment(request, found, jax) / "bin/pathways")
+        return str(_environment(request, found, has) / "bin/pathways")
     except console.Refusal as refusal:
-        if not found or not jax:
+        if not found or not has:
             raise
         details, _, reason = str(refusal).rpartition("\n")
         console.say(details)
-        console.say(
-            f"using {found} on {_HOST}, though its jax is {jax} and this client's is "
-            f"{request['jax']}. {reason}"
-        )
+        console.say(f"using {found} on {_HOST}, though it has {has}, not {wanted}. {reason}")
         return found
 
 
-def _environment(request: "dict[str, Any]", found: "str | None", jax: "str | None") -> pathlib.Path:
+def _environment(request: "dict[str, Any]", found: "str | None", has: "str | None") -> pathlib.Path:
     if request["off"]:
         raise console.Refusal(f"{request['off']} to have it installed.")
     minor, python = _python(request)
@@ -66,7 +64,7 @@ def _environment(request: "dict[str, Any]", found: "str | None", jax: "str | Non
             if cache.use(environment):
                 return environment
             if found:
-                console.say(f"{found} on {_HOST} " + (f"has jax {jax}" if jax else "does not work"))
+                console.say(f"{found} on {_HOST} " + (f"has {has}" if has else "does not work"))
             cache.clear_old()
             wanted = f"jax[{extra}]=={request['jax']}"
             console.say(

@@ -17,13 +17,15 @@ _ANSWER_SECONDS = 30
 _MORE_FOLDERS = "~/.local/bin", "~/.cargo/bin", "/usr/lib/wsl/lib"
 _NEWER_PYTHONS = 4  # How many versions past the client's to look for.
 _DRIVER_FILE = "/proc/driver/nvidia/version"
-_PRINT_JAX = """
+_PRINT_VERSIONS = """
 import atexit, sys
 @atexit.register
 def report():
     if "pathways_plugin" in sys.modules:
         import importlib.metadata
-        print("has jax", importlib.metadata.version("jax"))
+        print("has jax", importlib.metadata.version("jax"), end="")
+        from pathways_plugin.protocol.extensions import PROTOCOL
+        print(" and protocol", PROTOCOL)
 """
 
 
@@ -45,23 +47,23 @@ def ask(*command: str, **variables: str) -> str:
     return os.fsdecode(output).strip()
 
 
-def jax_of(pathways: str) -> "str | None":
-    """The release of JAX that this `pathways` has. None if it is broken, or another program."""
+def versions_of(pathways: str) -> "str | None":
+    """As in "jax 0.12.2 and protocol 2". None if it is broken, or another program."""
     python = _interpreter(pathways)
     if python:
-        answer = ask(*python, "-c", f"import pathways_plugin{_PRINT_JAX}")
+        answer = ask(*python, "-c", f"import pathways_plugin{_PRINT_VERSIONS}")
     else:
         answer = _ask_wrapper(pathways)
-    found = re.search(r"has jax (\d[\w.]*)", answer)
+    found = re.search(r"has (jax \d[\w.]*)( and protocol \d+)?", answer)
     if found:
-        return found.group(1)
-    return "unknown" if "usage: pathways" in answer else None
+        return found.group(1) + (found.group(2) or " and protocol 1")
+    return "unknown versions" if "usage: pathways" in answer else None
 
 
 def _ask_wrapper(pathways: str) -> str:
     """For the likes of pyenv's shims. Whichever Python it starts imports `sitecustomize`."""
     with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as folder:
-        pathlib.Path(folder, "sitecustomize.py").write_text(_PRINT_JAX)
+        pathlib.Path(folder, "sitecustomize.py").write_text(_PRINT_VERSIONS)
         folders = filter(None, [folder, os.environ.get("PYTHONPATH")])
         return ask(pathways, "--help", PYTHONPATH=os.pathsep.join(folders))
     return ask(pathways, "--help")
