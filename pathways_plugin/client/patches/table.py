@@ -327,7 +327,7 @@ FOR_EVERY_PROGRAM = [
         limit="Python forgets which version of its file a module was imported from.",
         source="Lib/importlib/_bootstrap_external.py: SourceLoader.get_source",
         probe="a_module_remembers_its_source",
-        installer="../sources.py:watch_in_the_program",
+        installer="../../compat/sources.py:watch_in_the_program",
     ),
     # The backend's start and end.
     Patch(
@@ -510,7 +510,7 @@ FOR_COLOCATED_SERVERS = [
         limit="A pickle names a device by its id in the pickling process, and a server's differ.",
         source="jax/experimental/colocated_python/serialization.py: _get_cpu_device_map",
         probe="a_pickle_names_a_device_by_more_than_its_id",
-        installer="../colocated.py:install_device_numbers",
+        installer="../../compat/colocated.py:install_device_numbers",
     ),
     Patch(
         feature="each session's own objects and results",
@@ -518,7 +518,7 @@ FOR_COLOCATED_SERVERS = [
         limit="JAX keeps them in one store a process, by numbers that two clients can share.",
         source="jax/experimental/colocated_python/obj_backend.py: SINGLETON_OBJECT_STORE",
         probe="colocated_objects_are_not_in_one_store",
-        installer="../colocated.py:install_stores",
+        installer="../../compat/colocated.py:install_stores",
     ),
     Patch(
         feature="each session's own settings",
@@ -526,7 +526,7 @@ FOR_COLOCATED_SERVERS = [
         limit="JAX's flags, and whatever jax.config.update sets, hold for the whole process.",
         source="jax/_src/config.py: Flag",
         probe="a_flag_can_be_set_for_one_thread",
-        installer="../colocated_settings.py:install_scopes",
+        installer="../../compat/colocated_settings.py:install_scopes",
     ),
     Patch(
         feature="a session's settings in its functions' threads",
@@ -534,7 +534,7 @@ FOR_COLOCATED_SERVERS = [
         limit="A new thread starts with the process's settings, and not with its parent's.",
         source="Lib/threading.py: Thread.start",
         probe="a_thread_inherits_its_parents_context",
-        installer="../colocated_settings.py:install_inheritance",
+        installer="../../compat/colocated_settings.py:install_inheritance",
     ),
     Patch(
         feature="finding the packages that a function uses",
