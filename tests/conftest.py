@@ -10,7 +10,7 @@ from peer import Peer
 
 from pathways_plugin.runtime.cache import ProgramCache
 from pathways_plugin.runtime.machine import Machine
-from pathways_plugin.server.allotment import Allotment, Allotments
+from pathways_plugin.server.allotment import SingleProcess
 from pathways_plugin.server.limits import Limits
 from pathways_plugin.server.session import Server
 
@@ -46,9 +46,10 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_state(tmp_path_factory):
-    """Servers keep their tokens there, for clients to find."""
+    """Servers keep their tokens there, for clients to find, and their compiled programs."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("PATHWAYS_TOKEN", raising=False)
         yield
 
@@ -151,7 +152,7 @@ def connect(machine):
     peers = []
 
     def connect(on=machine, **limits):
-        peers.append(Peer(Server(Allotments(Allotment(on)), Limits(**limits))))
+        peers.append(Peer(Server(SingleProcess(on), Limits(**limits))))
         return peers[-1]
 
     yield connect

@@ -43,7 +43,7 @@ from pathways_plugin.rpc.watchdog import Watchdog
 from pathways_plugin.runtime.cache import ProgramCache
 from pathways_plugin.runtime.machine import Machine
 from pathways_plugin.server import requests
-from pathways_plugin.server.allotment import Allotment, Allotments
+from pathways_plugin.server.allotment import SingleProcess
 from pathways_plugin.server.limits import Limits
 from pathways_plugin.server.session import Server
 from pathways_plugin.transfers import wire_format
@@ -392,7 +392,7 @@ def main():
         limits = Limits(
             max_message_size=2**12, max_transfer_size=2**24, session_memory=2**24, link_timeout=0.02
         )
-        server = Server(Allotments(Allotment(machine)), limits, users=Users(TOKEN))
+        server = Server(SingleProcess(machine), limits, users=Users(TOKEN))
         server.folder, readings, deadline = folder, [], time.monotonic() + flags.seconds
         for seed in range(flags.seed, flags.seed + flags.rounds):
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)

@@ -241,7 +241,12 @@ class Server(Process):
         return sum(info.rss for process in processes if (info := ask(process, "memory_info")))
 
     def device_processes(self):
-        return [p for p in self.children() if "device_process" in " ".join(ask(p, "cmdline"))]
+        """A fork server's children, oldest first."""
+        forks = {
+            p.pid: p for p in self.children() if "worker.fork_server" in " ".join(ask(p, "cmdline"))
+        }
+        found = [p for p in forks.values() if ask(p, "ppid") in list(forks)]
+        return sorted(found, key=psutil.Process.create_time)
 
 
 class Launcher:

@@ -21,6 +21,7 @@ def ticket(server: Endpoint, user: str, program: str) -> Iterator[str]:
         user=user,
         program=program,
         lineage=lineage.names(),
+        offers_to_share=bool(config.share()),
     )
     with contextlib.ExitStack() as stack:
         try:

@@ -1,140 +1,278 @@
-"""The queue for devices, and the rules by which it is served.
+"""The queue for devices: events in, instructions out. It does no I/O, and is told the time.
 
 Invariants:
-  * A device has at most one holder, which keeps it until its device process is known to be gone.
-    The shared allotment holds all of them or none.
-  * Nobody overtakes a request that waits for devices, so a large one does not starve. Only one that
-    waits for its user's own limit or for a lost worker is passed by.
+  * A device has one exclusive holder, or any number of shared ones. Each keeps it until its device
+    process is known to be gone.
+  * Nobody overtakes a claim that waits for devices, so a large one does not starve. Only one that
+    waits for its user's own limit, for host memory or for a lost worker is passed by.
   * A program's child process never waits for it, as the program may be waiting for the child. It
     joins its allotment, or goes to the front of the line, or is refused.
-  * An idle allotment gives way only if that lets a request start.
+  * An idle allotment gives way only if that lets another start.
+  * A machine's free memory has to cover all the starts and the spills that are under way on it.
 """
 
+import collections
+import dataclasses
 import functools
-import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from pathways_plugin.allotments import placement
-from pathways_plugin.allotments.claim import Claim, State
+from pathways_plugin.allotments.claim import Claim, Request, Spillage, State
 from pathways_plugin.allotments.placement import Slot, Slots
-from pathways_plugin.allotments.request import Request
-from pathways_plugin.common import config
-from pathways_plugin.common.errors import Code, StatusError
-from pathways_plugin.server.limits import Limits
+from pathways_plugin.common import config, sizes
 
+_USABLE_MEMORY = 0.9  # Of what a machine has free.
+# A worker's figure for its free memory may not show a process that is younger than this.
+_SETTLING_SECONDS = 2.0
 _BEHIND_ITS_PARENT = (
     "It would have to wait for devices that its parent process holds, as it asks for another count "
     f"or other XLA_FLAGS. To use its parent's devices, unset {config.DEVICES} and XLA_FLAGS."
 )
 
 
+class Room(NamedTuple):
+    """A worker's host memory."""
+
+    machine: str  # Workers on one machine have the same memory.
+    free_bytes: int
+    process_bytes: int  # What a new device process takes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """Start its processes, on its `held` devices. `started` follows."""
+
+    claim: Claim
+
+
+@dataclasses.dataclass(frozen=True)
+class Ask:
+    """Find out whether it can give way. `would_spill` or `stays` follows."""
+
+    claim: Claim
+
+
+@dataclasses.dataclass(frozen=True)
+class Spill:
+    """Move its arrays to host memory, and end its processes. `vacated` follows."""
+
+    claim: Claim
+
+
+@dataclasses.dataclass(frozen=True)
+class Refuse:
+    request: Request
+    reason: str
+
+
+Instruction = Start | Ask | Spill | Refuse
+
+
 class Line:
-    """Only the manager uses it, with its lock held."""
+    def __init__(self, slots: Sequence[Slot], max_devices: int | None, idle_timeout: float) -> None:
+        self.slots = slots  # By device id.
+        self.claims: list[Claim] = []
+        self.waiting: list[Claim] = []
+        self.claim_of: dict[Request, Claim] = {}
+        self.rooms: Mapping[int, Room] = {}  # Of the workers that are there, by rank.
+        self.now = 0.0
+        self._max_devices, self._idle_timeout = max_devices, idle_timeout
 
-    def __init__(
-        self, claims: Collection[Claim], limits: Limits, present: Callable[[], Collection[int]]
-    ) -> None:
-        """`claims` is a live view. `present` gives the ranks of the workers that are there."""
-        self.slots: list[Slot] = []  # By device id.
-        self.waiting: list[Request] = []
-        self.granted: list[Request] = []  # They have devices, and no session yet.
-        self._claims, self._limits, self._present = claims, limits, present
+    def add(self, request: Request, count: int, is_shared: bool, has_session: bool = False) -> None:
+        """A request that `has_session` cannot wait to hear which allotment it is in."""
+        self.claim_of[request] = claim = Claim(request, count, is_shared, self.now, [request])
+        self.claims.append(claim)
+        self.waiting.append(claim)
+        if has_session and not self._join_relative(claim):
+            claim.slots = frozenset(self.slots)
 
-    def serve(self, start: Callable[[Request, Slots], Claim]) -> None:
-        """`start` makes a new allotment on those devices."""
-        self._follow_spilled_allotments()
-        for request in [request for request in self.waiting if request.client]:
-            self._serve_relative(request)
-        self.waiting.sort(key=lambda request: not request.goes_first)
+    def remove(self, request: Request) -> None:
+        if claim := self.claim_of.pop(request, None):
+            claim.requests.remove(request)
+            if not claim.requests:
+                self.end(claim)
+
+    def end(self, claim: Claim) -> None:
+        """Its processes have to be killed. `vacated` follows."""
+        claim.state = State.ENDING
+        if claim in self.waiting:
+            self.waiting.remove(claim)
+
+    def started(self, claim: Claim) -> None:
+        claim.state = State.RUNNING
+        self.used(claim)
+
+    def used(self, claim: Claim) -> None:
+        """A session has sent it work."""
+        self.stays(claim, "")
+        if claim.state in (State.SPILLING, State.SPILLED) and claim not in self.waiting:
+            claim.since = self.now
+            self.waiting.append(claim)
+
+    def would_spill(self, claim: Claim, spillage: Spillage) -> None:
+        claim.spillage = spillage if claim.is_asked else None
+
+    def stays(self, claim: Claim, reason: str) -> None:
+        """It is asked again once it has been idle for as long again."""
+        claim.last_used, claim.stays_because = self.now, reason
+        claim.is_asked, claim.spillage = False, None
+
+    def vacated(self, claim: Claim) -> None:
+        """Its processes are gone."""
+        claim.held = frozenset()
+        if claim.state is State.SPILLING:
+            claim.state, claim.since = State.SPILLED, self.now
+        elif not claim.requests:
+            self.claims.remove(claim)
+
+    def is_open_to(self, is_shared: bool) -> bool:
+        """Whether a program that asks for all the devices would start at once."""
+        claim = Claim(Request(), 0, is_shared, self.now)
+        slots = self._place(claim, ())
+        return not self.waiting and slots is not None and not self._lack_of_memory(slots)
+
+    def decide(self) -> list[Instruction]:
+        instructions: list[Instruction] = []
+        for claim in [claim for claim in self.waiting if not claim.slots]:
+            if not self._join_relative(claim) and self._is_behind_parent(claim):
+                instructions += [Refuse(request, _BEHIND_ITS_PARENT) for request in claim.requests]
+                self.end(claim)
+        self.waiting.sort(key=lambda claim: not claim.goes_first)
         asked: list[Claim] = []
-        for request in list(self.waiting):
-            claim = request.claim
-            if claim and claim.state is State.RUNNING:  # It joins the shared allotment.
-                self._grant(request)
-            elif not self._fits(request, self._claims):
-                continue  # It needs a worker that is lost.
-            elif not self.is_within_limit(request, ()):
-                asked += self._make_way(functools.partial(self.is_within_limit, request))
-            elif (slots := self._place(request, ())) and not (claim and claim.held):
-                if claim:
-                    claim.take(slots)
-                request.claim = claim or start(request, slots)
-                self._grant(request)
-            else:
-                asked += self._make_way(functools.partial(self._fits, request))
+        for claim in list(self.waiting):
+            claim.waits_because = ""
+            if not self._fits(claim, self.claims):
+                claim.waits_because = "A worker is down."
+            elif not self._is_within_limit(claim, ()):
+                claim.waits_because = f"One user may hold {self._max_devices} at most."
+                asked += self._choose(functools.partial(self._is_within_limit, claim), instructions)
+            elif claim.held or not (slots := self._place(claim, ())):
+                asked += self._choose(functools.partial(self._fits, claim), instructions)
                 break
-        for claim in self._claims:
-            claim.allotment.is_wanted = bool(self.waiting) and claim.state is State.RUNNING
-            if claim not in asked:
-                claim.forget_activity()
+            # One that has spilled is let back in any case, as its arrays may be what fills memory.
+            elif claim.state is State.WAITING and (lack := self._lack_of_memory(slots)):
+                claim.waits_because = lack
+            else:
+                self.waiting.remove(claim)
+                claim.state, claim.slots, claim.held = State.STARTING, slots, slots
+                claim.since = self.now
+                instructions.append(Start(claim))
+        for claim in self.claims:
+            if claim not in asked:  # An answer must not be acted on long after it was given.
+                claim.is_asked, claim.spillage = False, None
+        return instructions
 
-    def awaits_session(self, claim: Claim) -> bool:
-        return any(request.claim is claim for request in self.granted)
+    def _parents(self, claim: Claim) -> list[Claim]:
+        return [c for c in self._others(claim) if any(map(claim.maker.descends_from, c.requests))]
 
-    def is_within_limit(self, request: Request, gone: Collection[Claim]) -> bool:
-        if not (request.count and self._limits.max_devices):
+    def _others(self, claim: Claim) -> list[Claim]:
+        return [c for c in self.claims if c is not claim and c.state is not State.ENDING]
+
+    def _join_relative(self, claim: Claim) -> bool:
+        related = self._parents(claim)
+        if not (related or self._can_start(claim, ())):  # A loader's workers may start first.
+            related = [c for c in self._others(claim) if c.maker.descends_from(claim.maker)]
+        if not (other := next((c for c in related if c.suits(claim.maker)), None)):
+            return False
+        other.requests += claim.requests
+        self.claim_of |= dict.fromkeys(claim.requests, other)
+        self.stays(other, "")
+        self.claims.remove(claim)
+        self.waiting.remove(claim)
+        return True
+
+    def _is_behind_parent(self, claim: Claim) -> bool:
+        parents = self._parents(claim)
+        claim.goes_first = bool(parents)
+        strangers = [other for other in self.claims if other not in parents]
+        return bool(parents) and not self._can_start(claim, strangers)
+
+    def _can_start(self, claim: Claim, gone: Collection[Claim]) -> bool:
+        return self._fits(claim, gone) and self._is_within_limit(claim, gone)
+
+    def _is_within_limit(self, claim: Claim, gone: Collection[Claim]) -> bool:
+        if not (claim.count and self._max_devices):
             return True
-        own = (c for c in self._claims if c.owner == request.owner and c not in gone)
-        return request.count + sum(len(claim.held) for claim in own) <= self._limits.max_devices
+        own = (c for c in self.claims if c.count and c.owner == claim.owner and c not in gone)
+        return claim.count + sum(len(c.held) for c in own if c is not claim) <= self._max_devices
 
-    def _serve_relative(self, request: Request) -> None:
-        claims = [claim for claim in self._claims if claim.state is not State.ENDING]
-        related = [claim for claim in claims if request.descends_from(claim)]
-        if not (related or self._can_start(request, ())):  # A loader's workers may start first.
-            related = [c for c in claims if request.is_ancestor_of(c) and request.suits(c)]
-        if claim := next(filter(request.suits, related), None):
-            request.claim, request.joins = claim, True
-            self._grant(request)
-        elif related and not self._can_start(
-            request, [c for c in self._claims if c not in related]
-        ):
-            assert request.client
-            self.waiting.remove(request)
-            request.client.refuse(StatusError(Code.FAILED_PRECONDITION, _BEHIND_ITS_PARENT))
-        request.goes_first = bool(related)
+    def _fits(self, claim: Claim, gone: Collection[Claim]) -> bool:
+        return self._place(claim, gone) is not None
 
-    def _can_start(self, request: Request, gone: Collection[Claim]) -> bool:
-        return self._fits(request, gone) and self.is_within_limit(request, gone)
+    def _place(self, claim: Claim, gone: Collection[Claim]) -> Slots | None:
+        """On the devices that would have the fewest holders without those allotments."""
+        holders = [c for c in self.claims if c not in gone and c is not claim]
+        closed = [c.held for c in holders if not (c.is_shared and claim.is_shared)]
+        usable = frozenset(self.slots).difference(*closed)
+        if not claim.count:  # A lost worker's too: the program may be able to go on without it.
+            return usable if len(usable) == len(self.slots) else None
+        load = collections.Counter(slot for holder in holders for slot in holder.held)
+        for most in sorted({load[slot] for slot in usable}):
+            free = frozenset(slot for slot in usable if load[slot] <= most)
+            if claim.slots:  # Its arrays are in those hosts' memory.
+                found = placement.like(claim.slots, free)
+            else:
+                present = frozenset(slot for slot in free if slot.host in self.rooms)
+                found = placement.on_fewest_hosts(claim.count, present)
+            if found:
+                return found
+        return None
 
-    def _follow_spilled_allotments(self) -> None:
-        self.waiting = [r for r in self.waiting if r.client or (r.claim and r.claim.wants_devices)]
-        in_line = {request.claim for request in self.waiting if not request.client}
-        self.waiting += [
-            Request.to_resume(c) for c in self._claims if c.wants_devices and c not in in_line
-        ]
-
-    def _grant(self, request: Request) -> None:
-        self.waiting.remove(request)
-        if request.client:
-            request.since = time.monotonic()
-            self.granted.append(request)
-
-    def _place(self, request: Request, gone: Collection[Claim]) -> Slots | None:
-        """On the devices that would be free without those allotments."""
-        free = frozenset(self.slots).difference(*(c.held for c in self._claims if c not in gone))
-        if request.claim:  # Its arrays are in those hosts' memory.
-            return placement.like(request.claim.last_held, free)
-        hosts = set(self._present())
-        return placement.on_fewest_hosts(
-            request.count, frozenset(s for s in free if s.host in hosts)
-        )
-
-    def _fits(self, request: Request, gone: Collection[Claim]) -> bool:
-        return self._place(request, gone) is not None
-
-    def _make_way(self, is_enough: Callable[[Collection[Claim]], bool]) -> list[Claim]:
-        """Gives those that it has asked to."""
-        running = [claim for claim in self._claims if claim.state is State.RUNNING]
-        leaving = [claim for claim in self._claims if claim not in running]
-        idle = sorted(filter(self._is_idle, running), key=lambda claim: claim.last_used)
+    def _choose(
+        self, is_enough: Callable[[Collection[Claim]], bool], instructions: list[Instruction]
+    ) -> list[Claim]:
+        """Picks the idle allotments that are to give way, and takes the next step with them."""
+        leaving = [c for c in self.claims if c.state in (State.SPILLING, State.ENDING)]
+        idle = sorted(filter(self._is_idle, self.claims), key=lambda claim: claim.last_used)
         chosen = placement.fewest_to_leave(idle, lambda some: is_enough([*leaving, *some]))
-        answers = [claim.can_give_way() for claim in chosen]  # All are asked at once.
-        for claim in chosen if all(answers) else ():
-            claim.give_way()
+        if any(claim.state is State.SPILLING for claim in leaving):
+            return []  # Only afterwards will free memory show what that spill has taken.
+        instructions += [Ask(claim) for claim in chosen if not claim.is_asked]
+        for claim in chosen:
+            claim.is_asked = True
+        if all(claim.spillage for claim in chosen) and self._have_room(chosen):
+            for claim in chosen:
+                assert claim.spillage
+                claim.state, claim.spilling = State.SPILLING, claim.spillage.needed
+                instructions.append(Spill(claim))
         return chosen
 
     def _is_idle(self, claim: Claim) -> bool:
-        if self.awaits_session(claim):
-            return False
-        is_empty = not claim.allotment.tenants
-        return is_empty or time.monotonic() - claim.last_used >= self._limits.idle_timeout
+        return claim.state is State.RUNNING and self.now - claim.last_used >= self._idle_timeout
+
+    def _have_room(self, chosen: Sequence[Claim]) -> bool:
+        """If not, the first that does not fit stays."""
+        promised = self._promised()
+        for claim in chosen:
+            assert claim.spillage
+            for machine, needed in claim.spillage.needed.items():
+                free = max(claim.spillage.free[machine] - promised[machine], 0)
+                if needed > free * _USABLE_MEMORY:
+                    reason = f"its {sizes.show(needed)} of arrays do not fit in the "
+                    reason += f"{sizes.show(free)} of host memory that {machine} has free"
+                    self.stays(claim, reason)
+                    return False
+                promised[machine] += needed
+        return True
+
+    def _lack_of_memory(self, slots: Slots) -> str:
+        promised = self._promised()
+        for room in filter(None, map(self.rooms.get, placement.by_host(slots))):
+            free = max(room.free_bytes - promised[room.machine], 0)
+            if room.process_bytes > free * _USABLE_MEMORY:
+                size = sizes.show(room.process_bytes)
+                return f"It needs {size} of host memory, and {room.machine} has less to spare."
+            promised[room.machine] += room.process_bytes
+        return ""
+
+    def _promised(self) -> collections.Counter[str]:
+        """The memory that the starts and the spills under way may yet take, by machine."""
+        promised = collections.Counter[str]()
+        for claim in self.claims:
+            if claim.state is State.SPILLING:
+                promised.update(claim.spilling)
+            elif claim.state is State.STARTING or self.now - claim.since < _SETTLING_SECONDS:
+                for room in filter(None, map(self.rooms.get, claim.hosts)):
+                    promised[room.machine] += room.process_bytes
+        return promised

@@ -1,81 +1,173 @@
-"""The resource manager: starts and ends allotments as line.py decides, and lets sessions in."""
+"""The resource manager: carries out what line.py decides, and lets sessions into allotments."""
 
 import collections
-import dataclasses
 import itertools
 import secrets
 import threading
 import time
-from typing import Any
+from typing import Any, Protocol
 
 from absl import logging
 
-from pathways_plugin.allotments import placement, reports
-from pathways_plugin.allotments.claim import Claim, State
-from pathways_plugin.allotments.line import Line
-from pathways_plugin.allotments.placement import Slot, Slots
-from pathways_plugin.allotments.request import Request
-from pathways_plugin.cluster import membership_pb2 as pb
+from pathways_plugin.allotments import line, placement, reports
+from pathways_plugin.allotments.claim import Claim, Request, State
+from pathways_plugin.allotments.line import Line, Room
+from pathways_plugin.allotments.placement import Slot
+from pathways_plugin.allotments.processes import Processes
 from pathways_plugin.cluster.head.cluster import Cluster
-from pathways_plugin.cluster.head.members import Settings, Supervisor
+from pathways_plugin.cluster.head.hosts import Hosts
+from pathways_plugin.cluster.head.jobs import Plan
+from pathways_plugin.cluster.wire_format import HEARTBEAT_SECONDS
 from pathways_plugin.cluster.worker import gpus
 from pathways_plugin.common import config, threads
-from pathways_plugin.common.credentials import Caller
 from pathways_plugin.common.errors import Code, StatusError
-from pathways_plugin.server.allotment import SHARED, Allotment, Allotments, Tenant
+from pathways_plugin.common.specs import Platform
+from pathways_plugin.runtime.fair_share import PATIENCE_SECONDS, Scheduler
+from pathways_plugin.server.allotment import Allotment, Tenant
 from pathways_plugin.server.limits import Limits
 
 # Sessions' work is noticed by polling, which keeps the manager off the hot path.
 _TICK_SECONDS, _QUIET_TICK_SECONDS = 0.1, 1.0
-_START_SECONDS = 300.0  # For an allotment's first processes.
-_TICKET_SECONDS = 60.0
 
 
-class Manager(Allotments):
-    def __init__(self, settings: Settings, limits: Limits) -> None:
-        self._settings, self._limits = settings, limits
+class Waiter(Protocol):
+    """A client that has no session yet. No method waits."""
+
+    def tell(self, note: str) -> None: ...
+
+    def give(self, ticket: str) -> None: ...
+
+    def refuse(self, error: StatusError) -> None: ...
+
+
+class Manager:
+    """The `Allotments` of every server that has device processes."""
+
+    def __init__(self, hosts: Hosts, limits: Limits) -> None:
+        self._hosts, self._limits = hosts, limits
+        self.roots, self.has_workers = hosts.settings.roots, hosts.settings.is_cluster
+        self.platform = Platform("", "", (), {})
         self._lock, self._has_changed = threading.RLock(), threading.Event()
-        self.cluster = Cluster(settings)
-        self._shared = Claim(self.cluster, SHARED, "", self._has_changed.set)
-        super().__init__(self._shared.allotment)
-        self.has_workers = settings.is_elastic
-        self._claims = {SHARED: self._shared}
-        self._line = Line(self._claims.values(), limits, self.cluster.membership.present)
-        self._numbers = itertools.count(SHARED + 1)
-        self._past_compilations = collections.Counter[str]()
-        self._replacing = collections.deque[tuple[int, Supervisor]]()  # Hosts, and their spares.
-        self.cluster.membership.on_replacing = lambda *pair: self._replacing.append(pair)
+        self._line = Line([], limits.max_devices, limits.idle_timeout)
+        self._processes: dict[Claim, Processes] = {}
+        self._waiters: dict[Request, Waiter] = {}
+        self._tickets: dict[Request, str] = {}  # Those that no session has shown yet.
+        self._request_of: dict[Tenant, Request] = {}
+        self._scheduler = Scheduler(PATIENCE_SECONDS)  # Of all who share devices.
+        self._numbers, self._can_share = itertools.count(1), False
+        self._past_compilations = collections.Counter(hits=0, misses=0)
+        threads.start("heartbeats", self._watch_hosts, on_failure=threads.exit_process)
 
     def start(self) -> None:
         """Once the workers have said what devices they have."""
-        devices = self.cluster.platform.devices
-        each = len(devices) // self._settings.workers
-        with self._lock:
-            self._line.slots = [Slot(*divmod(device.id, each), device.kind) for device in devices]
-            self._shared.take(frozenset(self._line.slots))
-            if self._limits.default_devices:  # Then the first client need not wait for this.
-                self._shared.give_way()
+        devices = self._hosts.platform.devices
+        each = len(devices) // self._hosts.settings.workers
+        self._line.slots = [Slot(*divmod(device.id, each), device.kind) for device in devices]
+        self._can_share = all(h.said.can_be_shared for h in self._hosts.seated.copy().values())
+        self.platform = self._hosts.platform
         threads.start("allotments", self._run, on_failure=threads.exit_process)
 
     def stop(self) -> None:
         """As the server exits, so that the end of its device processes is not taken for a crash."""
         with self._lock:
-            for claim in self._claims.values():
-                if not (claim.is_shared and self._settings.is_elastic):
-                    claim.cluster.membership.stop()
+            for processes in self._processes.values():
+                processes.cluster.membership.stop()
 
     def cluster_of(self, number: int) -> Cluster:
         with self._lock:
-            if not (claim := self._claims.get(number)):
-                raise StatusError(Code.FAILED_PRECONDITION, "That allotment is over.")
-            return claim.cluster
+            for processes in self._processes.values():
+                if processes.allotment.number == number:
+                    return processes.cluster
+        raise StatusError(Code.FAILED_PRECONDITION, "That allotment is over.")
 
-    def must_queue(self, devices: int) -> bool:
+    def must_queue(self, devices: int, offers_to_share: bool, has_xla_flags: bool) -> bool:
+        if self._count_for(devices) or has_xla_flags:
+            return True
         with self._lock:
-            is_open = self._shared.state is State.RUNNING and not self._line.waiting
-        return self.count_for(devices) > 0 or not is_open
+            self._catch_up()
+            return not self._line.is_open_to(self._is_shared(0, offers_to_share))
 
-    def count_for(self, devices: int) -> int:
+    def why_impossible(self, count: int) -> str:
+        platform, most = self._hosts.platform, self._limits.max_devices
+        if count > (total := len(platform.devices)):
+            return f"this server has {total}"
+        if most and count > most:
+            return f"this server's --max-devices is {most}"
+        if count not in (0, total) and not gpus.can_divide(platform.name):
+            return f"this server's {total} {platform.name} devices cannot be divided"
+        return ""
+
+    def enqueue(self, request: Request, offers_to_share: bool, waiter: Waiter) -> None:
+        count = self._count_for(request.devices)
+        with self._lock:
+            if (waiting := len(self._waiters)) >= self._limits.max_sessions:
+                raise self._limits.refusal("max_sessions", f"{waiting} programs wait", "Try later")
+            self._catch_up()
+            self._line.add(request, count, self._is_shared(count, offers_to_share))
+            self._waiters[request] = waiter
+        self._has_changed.set()
+
+    def withdraw(self, request: Request) -> None:
+        """It does nothing once the request's session has begun."""
+        with self._lock:
+            self._tickets.pop(request, None)
+            if self._waiters.pop(request, None):
+                self._line.remove(request)
+        self._has_changed.set()
+
+    def admit(self, tenant: Tenant, ticket: str) -> Allotment:
+        with self._lock:
+            self._catch_up()
+            if ticket:
+                request = self._redeem(ticket, tenant)
+            else:  # It gets all the devices. Its work waits until they are its own.
+                who = tenant.identity
+                request = Request(who.user, who.program, tenant.caller, who.lineage)
+                self._line.add(request, 0, self._is_shared(0, who.share is not None), True)
+            self._request_of[tenant] = request
+            processes = self._processes_of(self._line.claim_of[request])
+            processes.allotment.tenants.add(tenant)
+        self._has_changed.set()
+        return processes.allotment
+
+    def release(self, allotment: Allotment, tenant: Tenant) -> None:
+        with self._lock:
+            allotment.tenants.discard(tenant)
+            self._line.remove(self._request_of.pop(tenant))
+        self._has_changed.set()
+
+    def running(self) -> list[Allotment]:
+        with self._lock:
+            return [p.allotment for c, p in self._processes.items() if c.state is State.RUNNING]
+
+    def holders(self) -> list[Allotment]:
+        with self._lock:
+            return [p.allotment for claim, p in self._processes.items() if claim.held]
+
+    def workers(self) -> list[dict[str, Any]]:
+        return self._hosts.report()
+
+    def compilations(self) -> dict[str, int]:
+        with self._lock:
+            counts = self._past_compilations.copy()
+            for processes in self._processes.values():
+                counts.update(processes.cluster.compilations())
+            return dict(counts)
+
+    def report(self) -> dict[str, Any]:
+        with self._lock:
+            total = len(self._line.slots)
+            return {
+                "allotments": [
+                    reports.allotment(claim, processes.allotment)
+                    for claim, processes in self._processes.items()
+                ],
+                "queue": [reports.waiting(claim, total) for claim in self._line.waiting],
+                "spares": self._hosts.spares(),
+                "has_queue": True,
+            }
+
+    def _count_for(self, devices: int) -> int:
         """How many a client gets that asks for so many, or for none. Raises if it never could."""
         count = devices or self._limits.default_devices or 0
         if problem := self.why_impossible(count):
@@ -85,178 +177,101 @@ class Manager(Allotments):
             )
         return count
 
-    def why_impossible(self, count: int) -> str:
-        platform, most = self.cluster.platform, self._limits.max_devices
-        if count > (total := len(platform.devices)):
-            return f"this server has {total}"
-        if most and count > most:
-            return f"this server's --max-devices is {most}"
-        if count not in (0, total) and not gpus.can_divide(platform.name):
-            return f"this server's {total} {platform.name} devices cannot be divided"
-        return ""
+    def _is_shared(self, count: int, offers_to_share: bool) -> bool:
+        """JAX never gives an accelerator's memory back, so two programs' peaks would add up."""
+        return not count if self.platform.name == "cpu" else offers_to_share and self._can_share
 
-    def enqueue(self, request: Request) -> None:
-        with self._lock:
-            if (waiting := len(self._line.waiting)) >= self._limits.max_sessions:
-                raise self._limits.refusal("max_sessions", f"{waiting} programs wait", "Try later")
-            request.claim = None if request.count else self._shared
-            self._line.waiting.append(request)
-        self._has_changed.set()
+    def _redeem(self, ticket: str, tenant: Tenant) -> Request:
+        for request, own in self._tickets.items():
+            if own == ticket and request.caller.name == tenant.caller.name:
+                del self._tickets[request], self._waiters[request]
+                return request
+        raise StatusError(Code.FAILED_PRECONDITION, "It has left the line. Try again.")
 
-    def withdraw(self, request: Request) -> None:
-        with self._lock:
-            for requests in (self._line.waiting, self._line.granted):
-                if request in requests:
-                    requests.remove(request)
-        self._has_changed.set()
+    def _processes_of(self, claim: Claim) -> Processes:
+        if claim not in self._processes:
+            devices, flags = placement.by_host(claim.slots), claim.maker.xla_flags
+            plan = Plan(next(self._numbers), devices, claim.is_shared, flags)
+            scheduler = self._scheduler if claim.is_shared else Scheduler(PATIENCE_SECONDS)
+            cluster = Cluster(self._hosts, plan, scheduler)
+            self._processes[claim] = Processes(cluster, plan.number, self._has_changed.set)
+        return self._processes[claim]
 
-    def admit(self, tenant: Tenant, ticket: str, caller: Caller) -> Allotment:
-        with self._lock:
-            claim = self._redeem(ticket, caller) if ticket else self._shared
-            claim.allotment.tenants.add(tenant)
-            if claim.failure and not claim.is_shared:  # After the `add`, so that none is missed.
-                claim.allotment.tenants.remove(tenant)
-                raise StatusError(Code.UNAVAILABLE, f"Its devices did not start: {claim.failure}.")
-            claim.last_used = time.monotonic()
-            return claim.allotment
-
-    def release(self, allotment: Allotment, tenant: Tenant) -> None:
-        super().release(allotment, tenant)
-        self._has_changed.set()
-
-    def running(self) -> list[Allotment]:
-        with self._lock:
-            return [
-                c.allotment
-                for c in self._claims.values()
-                if c.state is State.RUNNING and c.cluster.ready.is_set()
-            ]
-
-    def holder_of(self, device: int) -> tuple[Allotment, int] | None:
-        with self._lock:
-            for claim in self._claims.values():
-                if claim.held and (slot := self._line.slots[device]) in claim.held:
-                    is_ready = claim.cluster.ready.is_set()
-                    return (claim.allotment, sorted(claim.held).index(slot)) if is_ready else None
-        return None
-
-    def compilations(self) -> dict[str, int]:
-        with self._lock:
-            counts = self._past_compilations.copy()
-            for claim in self._claims.values():
-                counts.update(claim.cluster.compilations())
-            return dict(counts)
-
-    def report(self) -> dict[str, list[dict[str, Any]]]:
-        with self._lock:
-            slots = self._line.slots
-            return {
-                "allotments": [reports.allotment(claim, slots) for claim in self._claims.values()],
-                "queue": [reports.request(request, len(slots)) for request in self._line.waiting],
-                "spares": self.cluster.membership.spares(),
-            }
-
-    def _redeem(self, ticket: str, caller: Caller) -> Claim:
-        for request in self._line.granted:
-            is_theirs = request.ticket == ticket and request.caller.name == caller.name
-            # A relative may have given way. Then the first work of either takes the devices back.
-            usable = set(State) - {State.ENDING} if request.joins else {State.RUNNING}
-            if is_theirs and (claim := request.claim) and claim.state in usable:
-                self._line.granted.remove(request)
-                return claim
-        raise StatusError(
-            Code.FAILED_PRECONDITION,
-            f"Its devices were kept for {_TICKET_SECONDS:g} s at most, and are gone. Try again.",
-        )
+    def _watch_hosts(self) -> None:
+        while True:
+            time.sleep(HEARTBEAT_SECONDS)
+            self._hosts.on_tick()
 
     def _run(self) -> None:
-        line = self._line
         while True:
-            is_quiet = self._shared.state is State.RUNNING and not (line.waiting or line.granted)
+            is_quiet = all(claim.state is State.RUNNING for claim in self._line.claims.copy())
             self._has_changed.wait(_QUIET_TICK_SECONDS if is_quiet else _TICK_SECONDS)
             self._has_changed.clear()
             with self._lock:
-                self._update_claims()
-                self._move_to_spares()
-                line.serve(self._start_allotment)
-                for request in list(line.granted):
-                    self._hand_over(request)
+                self._catch_up()
+                for claim in self._line.claims.copy():
+                    self._follow(claim)
+                for instruction in self._line.decide():
+                    self._carry_out(instruction)
+                self._answer_waiters()
                 self._tell_waiters()
 
-    def _update_claims(self) -> None:
-        for number, claim in list(self._claims.items()):
-            is_in_use = claim.allotment.tenants or self._line.awaits_session(claim)
-            is_over = not claim.is_shared and (claim.failure or not is_in_use)
-            if is_over and claim.state is not State.ENDING:
-                claim.end()
-            claim.update()
-            if claim.state is State.ENDING and not (claim.held or claim.allotment.tenants):
-                self._past_compilations.update(claim.cluster.compilations())
-                self._claims.pop(number).cluster.close()
+    def _catch_up(self) -> None:
+        self._line.now = time.monotonic()
+        self._line.rooms = {
+            rank: Room(host.machine, host.free_bytes, host.said.process_bytes)
+            for rank, host in self._hosts.seated.copy().items()
+        }
 
-    def _move_to_spares(self) -> None:
-        """Gives each allotment on a host that is leaving a spare of its own, on the new host."""
-        while self._replacing:
-            host, spare = self._replacing.popleft()
-            for claim in self._claims.values():
-                if host in claim.shape and not claim.is_shared and claim.state is not State.ENDING:
-                    spare.send(pb.ToSupervisor(lend=claim.loan_from(host)))
+    def _follow(self, claim: Claim) -> None:
+        if processes := self._processes.get(claim):
+            processes.tell_news(self._line, claim)
+            processes.allotment.is_wanted = bool(self._line.waiting)
+        elif claim.state is State.ENDING:
+            self._line.vacated(claim)
+        if processes and claim not in self._line.claims:
+            self._past_compilations.update(processes.cluster.compilations())
+            self._processes.pop(claim).cluster.close()
 
-    def _start_allotment(self, request: Request, slots: Slots) -> Claim:
-        number, shape = next(self._numbers), placement.shape_of(slots)
-        settings = dataclasses.replace(
-            self._settings, workers=len(shape), slices=1, is_elastic=False, allotment=number
-        )
-        claim = Claim(Cluster(settings), number, request.owner, self._has_changed.set)
-        self._claims[number], claim.name = claim, reports.name(request.user, request.program)
-        claim.xla_flags = request.xla_flags
-        claim.take(slots)
-        ids = sorted(map(self._line.slots.index, slots))
-        logging.info(
-            "Allotment %d has devices %s, for %r of %r.", number, ids, request.program, request.user
-        )
-        try:
-            for host in shape:
-                self.cluster.membership.lend(host, claim.loan_from(host))
-        except StatusError as error:
-            claim.failure = error.message.rstrip(".")
-        return claim
+    def _carry_out(self, instruction: line.Instruction) -> None:
+        match instruction:
+            case line.Start(claim):
+                processes, who = self._processes_of(claim), claim.maker
+                ids = [id for id, slot in enumerate(self._line.slots) if slot in claim.held]
+                processes.start(ids, placement.by_host(claim.held))
+                logging.info(
+                    "Allotment %d has devices %s, for %r of %r.",
+                    *(processes.allotment.number, ids, who.program, who.user),
+                )
+            case line.Ask(claim):
+                self._processes[claim].ask_to_give_way(self._line, claim)
+            case line.Spill(claim):
+                processes = self._processes[claim]
+                logging.info("Allotment %d is idle, and gives way.", processes.allotment.number)
+                processes.cluster.membership.suspend()
+            case line.Refuse(request, reason):
+                self._refuse(request, reason)
 
-    def _hand_over(self, request: Request) -> None:
-        """Gives the client its ticket once the allotment's processes are ready."""
-        claim, client, waited = request.claim, request.client, time.monotonic() - request.since
-        assert claim and client
-        membership, is_ready, problem = (
-            claim.cluster.membership,
-            claim.cluster.ready.is_set(),
-            claim.failure,
-        )
-        if request.joins:
-            is_ready, problem = True, ""
-        elif claim.is_shared:  # With a worker lost, the session has to be able to wait for that.
-            is_ready = membership.is_open or len(membership.present()) < self._settings.workers
-            problem = ""
-        if request.ticket and waited > _TICKET_SECONDS:
-            self.withdraw(request)
-        elif problem or waited > _START_SECONDS:
-            self.withdraw(request)
-            problem = problem or f"they were not ready after {_START_SECONDS:g} s"
-            client.refuse(
-                StatusError(Code.FAILED_PRECONDITION, f"Its devices did not start: {problem}.")
-            )
-        elif is_ready and not request.ticket:
-            request.ticket, request.since = secrets.token_hex(16), time.monotonic()
-            client.give(request.ticket)
+    def _answer_waiters(self) -> None:
+        """A client gets its ticket once its allotment's first processes are up."""
+        for request, waiter in list(self._waiters.items()):
+            if not (processes := self._processes.get(self._line.claim_of[request])):
+                continue
+            if processes.failure:
+                self._refuse(request, f"Its devices did not start: {processes.failure}.")
+            elif processes.is_ready and request not in self._tickets:
+                self._tickets[request] = secrets.token_hex(16)
+                waiter.give(self._tickets[request])
+
+    def _refuse(self, request: Request, reason: str) -> None:
+        self._waiters[request].refuse(StatusError(Code.FAILED_PRECONDITION, reason))
+        self.withdraw(request)
 
     def _tell_waiters(self) -> None:
-        claims, line = list(self._claims.values()), self._line
-        notes = dict.fromkeys(claims, "")
-        for place, request in enumerate(line.waiting, 1):
-            limit = None if line.is_within_limit(request, ()) else self._limits.max_devices
-            note = reports.note(request, place, claims, limit, len(line.slots))
-            if request.client and note and note != request.note:
-                request.note = note if request.client.tell(note) else ""
-            elif not request.client and request.claim:
-                notes[request.claim] = note
-        for claim, note in notes.items():
-            claim.allotment.waiting_note = note
+        can_share = self._can_share and self.platform.name != "cpu"
+        notes = {claim: reports.note(claim, self._line, can_share) for claim in self._line.waiting}
+        for claim, processes in self._processes.items():
+            processes.allotment.waiting_note = notes.get(claim, "")
+        for request, waiter in self._waiters.items():
+            if note := notes.get(self._line.claim_of[request]):
+                waiter.tell(note)

@@ -1,8 +1,7 @@
 """The server's end of the Queue call, in which a client waits for devices."""
 
+from pathways_plugin.allotments.claim import Request
 from pathways_plugin.allotments.manager import Manager
-from pathways_plugin.allotments.request import Request
-from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import framing
@@ -12,7 +11,6 @@ from pathways_plugin.server.activity import as_name
 from pathways_plugin.server.session import Server
 
 _MAX_REQUEST_BYTES = 2**16
-_MAX_NOTE_CHARACTERS = 1000  # Few enough to be written without waiting.
 
 
 class QueueCall(Streaming):
@@ -21,19 +19,17 @@ class QueueCall(Streaming):
             raise StatusError(Code.UNIMPLEMENTED, "This server has no queue.")
         super().__init__(call, framing.MessageReader(self._take, _MAX_REQUEST_BYTES))
         self._server, self._manager, self._has_asked = server, server.allotments, False
+        self._note = ""
         server.on_health.add(self._leave_if_draining)
         self.cleanup.callback(server.on_health.discard, self._leave_if_draining)
 
-    def tell(self, note: str) -> bool:
-        if has_room := self._call.connection.has_room():
-            self._call.send(
-                messages.QueueUpdate(note=note[:_MAX_NOTE_CHARACTERS]).SerializeToString()
-            )
-        return has_room
+    def tell(self, note: str) -> None:
+        if note != self._note:
+            self._note = note
+            self._call.send(messages.QueueUpdate(note=note).SerializeToString())
 
     def give(self, ticket: str) -> None:
-        update = messages.QueueUpdate(ticket=ticket).SerializeToString()
-        threads.start("ticket", self._call.send, update, on_failure=self._call.connection.shut_down)
+        self._call.send(messages.QueueUpdate(ticket=ticket).SerializeToString())
 
     def refuse(self, error: StatusError) -> None:
         self._call.abort(error)
@@ -41,20 +37,13 @@ class QueueCall(Streaming):
     def _take(self, data: bytes) -> None:
         if self._has_asked:
             raise invalid("This method takes a single message.")
-        self._has_asked, asked, caller = (
-            True,
-            messages.QueueRequest.FromString(data),
-            self._call.caller,
-        )
+        self._has_asked = True
+        asked, caller = messages.QueueRequest.FromString(data), self._call.caller
         self._server.check_room()
-        count = self._manager.count_for(asked.devices)
-        flags = asked.xla_flags if count else ""
-        self._server.runtime.roots.admit_xla_flags(flags)
+        self._manager.roots.admit_xla_flags(asked.xla_flags)
         user, program = caller.name or as_name(asked.user), as_name(asked.program)
-        request = Request(
-            count, user, program, caller, flags, self, asked.lineage[:], asked=asked.devices
-        )
-        self._manager.enqueue(request)
+        request = Request(user, program, caller, asked.lineage[:], asked.devices, asked.xla_flags)
+        self._manager.enqueue(request, asked.offers_to_share, self)
         self.cleanup.callback(self._manager.withdraw, request)
 
     def _leave_if_draining(self) -> None:

@@ -54,7 +54,7 @@ def _run(trial: Trial, server: Server, *arguments: str, **variables: str) -> str
 
 
 def _own_devices(trial: Trial, server: Server) -> str:
-    if not (before := server.status()).get("allotments"):
+    if not (before := server.status()).get("has_queue"):
         raise Skipped("this server gives no session devices of its own")
     count = _count_to_ask(before["devices"])
     program = trial.program(server, "hold", **{config.DEVICES: str(count)})
@@ -92,7 +92,8 @@ def _endless_loop(trial: Trial, server: Server) -> str:
     def steps() -> dict[int, int]:
         return {session["number"]: session["steps"] for session in server.status()["sessions"]}
 
-    bystander, looper = trial.program(server, "hold"), trial.program(server, "loop")
+    sharing = {config.SHARE: "1"}
+    bystander, looper = (trial.program(server, name, **sharing) for name in ("hold", "loop"))
     bystander.says("holding", trial.deadline)
     looper.says("compiled", trial.deadline)
     before = steps()

@@ -49,9 +49,9 @@ def check_running_server(report: Report, server: Server, folder: pathlib.Path | 
     def run(check: Check, trial: Trial) -> str:
         def is_free() -> bool:
             status = server.status()
-            lent = [a for a in status.get("allotments", ()) if not a["shared"]]
-            needs_all = check is checks.OWN_DEVICES
-            return not (status.get("queue") or lent or (needs_all and status["sessions"]))
+            shares = check is not checks.OWN_DEVICES and status["devices"][0]["platform"] == "cpu"
+            others = [a for a in status["allotments"] if a["sessions"]]
+            return not status["queue"] and all(shares and a["shared"] for a in others)
 
         try:
             wait_for(is_free, "", trial.deadline - check.seconds + _LEAVE_SECONDS)

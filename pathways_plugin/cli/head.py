@@ -11,10 +11,10 @@ import shutil
 from absl import logging
 
 from pathways_plugin.allotments.manager import Manager
-from pathways_plugin.cluster.head import worker_calls
-from pathways_plugin.cluster.head.members import Settings
-from pathways_plugin.cluster.worker.host import Host
-from pathways_plugin.cluster.worker.supervisor import Options
+from pathways_plugin.cluster.head import worker_methods
+from pathways_plugin.cluster.head.hosts import Hosts, Settings
+from pathways_plugin.cluster.worker.supervisor import WorkerOptions
+from pathways_plugin.cluster.worker.supervisor_io import SupervisorIo
 from pathways_plugin.common import config, socket_folder, threads
 from pathways_plugin.common.address import Endpoint, TcpAddress, UnixAddress
 from pathways_plugin.common.errors import SetupError
@@ -53,15 +53,15 @@ def start(
         preload=options.preload,
         local_workers=flags.local_workers or 0,
         token=options.users.worker_token,
-        is_elastic=bool(flags.workers or flags.local_workers),
+        is_cluster=bool(flags.workers or flags.local_workers),
     )
     with contextlib.suppress(ValueError):  # Each worker takes two, and the usual limit is 1,024.
         resource.setrlimit(
             resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
         )
     shared_memory.allow_child(os.getpid())  # Local workers copy large uploads from here.
-    manager = Manager(settings, options.limits)
-    cluster, methods, local = manager.cluster, worker_calls.methods(manager.cluster_of), []
+    manager = Manager(hosts := Hosts(settings), options.limits)
+    methods, local = worker_methods.table(hosts, manager.cluster_of), []
     server = startup.serve(listener, manager, options, links, methods if flags.workers else None)
     own_host = concurrent.futures.Future[None]()
     if flags.workers:
@@ -80,8 +80,8 @@ def start(
         for worker in local:
             worker.kill_if_it_is(pid)
 
-    cluster.membership.on_silence = kill_if_local
-    while not cluster.ready.wait(_POLL_SECONDS):
+    hosts.on_silence = kill_if_local
+    while not hosts.ready.wait(_POLL_SECONDS):
         if own_host.done():
             own_host.result()
         if any(worker.exits for worker in local):
@@ -89,6 +89,7 @@ def start(
     if problem := manager.why_impossible(flags.default_devices or 0):
         raise SetupError(f"--default-devices is {flags.default_devices}, but {problem}.")
     manager.start()
+    own_host.add_done_callback(_exit_with)
     server.report_health()
     return server
 
@@ -128,16 +129,16 @@ def _start_own_host(
     failure: concurrent.futures.Future[None],
     on_exit: contextlib.ExitStack,
 ) -> None:
-    """On one machine the head supervises the device processes itself, on threads."""
+    """On one machine the head supervises the device processes itself, on a thread."""
     cache_dir = flags.cache_dir and str(flags.cache_dir)
-    options = Options(
-        head.address, head.token, "127.0.0.1", "127.0.0.1", 0, cache_dir=cache_dir, is_quiet=True
+    options = WorkerOptions(
+        head.address, head.token, "127.0.0.1", "127.0.0.1", 0, cache_dir=cache_dir, is_in_head=True
     )
-    host = Host(head, options, _PATIENCE_SECONDS)
+    host = SupervisorIo(head, options, _PATIENCE_SECONDS)
 
     def run() -> None:
         try:
-            host.run(rejoins_after=SetupError)
+            host.run()
         except SetupError as error:
             failure.set_exception(error)
 
@@ -145,3 +146,8 @@ def _start_own_host(
         threads.start("host", run, on_failure=threads.exit_process).join, _STOP_SECONDS
     )
     on_exit.callback(host.stop)
+
+
+def _exit_with(failure: concurrent.futures.Future[None]) -> None:
+    logging.error("The server can start no more device processes: %s", failure.exception())
+    threads.exit_process()

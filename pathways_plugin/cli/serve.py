@@ -91,7 +91,7 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
     if metrics:
         metrics.start(server)
         logging.info("Serving metrics at %s", metrics.url)
-    platform = server.runtime.platform
+    platform = server.allotments.platform
     logging.info(
         "Serving %d %s devices on %s.", len(platform.devices), platform.name, listener.address
     )

@@ -14,7 +14,6 @@ from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import grpcio_client
 
 _WATCH_SECONDS = 1.0
-_MAX_NAMES = 3
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -41,25 +40,17 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _describe(report: dict[str, Any]) -> str:
-    # An older server, or one that is a single process, reports no allotments.
     by_number = {session["number"]: session for session in report["sessions"]}
-    holders = {
-        device: _holder(allotment, by_number)
-        for allotment in report.get("allotments", ())
-        for device in allotment["devices"]
-    }
-    free = {"HELD BY": "-", "FOR": "-"} if report.get("allotments") else {}
     allotments = [
         {
-            "ALLOTMENT": "shared" if allotment["shared"] else allotment["number"],
+            "ALLOTMENT": allotment["number"],
             "STATE": allotment["state"],
             "FOR": _age(allotment["seconds"]),
-            "DEVICES": _numbers(allotment["devices"]),
+            "DEVICES": _numbers(allotment["devices"]) + ", shared" * allotment["shared"],
             "SESSIONS": _numbers(allotment["sessions"]),
             "": allotment["stays_because"] and f"Idle, but {allotment['stays_because']}.",
         }
-        for allotment in report.get("allotments", ())
-        if allotment["sessions"] or not allotment["shared"]
+        for allotment in report["allotments"]
     ]
     queue = [
         {
@@ -70,7 +61,7 @@ def _describe(report: dict[str, Any]) -> str:
             + ", again" * request["resumes"],
             "WAITED": _age(request["seconds"]),
         }
-        for place, request in enumerate(report.get("queue", ()), 1)
+        for place, request in enumerate(report["queue"], 1)
     ]
     devices = [
         {
@@ -79,7 +70,7 @@ def _describe(report: dict[str, Any]) -> str:
             "KIND": device["kind"],
             "IN USE": _size(device["bytes_in_use"]),
             "OF": _size(device["bytes_limit"]),
-            **holders.get(device["id"], free),
+            **(_holders(device["id"], report["allotments"], by_number) if allotments else {}),
         }
         for device in report["devices"]
     ]
@@ -103,9 +94,9 @@ def _describe(report: dict[str, Any]) -> str:
             "STATE": "spare",
             "LOSSES": "-",
         }
-        for spare in report.get("spares", ())
+        for spare in report["spares"]
     ]
-    is_any_detached = any(s.get("detached_seconds") is not None for s in report["sessions"])
+    is_any_detached = any(s["detached_seconds"] is not None for s in report["sessions"])
     sessions = [
         {
             "SESSION": session["number"],
@@ -116,7 +107,7 @@ def _describe(report: dict[str, Any]) -> str:
             "ARRAYS": session["arrays"],
             "MEMORY": _size(session["bytes"]),
             "STEPS/S": session["steps_per_second"],
-            **({"LINK": _link(session.get("detached_seconds"))} if is_any_detached else {}),
+            **({"LINK": _link(session["detached_seconds"])} if is_any_detached else {}),
         }
         for session in report["sessions"]
     ]
@@ -134,14 +125,18 @@ def _describe(report: dict[str, Any]) -> str:
     )
 
 
-def _holder(allotment: Mapping[str, Any], sessions: Mapping[int, Any]) -> dict[str, str]:
-    own = [sessions[number] for number in allotment["sessions"] if number in sessions]
-    if not own:
-        return {"HELD BY": "-" if allotment["shared"] else allotment["state"], "FOR": "-"}
-    names = ", ".join(f"{s['program'] or '-'} ({s['user'] or '-'})" for s in own[:_MAX_NAMES])
-    more = f" and {len(own) - _MAX_NAMES} more" * (len(own) > _MAX_NAMES)
-    seconds = min(allotment["seconds"], max(session["age_seconds"] for session in own))
-    return {"HELD BY": names + more, "FOR": _age(seconds)}
+def _holders(
+    device: int, allotments: Sequence[Mapping[str, Any]], sessions: Mapping[int, Any]
+) -> dict[str, str]:
+    def name(allotment: Mapping[str, Any]) -> str:
+        first = next(filter(None, map(sessions.get, allotment["sessions"])), None)
+        return (
+            f"{first['program'] or '-'} ({first['user'] or '-'})" if first else allotment["state"]
+        )
+
+    if not (own := [allotment for allotment in allotments if device in allotment["devices"]]):
+        return {"HELD BY": "-", "FOR": "-"}
+    return {"HELD BY": ", ".join(map(name, own)), "FOR": _age(max(a["seconds"] for a in own))}
 
 
 def _numbers(numbers: Sequence[int]) -> str:

@@ -7,8 +7,8 @@ import sys
 import time
 
 from pathways_plugin.client import probe
-from pathways_plugin.cluster.worker.host import Host
-from pathways_plugin.cluster.worker.supervisor import Options
+from pathways_plugin.cluster.worker.supervisor import WorkerOptions
+from pathways_plugin.cluster.worker.supervisor_io import SupervisorIo
 from pathways_plugin.common import address, config, logs
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.link import routes
@@ -28,7 +28,7 @@ def run(flags: argparse.Namespace) -> None:
         probe.check_server(head, deadline)
         routes.warn_if_exposed(head)
         head_host, own = _route_to(listener)
-        options = Options(
+        options = WorkerOptions(
             head=head.address,
             token=head.token,
             head_host=head_host,
@@ -39,7 +39,7 @@ def run(flags: argparse.Namespace) -> None:
             preload=[*config.preloaded_modules(), *flags.preload],
             cache_dir=flags.cache_dir and str(flags.cache_dir),
         )
-        host = Host(head, options, patience)
+        host = SupervisorIo(head, options, patience)
         signal.signal(signal.SIGTERM, lambda *_: host.warn())
         signal.signal(signal.SIGINT, lambda *_: host.stop())
         host.run()

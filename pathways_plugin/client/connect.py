@@ -67,18 +67,23 @@ def _to_server(server: Endpoint, deadline: float, devices: int) -> tuple[Any, En
 
     try:
         if not (server.address.is_local or server.token or config.plaintext_allowed()):
-            _refuse_own_devices(server, devices)
+            _check_without_queue(server, devices)
             return _with_alts(server, deadline), server
         probe.check_server(server, deadline)
         routes.warn_if_exposed(server)
-        if (welcome := probe.check_welcome(server, deadline, config.share(), devices)) is not None:
+        wishes = {
+            "share": config.share(),
+            "devices": devices,
+            "has_xla_flags": bool(config.xla_flags()),
+        }
+        if (welcome := probe.check_welcome(server, deadline, **wishes)) is not None:
             server = routes.with_link(server, config.connection_timeout())
         with contextlib.ExitStack() as stack:
             ticket = ""
             if welcome is not None and welcome.must_queue:
                 ticket = stack.enter_context(queue.ticket(server, _user_name(), _program_name()))
             else:
-                _refuse_own_devices(server, devices)
+                _check_without_queue(server, devices)
             routes.announce_session(server)
             return in_plaintext(server, ticket), server
     except BaseException as error:
@@ -88,11 +93,18 @@ def _to_server(server: Endpoint, deadline: float, devices: int) -> tuple[Any, En
         raise
 
 
-def _refuse_own_devices(server: Endpoint, devices: int) -> None:
+def _check_without_queue(server: Endpoint, devices: int) -> None:
+    """Only the Queue call can ask for a count of devices, or bring XLA flags."""
     if devices:
         raise SetupError(
             f"{config.DEVICES} is {devices}, but the server at {server} cannot give a session "
             "devices of its own. Unset that."
+        )
+    if flags := config.xla_flags():
+        logger.warning(
+            "the server does not see this program's XLA_FLAGS (%s). Set them where "
+            "`pathways serve` runs, or pass them to jax.jit as compiler_options.",
+            ", ".join(flags),
         )
 
 
@@ -125,7 +137,7 @@ def _introduction(server: Endpoint, ticket: str) -> dict[str, bytes]:
         extensions.USER_KEY: _user_name(),
         extensions.PROGRAM_KEY: _program_name(),
         extensions.LINEAGE_KEY: ",".join(lineage.names()),
-        extensions.SHARE_KEY: str(config.share()),
+        extensions.SHARE_KEY: str(config.share() or ""),
         extensions.JAX_KEY: jax.__version__,
         extensions.PROTOCOL_KEY: str(extensions.PROTOCOL),
     }

@@ -109,10 +109,10 @@ def check_server(server: Endpoint, deadline: float) -> None:
             warned = True
 
 
-def check_welcome(server: Endpoint, deadline: float, share: float = 1.0, devices: int = 0) -> Any:
+def check_welcome(server: Endpoint, deadline: float, **wishes: object) -> Any:
     """Raises if our server would refuse a session. Gives its `HelloReply`, or None for another
-    maker's server."""
-    request = messages.HelloRequest(share=share, devices=devices, protocol=extensions.PROTOCOL)
+    maker's server. `wishes` are fields of the `HelloRequest`."""
+    request = messages.HelloRequest(**wishes, protocol=extensions.PROTOCOL)
     said, hello = "", request.SerializeToString()
     while True:
         try:

@@ -6,7 +6,6 @@ from typing import Any
 from pathways_plugin.common import config
 from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import proxy, settings
-from pathways_plugin.protocol import extensions
 
 _OWN_CACHE = "the server has a compile cache of its own"
 # For each setting: a predicate for the values that have no effect, and the reason to give.
@@ -54,22 +53,13 @@ def check_at_start(client: Any, is_embedded: bool) -> None:
 
 
 def _check_devices_of_a_running_server(client: Any) -> None:
-    has_own_devices = getattr(client, extensions.OWN_DEVICES_ATTRIBUTE, 0)
-    if not has_own_devices and (flags := config.xla_flags()):
-        logger.warning(
-            "the server does not see this program's XLA_FLAGS (%s). Set them where "
-            "`pathways serve` runs, or pass them to jax.jit as compiler_options.",
-            ", ".join(flags),
-        )
     changed = settings.changed_for_devices()
     wanted, count = changed.pop("jax_num_cpu_devices", None), client.device_count()
     if client.platform != "cpu":
         for name in (*changed, *config.accelerator_variables()):
             warn(name, "the server opened its own devices. Set it where `pathways serve` runs")
     elif wanted not in (None, count) and not proxy.cpu_is_local(client):
-        reason = f"the server has {count}, from its --cpu-devices"
-        if has_own_devices:
-            reason = f"this session has {count} of its own. Set {config.DEVICES} instead"
+        reason = f"this session has {count}, from the server's --cpu-devices or {config.DEVICES}"
         warn(f"jax_num_cpu_devices={wanted}", reason)
 
 

@@ -7,52 +7,42 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FromSupervisor(_message.Message):
-    __slots__ = ("hello", "register", "heartbeat", "standby", "goodbye", "vacated", "leaving", "fetched")
+    __slots__ = ("hello", "register", "heartbeat", "report", "goodbye", "leaving")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REGISTER_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
-    STANDBY_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
-    VACATED_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
-    FETCHED_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     register: Register
     heartbeat: Heartbeat
-    standby: Standby
+    report: Report
     goodbye: Goodbye
-    vacated: Vacated
     leaving: Leaving
-    fetched: Fetched
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., standby: _Optional[_Union[Standby, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., vacated: _Optional[_Union[Vacated, _Mapping]] = ..., leaving: _Optional[_Union[Leaving, _Mapping]] = ..., fetched: _Optional[_Union[Fetched, _Mapping]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., leaving: _Optional[_Union[Leaving, _Mapping]] = ...) -> None: ...
 
 class ToSupervisor(_message.Message):
-    __slots__ = ("settings", "welcome", "heartbeat", "lend", "stop", "spare", "fetch", "prepare_next", "reset", "form")
+    __slots__ = ("settings", "welcome", "heartbeat", "command", "spare", "stop")
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
-    LEND_FIELD_NUMBER: _ClassVar[int]
-    STOP_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_FIELD_NUMBER: _ClassVar[int]
     SPARE_FIELD_NUMBER: _ClassVar[int]
-    FETCH_FIELD_NUMBER: _ClassVar[int]
-    PREPARE_NEXT_FIELD_NUMBER: _ClassVar[int]
-    RESET_FIELD_NUMBER: _ClassVar[int]
-    FORM_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
     settings: Settings
     welcome: Welcome
     heartbeat: Heartbeat
-    lend: Lend
-    stop: Stop
+    command: Command
     spare: Spare
-    fetch: Fetch
-    prepare_next: PrepareNext
-    reset: Reset
-    form: Form
-    def __init__(self, settings: _Optional[_Union[Settings, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., spare: _Optional[_Union[Spare, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., prepare_next: _Optional[_Union[PrepareNext, _Mapping]] = ..., reset: _Optional[_Union[Reset, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ...) -> None: ...
+    stop: Stop
+    def __init__(self, settings: _Optional[_Union[Settings, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., spare: _Optional[_Union[Spare, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("free_bytes",)
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    free_bytes: int
+    def __init__(self, free_bytes: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("versions",)
@@ -77,18 +67,24 @@ class Settings(_message.Message):
     def __init__(self, platform: _Optional[str] = ..., cpu_devices: _Optional[int] = ..., preload: _Optional[_Iterable[str]] = ..., timeout_seconds: _Optional[float] = ..., local_workers: _Optional[int] = ..., token: _Optional[str] = ...) -> None: ...
 
 class Register(_message.Message):
-    __slots__ = ("rank", "host", "pid", "address", "devices")
+    __slots__ = ("rank", "host", "pid", "address", "devices", "process_bytes", "free_bytes", "can_be_shared")
     RANK_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CAN_BE_SHARED_FIELD_NUMBER: _ClassVar[int]
     rank: int
     host: str
     pid: int
     address: str
     devices: bytes
-    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., devices: _Optional[bytes] = ...) -> None: ...
+    process_bytes: int
+    free_bytes: int
+    can_be_shared: bool
+    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., devices: _Optional[bytes] = ..., process_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., can_be_shared: _Optional[bool] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("rank",)
@@ -96,25 +92,19 @@ class Welcome(_message.Message):
     rank: int
     def __init__(self, rank: _Optional[int] = ...) -> None: ...
 
-class Standby(_message.Message):
-    __slots__ = ("commands", "port")
-    COMMANDS_FIELD_NUMBER: _ClassVar[int]
-    PORT_FIELD_NUMBER: _ClassVar[int]
-    commands: int
-    port: int
-    def __init__(self, commands: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
-
-class Goodbye(_message.Message):
-    __slots__ = ("reason", "comes_back")
-    REASON_FIELD_NUMBER: _ClassVar[int]
-    COMES_BACK_FIELD_NUMBER: _ClassVar[int]
-    reason: str
-    comes_back: bool
-    def __init__(self, reason: _Optional[str] = ..., comes_back: _Optional[bool] = ...) -> None: ...
-
 class Spare(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class Stop(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Goodbye(_message.Message):
+    __slots__ = ("reason",)
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class Leaving(_message.Message):
     __slots__ = ("port", "secret")
@@ -124,6 +114,42 @@ class Leaving(_message.Message):
     secret: str
     def __init__(self, port: _Optional[int] = ..., secret: _Optional[str] = ...) -> None: ...
 
+class Command(_message.Message):
+    __slots__ = ("allotment", "number", "reset", "form", "fetch")
+    ALLOTMENT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    RESET_FIELD_NUMBER: _ClassVar[int]
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
+    allotment: int
+    number: int
+    reset: Reset
+    form: Form
+    fetch: Fetch
+    def __init__(self, allotment: _Optional[int] = ..., number: _Optional[int] = ..., reset: _Optional[_Union[Reset, _Mapping]] = ..., form: _Optional[_Union[Form, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("allotment", "number", "standby", "crashed", "fetched")
+    ALLOTMENT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    STANDBY_FIELD_NUMBER: _ClassVar[int]
+    CRASHED_FIELD_NUMBER: _ClassVar[int]
+    FETCHED_FIELD_NUMBER: _ClassVar[int]
+    allotment: int
+    number: int
+    standby: int
+    crashed: str
+    fetched: str
+    def __init__(self, allotment: _Optional[int] = ..., number: _Optional[int] = ..., standby: _Optional[int] = ..., crashed: _Optional[str] = ..., fetched: _Optional[str] = ...) -> None: ...
+
+class Reset(_message.Message):
+    __slots__ = ("keeps_arrays", "is_last")
+    KEEPS_ARRAYS_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_FIELD_NUMBER: _ClassVar[int]
+    keeps_arrays: bool
+    is_last: bool
+    def __init__(self, keeps_arrays: _Optional[bool] = ..., is_last: _Optional[bool] = ...) -> None: ...
+
 class Fetch(_message.Message):
     __slots__ = ("address", "offer")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -132,46 +158,8 @@ class Fetch(_message.Message):
     offer: Leaving
     def __init__(self, address: _Optional[str] = ..., offer: _Optional[_Union[Leaving, _Mapping]] = ...) -> None: ...
 
-class Fetched(_message.Message):
-    __slots__ = ("error",)
-    ERROR_FIELD_NUMBER: _ClassVar[int]
-    error: str
-    def __init__(self, error: _Optional[str] = ...) -> None: ...
-
-class Vacated(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
-class Lend(_message.Message):
-    __slots__ = ("allotment", "rank", "local_devices", "xla_flags")
-    ALLOTMENT_FIELD_NUMBER: _ClassVar[int]
-    RANK_FIELD_NUMBER: _ClassVar[int]
-    LOCAL_DEVICES_FIELD_NUMBER: _ClassVar[int]
-    XLA_FLAGS_FIELD_NUMBER: _ClassVar[int]
-    allotment: int
-    rank: int
-    local_devices: _containers.RepeatedScalarFieldContainer[int]
-    xla_flags: str
-    def __init__(self, allotment: _Optional[int] = ..., rank: _Optional[int] = ..., local_devices: _Optional[_Iterable[int]] = ..., xla_flags: _Optional[str] = ...) -> None: ...
-
-class Stop(_message.Message):
-    __slots__ = ("was_replaced",)
-    WAS_REPLACED_FIELD_NUMBER: _ClassVar[int]
-    was_replaced: bool
-    def __init__(self, was_replaced: _Optional[bool] = ...) -> None: ...
-
-class PrepareNext(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
-class Reset(_message.Message):
-    __slots__ = ("keeps_arrays",)
-    KEEPS_ARRAYS_FIELD_NUMBER: _ClassVar[int]
-    keeps_arrays: bool
-    def __init__(self, keeps_arrays: _Optional[bool] = ...) -> None: ...
-
 class Form(_message.Message):
-    __slots__ = ("ticket", "secret", "coordinator_port", "peers", "device_counts", "storage_roots", "private_paths", "local_devices")
+    __slots__ = ("ticket", "secret", "coordinator_port", "peers", "device_counts", "storage_roots", "private_paths", "rank", "local_devices", "is_shared", "xla_flags")
     class Peer(_message.Message):
         __slots__ = ("rank", "address", "port")
         RANK_FIELD_NUMBER: _ClassVar[int]
@@ -188,7 +176,10 @@ class Form(_message.Message):
     DEVICE_COUNTS_FIELD_NUMBER: _ClassVar[int]
     STORAGE_ROOTS_FIELD_NUMBER: _ClassVar[int]
     PRIVATE_PATHS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     LOCAL_DEVICES_FIELD_NUMBER: _ClassVar[int]
+    IS_SHARED_FIELD_NUMBER: _ClassVar[int]
+    XLA_FLAGS_FIELD_NUMBER: _ClassVar[int]
     ticket: str
     secret: str
     coordinator_port: int
@@ -196,5 +187,8 @@ class Form(_message.Message):
     device_counts: _containers.RepeatedScalarFieldContainer[int]
     storage_roots: _containers.RepeatedScalarFieldContainer[str]
     private_paths: _containers.RepeatedScalarFieldContainer[str]
+    rank: int
     local_devices: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, ticket: _Optional[str] = ..., secret: _Optional[str] = ..., coordinator_port: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[Form.Peer, _Mapping]]] = ..., device_counts: _Optional[_Iterable[int]] = ..., storage_roots: _Optional[_Iterable[str]] = ..., private_paths: _Optional[_Iterable[str]] = ..., local_devices: _Optional[_Iterable[int]] = ...) -> None: ...
+    is_shared: bool
+    xla_flags: str
+    def __init__(self, ticket: _Optional[str] = ..., secret: _Optional[str] = ..., coordinator_port: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[Form.Peer, _Mapping]]] = ..., device_counts: _Optional[_Iterable[int]] = ..., storage_roots: _Optional[_Iterable[str]] = ..., private_paths: _Optional[_Iterable[str]] = ..., rank: _Optional[int] = ..., local_devices: _Optional[_Iterable[int]] = ..., is_shared: _Optional[bool] = ..., xla_flags: _Optional[str] = ...) -> None: ...

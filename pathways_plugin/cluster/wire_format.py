@@ -16,10 +16,9 @@ from typing import Any
 from pathways_plugin.common.specs import aligned_bytes
 
 JOIN_METHOD = "/pathways_plugin.Membership/Join"
-OLD_JOIN_METHOD = "/pathways_plugin.Cluster/Join"  # A worker of version 0.1 is told to upgrade.
 WORK_METHOD = "/pathways_plugin.Cluster/Work"
 TICKET_HEADER = "pathways-ticket"  # `Form.ticket`
-ALLOTMENT_HEADER = "pathways-allotment"  # `Lend.allotment`, or 0 for the shared one.
+ALLOTMENT_HEADER = "pathways-allotment"  # `Command.allotment`
 
 HEARTBEAT_SECONDS = 0.5
 

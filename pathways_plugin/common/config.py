@@ -52,7 +52,8 @@ def link_timeout() -> float | None:
 
 
 def share() -> float:
-    return _number(SHARE, 1, *SHARES, "")
+    """0 if it is unset."""
+    return _number(SHARE, 1, *SHARES, "") if os.environ.get(SHARE, "").strip() else 0
 
 
 def devices() -> int:

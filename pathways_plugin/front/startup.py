@@ -19,7 +19,7 @@ from pathways_plugin.rpc.connection import Router
 from pathways_plugin.rpc.listener import Listener
 from pathways_plugin.runtime.cache import new_cache
 from pathways_plugin.runtime.machine import Machine, preload
-from pathways_plugin.server.allotment import Allotment, Allotments
+from pathways_plugin.server.allotment import Allotments, SingleProcess
 from pathways_plugin.server.limits import Limits
 from pathways_plugin.server.session import Server
 
@@ -55,7 +55,7 @@ def open_machine(options: Options) -> Allotments:
             f"devices. Change {config.DEVICES}."
         )
     preload(options.preload)
-    return Allotments(Allotment(Machine(backend, cache, roots)))
+    return SingleProcess(Machine(backend, cache, roots))
 
 
 def new_server(allotments: Allotments, options: Options) -> Server:

@@ -1,43 +1,37 @@
 """What `pathways status` shows."""
 
+import collections
 import time
+from collections.abc import Callable
 from typing import Any
 
 from pathways_plugin.common import versions
+from pathways_plugin.common.specs import Device
+from pathways_plugin.server.allotment import memory_limit
 from pathways_plugin.server.session import Server
 
 
 def report(server: Server) -> dict[str, Any]:
-    platform, draining = (
-        server.runtime.platform,
-        {"state": "draining"} if server.is_draining else {},
-    )
-    holders = [server.allotments.holder_of(device.id) for device in platform.devices]
+    allotments, draining = server.allotments, {"state": "draining"} if server.is_draining else {}
     # All are asked first, so that the waits for a silent worker's devices overlap.
-    asked = [holder[0].ask_memory_stats(holder[1]) if holder else dict for holder in holders]
+    asked = collections.defaultdict[int, dict[int, Callable[[], dict[str, int]]]](dict)
+    for holder in allotments.holders():
+        for own, id in enumerate(holder.server_ids):
+            asked[id][holder.number] = holder.ask_memory_stats(own)
     return {
         "versions": versions.installed(),
         "devices": [
-            {
-                "id": device.id,
-                "platform": device.platform,
-                "kind": device.kind,
-                "worker": device.attributes["virtual_task_index"],
-                "allotment": holder[0].number if holder else None,
-                "bytes_in_use": memory.get("bytes_in_use"),
-                "bytes_limit": memory.get("bytes_limit"),
-            }
-            for device, holder, wait in zip(platform.devices, holders, asked, strict=True)
-            for memory in [wait()]
+            _device(device, {number: wait() for number, wait in asked[device.id].items()})
+            for device in allotments.platform.devices
         ],
-        "workers": [worker | draining for worker in server.runtime.workers()],
+        "workers": [worker | draining for worker in allotments.workers()],
         "sessions": [
             {
                 "number": session.number,
                 "allotment": session.allotment.number,
                 "user": session.identity.user,
                 "program": session.identity.program,
-                "share": session.identity.share,
+                "share": session.identity.share or 1.0,
                 "steps": session.dispatcher.steps,
                 "steps_per_second": round(session.steps_per_second(), 1),
                 "age_seconds": round(time.monotonic() - session.started, 1),
@@ -48,6 +42,20 @@ def report(server: Server) -> dict[str, Any]:
             }
             for session in server.sessions.copy().values()
         ],
-        **server.allotments.report(),
-        "compilations": server.allotments.compilations(),
+        **allotments.report(),
+        "compilations": allotments.compilations(),
+    }
+
+
+def _device(device: Device, memory: dict[int, dict[str, int]]) -> dict[str, Any]:
+    """`memory` has the figures of each of its holders, oldest first."""
+    first = next(iter(memory.values()), {})
+    return {
+        "id": device.id,
+        "platform": device.platform,
+        "kind": device.kind,
+        "worker": device.attributes["virtual_task_index"],
+        "allotment": next(iter(memory), None),
+        "bytes_in_use": sum(figures.get("bytes_in_use", 0) for figures in memory.values()),
+        "bytes_limit": first.get("bytes_limit", memory_limit(device)),
     }

@@ -38,7 +38,6 @@ TICKET_KEY, PROTOCOL_KEY = "ticket", "protocol"
 SESSION_ATTRIBUTE = "pathways_plugin_session"
 CUSOLVER_ATTRIBUTE = "pathways_cusolver_version"
 JAXLIB_ATTRIBUTE = "pathways_plugin_jaxlib"
-OWN_DEVICES_ATTRIBUTE = "pathways_plugin_own_devices"  # The session has an allotment of its own.
 QUEUED_STEPS_ATTRIBUTE = "pathways_plugin_queued_steps"  # Its --max-queued-steps.
 
 # A compile option with MLIR bytecode in base64, to compile in place of the request's program.

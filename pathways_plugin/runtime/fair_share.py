@@ -27,8 +27,8 @@ from pathways_plugin.runtime.operations import SESSION_ENDED
 TIME_SLICE_SECONDS = 0.1
 # A holder that reads each result before it sends the next step keeps its turn across this gap.
 _GRACE_SECONDS = 0.002
-# A CPU can run other sessions' programs beside a long one. An accelerator cannot.
-CPU_PATIENCE_SECONDS = 1.0
+# Others' programs can run beside a long one: on a CPU, and on a GPU if they are in another process.
+PATIENCE_SECONDS = 1.0
 _MAX_IN_FLIGHT = 2  # One program that runs, and one queued behind it.
 # Programs count as short while this many fit in a time slice.
 _SHORT_PROGRAMS_PER_SLICE = 12
@@ -83,9 +83,12 @@ class Scheduler:
 class Share:
     """One session's share of the devices. One thread at a time calls `launch`."""
 
-    def __init__(self, scheduler: Scheduler, weight: float) -> None:
+    def __init__(
+        self, scheduler: Scheduler, weight: float, server_id: Callable[[int], int] = int
+    ) -> None:
+        """`server_id` turns the session's own id for a device into the one that all agree on."""
         self.is_contended = False  # Whether other sessions exist. If not, skip `launch`.
-        self._scheduler, self._weight = scheduler, weight
+        self._scheduler, self._weight, self._server_id = scheduler, weight, server_id
         self._virtual_time, self._arrival = 0.0, 0
         self._holds: Devices = frozenset()
         self._wants: Devices = frozenset()
@@ -110,7 +113,7 @@ class Share:
         `program` identifies what `start` launches. The last value that `start` returns must become
         ready when that ends. `has_more` tells whether the session has another program queued.
         """
-        changed = self._scheduler.changed
+        changed, devices = self._scheduler.changed, frozenset(map(self._server_id, devices))
         with changed:
             self._is_launching = True
             earlier = self._in_flight.setdefault(devices, collections.deque())

@@ -22,7 +22,7 @@ from pathways_plugin.profiling.tracer import Tracer
 from pathways_plugin.runtime.before_launch import GlooGroups, check_room
 from pathways_plugin.runtime.cache import ProgramCache, Recipe
 from pathways_plugin.runtime.driver import LocalDriver
-from pathways_plugin.runtime.fair_share import CPU_PATIENCE_SECONDS, Scheduler
+from pathways_plugin.runtime.fair_share import PATIENCE_SECONDS, Scheduler
 from pathways_plugin.runtime.interface import Source
 from pathways_plugin.runtime.program import LaunchLocks, Program
 from pathways_plugin.runtime.tasks import TaskContext
@@ -55,9 +55,7 @@ class Machine:
         self.cache = cache
         self._devices = cluster_devices or [*backend.local_devices(), *cpus]
         self._identity = devices.compiler_identity(backend)
-        self.scheduler = (
-            Scheduler(CPU_PATIENCE_SECONDS) if backend.platform == "cpu" else Scheduler()
-        )
+        self.scheduler = Scheduler(PATIENCE_SECONDS) if backend.platform == "cpu" else Scheduler()
         self.shards = Shards(self._devices)
         local = self.shards.own(range(len(self._devices)))
         self.locks = LaunchLocks(local, devices.launches_can_starve(backend.platform))

@@ -27,7 +27,7 @@ class Identity:
     user: str = ""
     program: str = ""
     jax: str = ""
-    share: float = 1.0
+    share: float | None = None  # Setting it is an offer to share accelerators.
     lineage: tuple[str, ...] = ()  # Names its process, and then that one's ancestors.
 
     @classmethod
@@ -40,9 +40,8 @@ class Identity:
         lowest, highest = config.SHARES
         with contextlib.suppress(ValueError):
             if lowest <= (share := float(text(extensions.SHARE_KEY) or 1)) <= highest:
-                return cls(
-                    next(names), next(names), next(names), share, tuple(filter(None, lineage))
-                )
+                given = share if text(extensions.SHARE_KEY) else None
+                return cls(next(names), next(names), next(names), given, (*filter(None, lineage),))
         raise invalid(f"A share is from {lowest} to {highest}, not {text(extensions.SHARE_KEY)!r}.")
 
 

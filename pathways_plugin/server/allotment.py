@@ -2,19 +2,20 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from pathways_plugin.common import config
 from pathways_plugin.common.credentials import Caller
 from pathways_plugin.common.errors import Code, StatusError
-from pathways_plugin.common.specs import Device
+from pathways_plugin.common.specs import Device, Platform
+from pathways_plugin.common.storage import Roots
 from pathways_plugin.protocol.arrays import SpecReader
 from pathways_plugin.runtime.interface import Runtime
+from pathways_plugin.server.activity import Identity
 from pathways_plugin.server.array_table import ArrayTable
 from pathways_plugin.server.limits import HOST_MEMORY_BYTES
-
-SHARED = 0  # The number of the allotment of all the devices, for sessions that ask for none.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,17 +23,16 @@ class Tenant:
     """What an allotment knows of a session."""
 
     number: int
-    user: str
-    program: str
+    identity: Identity
+    caller: Caller
     arrays: ArrayTable
     end: Callable[[str], None]
-    caller: Caller
-    lineage: Sequence[str]
 
 
 class Allotment:
-    def __init__(self, runtime: Runtime, number: int = SHARED) -> None:
+    def __init__(self, runtime: Runtime, number: int = 0) -> None:
         self.runtime, self.number = runtime, number
+        self.server_ids: Sequence[int] = range(len(runtime.platform.devices))  # Of its devices.
         self.tenants: set[Tenant] = set()
         self.is_wanted = False  # Whether somebody in the queue is waiting for devices.
         self.waiting_note = ""  # For its sessions' clients, while it is in the queue itself.
@@ -45,6 +45,11 @@ class Allotment:
     def spans_workers(self) -> bool:
         return len({d.attributes["virtual_task_index"] for d in self.runtime.platform.devices}) > 1
 
+    def server_id(self, device: int) -> int:
+        """The same for every allotment that has that device. The CPU beside one is negative."""
+        is_beside, index = divmod(device, len(self.server_ids))
+        return ~self.server_ids[index] if is_beside else self.server_ids[index]
+
     def ask_memory_stats(self, device: int) -> Callable[[], dict[str, int]]:
         """Gives a function that waits for the platform's own figures. If there are none, as while
         the allotment has given way, that gives our accounts of the arrays that sessions hold."""
@@ -54,20 +59,49 @@ class Allotment:
     def _own_accounts(self, device: Device) -> dict[str, int]:
         place = device.id, device.memory_kinds[0]
         in_use = sum(tenant.arrays.bytes_held()[place] for tenant in self.tenants.copy())
-        limit = HOST_MEMORY_BYTES if device.platform == "cpu" else device.bytes_limit
+        limit = memory_limit(device)
         return {"bytes_in_use": in_use, **({"bytes_limit": limit} if limit else {})}
 
 
-class Allotments:
-    """Those of a server that is one process: only the shared one. allotments/manager.py has the
-    subclass for every other server."""
+def memory_limit(device: Device) -> int | None:
+    return HOST_MEMORY_BYTES if device.platform == "cpu" else device.bytes_limit or None
 
-    def __init__(self, shared: Allotment) -> None:
-        self.shared = shared
-        self.has_workers = False  # Whether this is the head of a cluster.
 
-    def must_queue(self, devices: int) -> bool:
-        """Whether a client that asks for that many, or for none, has to make the Queue call."""
+class Allotments(Protocol):
+    """A server's. allotments/manager.py has those of a server with device processes."""
+
+    platform: Platform  # It has no devices while the server is starting.
+    roots: Roots
+    has_workers: bool  # Whether this is the head of a cluster.
+
+    def must_queue(self, devices: int, offers_to_share: bool, has_xla_flags: bool) -> bool:
+        """Whether such a client has to make the Queue call. Raises if it could never start."""
+
+    def admit(self, tenant: Tenant, ticket: str) -> Allotment: ...
+
+    def release(self, allotment: Allotment, tenant: Tenant) -> None: ...
+
+    def running(self) -> list[Allotment]: ...
+
+    def holders(self) -> list[Allotment]:
+        """Those that hold devices, with any whose processes are starting or ending."""
+
+    def workers(self) -> list[dict[str, Any]]:
+        """A row for each, as `pathways status --json` shows it."""
+
+    def compilations(self) -> dict[str, int]: ...
+
+    def report(self) -> dict[str, Any]: ...
+
+
+class SingleProcess:
+    """The `Allotments` of a server that has opened the devices itself: one, for every session."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.platform, self.roots, self.has_workers = runtime.platform, runtime.roots, False
+        self._only, self.compilations = Allotment(runtime), runtime.compilations
+
+    def must_queue(self, devices: int, offers_to_share: bool, has_xla_flags: bool) -> bool:
         if devices:
             raise StatusError(
                 Code.FAILED_PRECONDITION,
@@ -76,22 +110,21 @@ class Allotments:
             )
         return False
 
-    def admit(self, tenant: Tenant, ticket: str, caller: Caller) -> Allotment:
-        self.shared.tenants.add(tenant)
-        return self.shared
+    def admit(self, tenant: Tenant, ticket: str) -> Allotment:
+        self._only.tenants.add(tenant)
+        return self._only
 
     def release(self, allotment: Allotment, tenant: Tenant) -> None:
         allotment.tenants.discard(tenant)
 
     def running(self) -> list[Allotment]:
-        return [self.shared]
+        return [self._only]
 
-    def holder_of(self, device: int) -> tuple[Allotment, int] | None:
-        """Also gives the device's id in that allotment."""
-        return self.shared, device
+    holders = running
 
-    def compilations(self) -> dict[str, int]:
-        return self.shared.runtime.compilations()
+    def workers(self) -> list[dict[str, Any]]:
+        who = {"host": os.uname().nodename, "pid": os.getpid()}
+        return [{"rank": 0, **who, "slice": 0, "state": "ready", "losses": 0}]
 
-    def report(self) -> dict[str, list[dict[str, Any]]]:
-        return {"allotments": [], "queue": [], "spares": []}
+    def report(self) -> dict[str, Any]:
+        return {"allotments": [], "queue": [], "spares": [], "has_queue": False}

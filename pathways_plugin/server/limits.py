@@ -32,8 +32,8 @@ class Limits:
     def timeout_without_resuming(self) -> float:
         return self.link_timeout or config.TIMEOUT_WITHOUT_RESUMING
 
-    def check_share(self, share: float) -> None:
-        if self.max_share and share > self.max_share:
+    def check_share(self, share: float | None) -> None:
+        if self.max_share and (share := share or 1.0) > self.max_share:
             raise StatusError(
                 Code.RESOURCE_EXHAUSTED,
                 f"This client's share is {share:g}, and this server's --max-share is "

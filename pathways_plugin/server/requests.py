@@ -19,7 +19,6 @@ from pathways_plugin.server import array_requests as arrays
 from pathways_plugin.server import execute_requests
 from pathways_plugin.server import program_requests as programs
 from pathways_plugin.server.activity import Identity
-from pathways_plugin.server.allotment import SHARED
 from pathways_plugin.server.early_replies import EarlyReplies
 from pathways_plugin.server.replies import body
 from pathways_plugin.server.session import Server, Session
@@ -32,7 +31,6 @@ def _init(session: Session, op_id: int, request: Any) -> None:
     attributes: Attributes = {
         extensions.SESSION_ATTRIBUTE: session.id,
         extensions.JAXLIB_ATTRIBUTE: devices.JAXLIB_VERSION,
-        extensions.OWN_DEVICES_ATTRIBUTE: int(session.allotment.number != SHARED),
         extensions.QUEUED_STEPS_ATTRIBUTE: session.server.limits.max_queued_steps,
     }
     response = handshake.init_response(session.allotment.runtime.platform, session.id, attributes)

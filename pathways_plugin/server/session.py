@@ -55,7 +55,6 @@ class Server:
         self.allows_python = allows_python
         self.is_private = is_private
         self.allotments = allotments
-        self.runtime = allotments.shared.runtime  # It has every device and worker.
         self.limits = limits
         self.sessions: dict[int, Session] = {}
         self.session_numbers = itertools.count(1)
@@ -66,12 +65,12 @@ class Server:
 
     @property
     def is_starting(self) -> bool:
-        return not self.runtime.platform.devices
+        return not self.allotments.platform.devices
 
     def check_room(self) -> None:
         """Raises if a new session would be refused."""
         if self.is_starting:
-            workers = self.runtime.workers()
+            workers = self.allotments.workers()
             joined = sum(worker["state"] != "absent" for worker in workers)
             raise StatusError(Code.ABORTED, f"{joined} of its {len(workers)} workers have joined")
         if self.is_draining:
@@ -122,24 +121,18 @@ class Session:
         self.identity, self.caller, self._link = identity, caller, link
         limits = server.limits
         self.arrays = ArrayTable(limits)
-        self._tenant = Tenant(
-            self.number,
-            identity.user,
-            identity.program,
-            self.arrays,
-            self.end,
-            caller,
-            identity.lineage,
-        )
+        self._tenant = Tenant(self.number, identity, caller, self.arrays, self.end)
         self.ending = extensions.ENDED_BY_CLIENT  # Why it has ended, for its client.
         self.on_close: set[Callable[[], None]] = set()
         self.hang_up: Callable[[], None] = hang_up or self.close
-        self.allotment = server.allotments.admit(self._tenant, ticket, caller)
+        self.allotment = server.allotments.admit(self._tenant, ticket)
         admit = self.arrays.admit if limits.session_memory else None
         self.dispatcher = Dispatcher(
             self.allotment.runtime.new_driver(self.fail),
             limits.max_queued_steps,
-            Share(self.allotment.runtime.scheduler, identity.share),
+            Share(
+                self.allotment.runtime.scheduler, identity.share or 1.0, self.allotment.server_id
+            ),
             admit,
         )
         self.run = self.dispatcher.queue.run
@@ -234,6 +227,8 @@ class Session:
 
     def end(self, reason: str) -> None:
         """Ends the session from the server's side. Any thread may call it."""
+        if self.ending != extensions.ENDED_BY_CLIENT:
+            return
         self.ending = reason
         if self._link:
             self._link.session_ended(reason)

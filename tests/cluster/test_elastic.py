@@ -57,7 +57,7 @@ def test_a_slice_goes_and_comes_back(launch):
         ("ready", 1),
         ("ready", 0),
     ]
-    assert "Slice 0 is down." in head.stderr
+    assert "Slice 0 is down" in head.stderr
 
 
 @pytest.mark.slow

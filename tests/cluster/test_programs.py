@@ -215,7 +215,7 @@ with pathways_plugin.ray.start(2, serve_flags=["--cpu-devices", "2"]) as cluster
             if set(ours("--rank")) - set(workers) and sharded(np.arange(4)).sum() == 6: break
         except jax.errors.JaxRuntimeError: pass
         time.sleep(0.2)
-    device_process = "pathways_plugin.cluster.worker.device_process"
+    device_process = "pathways_plugin.cluster.worker.fork_server"
     everyone = ours("--rank") + ours("serve") + ours(device_process)
 wait_until(lambda: all(map(is_gone, everyone)))
 """

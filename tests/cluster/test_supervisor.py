@@ -7,10 +7,10 @@ import pickle
 import random
 
 import pytest
-
-from pathways_plugin.cluster import membership_pb2 as pb
 from pathways_plugin.cluster.head.members import Settings
 from pathways_plugin.cluster.head.membership_service import MembershipService
+
+from pathways_plugin.cluster import membership_pb2 as pb
 from pathways_plugin.cluster.wire_format import HEARTBEAT_SECONDS
 from pathways_plugin.cluster.worker.supervisor import Devices, Options, Ready, Supervisor
 from pathways_plugin.common.errors import Code, SetupError, StatusError

@@ -1,5 +1,5 @@
-"""The `Runtime` for device processes on one host or many, and the one table from a worker's
-messages to their handlers.
+"""The `Runtime` for one allotment's device processes, on one host or many, and the one table from
+their messages to their handlers.
 """
 
 import contextlib
@@ -7,22 +7,23 @@ import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from typing import Any, assert_never
 
 from pathways_plugin.callbacks.stubs import ClientFunctions
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head.driver import ClusterDriver
+from pathways_plugin.cluster.head.hosts import Hosts
+from pathways_plugin.cluster.head.jobs import Jobs, Plan
 from pathways_plugin.cluster.head.layout import Layout
-from pathways_plugin.cluster.head.members import Endings, Settings
-from pathways_plugin.cluster.head.membership_service import MembershipService
 from pathways_plugin.cluster.head.sequencer import Answers, Sequencer
+from pathways_plugin.cluster.head.tracing import ClusterTracer
 from pathways_plugin.cluster.head.workers import T, Workers
-from pathways_plugin.common import threads
+from pathways_plugin.common import exit_handlers, threads
 from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.common.specs import DType, Platform, Shape
-from pathways_plugin.profiling import tracer, traces
-from pathways_plugin.runtime.fair_share import CPU_PATIENCE_SECONDS, Scheduler
+from pathways_plugin.runtime.fair_share import Scheduler
+from pathways_plugin.runtime.tasks import TaskContext
 
 _MEMORY_STATS_SECONDS = 2.0
 _REMEMBERED_LAYOUTS = 4096
@@ -30,20 +31,24 @@ _CLIENT_IS_GONE = StatusError(Code.CANCELLED, "The program's client is gone.")
 
 
 class Cluster:
-    """Its platform has no devices until `ready` is set."""
+    """Work that it is given waits until `membership.resume` has started its processes."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.platform, self.default_options = Platform("", "", (), {}), b""
-        self.roots, self.scheduler = settings.roots, Scheduler()
-        self.ready = threading.Event()
-        self._sequencer = Sequencer()
-        self._workers = Workers(self._sequencer, settings.workers)
-        self.membership = MembershipService(settings, self._sequencer, self._on_first_job)
-        self.has_many_workers, self.writers = settings.workers > 1, self._workers.pool
-        self.tracer = _Tracer(self._workers, self.membership)
+    def __init__(self, hosts: Hosts, plan: Plan, scheduler: Scheduler) -> None:
+        self.roots, self.scheduler, self._hosts = hosts.settings.roots, scheduler, hosts
+        self.ready = threading.Event()  # Its first processes are up.
+        self._sequencer, self._has_flags = Sequencer(), bool(plan.xla_flags)
+        self._has_run_python = False
+        self._workers = workers = Workers(self._sequencer, len(plan.devices))
+        self.membership = Jobs(hosts, plan, self._sequencer)
+        self.membership.on_open = self._on_open
+        parts = [_part(hosts.platforms[host], own) for host, own in sorted(plan.devices.items())]
+        workers.layout = Layout(parts, self.membership.slices)
+        self.default_options = workers.default_options = hosts.default_options
+        self.platform = workers.layout.platform
+        self.has_many_workers, self.writers = len(parts) > 1, workers.pool
+        self.tracer = ClusterTracer(workers, self.membership)
         self._layouts = functools.lru_cache(_REMEMBERED_LAYOUTS)(self._ask_layout)
         threads.start("sequencer", self._sequencer.run, on_failure=threads.exit_process)
-        threads.start("heartbeats", self.membership.watch, on_failure=threads.exit_process)
 
     @property
     def uses(self) -> int:
@@ -58,6 +63,17 @@ class Cluster:
     def ask_activity(self) -> Answers[messages.Activity]:
         ranks = self._workers.ranks_that_are_up()
         return self._workers.ask(ranks, messages.GetActivity(), is_use=False)
+
+    def finish(self) -> list[Answers[Any]]:
+        """Saves what killing the processes would lose: a trace, and colocated Python's output."""
+        unfinished: list[Answers[Any]] = []
+        if self.membership.is_open:
+            with contextlib.suppress(StatusError):  # A worker has just been lost.
+                unfinished += self.tracer.stop_early()
+                if self._has_run_python:
+                    task = messages.RunTask(next(self._sequencer.ids), _end_python, [], [], [])
+                    unfinished.append(self._workers.ask(self._workers.ranks_that_are_up(), task))
+        return unfinished
 
     def close(self) -> None:
         """For when its sessions and its processes are gone."""
@@ -113,7 +129,7 @@ class Cluster:
         return {kind: sum(count[kind] for count in counts) for kind in ("hits", "misses")}
 
     def workers(self) -> list[dict[str, Any]]:
-        return self.membership.report()
+        return self._hosts.report()
 
     def _reply(self, rank: int, query: messages.Query[T], find_out: Callable[[], T]) -> None:
         def reply() -> None:
@@ -147,6 +163,7 @@ class Cluster:
     def _claim_state(self, rank: int, job: int, claim: messages.ClaimState) -> None:
         if (state := self._workers.python_states.get(claim.session)) is None:
             raise as_status(_CLIENT_IS_GONE)
+        self._has_run_python = True
         if claim.uid is None:
             state.claim_globals(rank, self.membership.endings, job, claim.seen_losses)
         else:
@@ -160,52 +177,32 @@ class Cluster:
         message = messages.GetDefaultLayout(device, dtype, shape)
         return self._workers.ask((rank,), message).result()[rank]
 
-    def _on_first_job(self, layout: Layout, default_options: bytes) -> None:
-        if layout.platform.name == "cpu":
-            self.scheduler = Scheduler(CPU_PATIENCE_SECONDS)
-        self._workers.layout = layout
-        self.default_options = self._workers.default_options = default_options
-        self.platform = layout.platform
-        self.ready.set()
+    def _on_open(self) -> None:
+        """Only a device process can tell what the program's XLA flags do to compile options."""
+
+        def take(answers: Answers[bytes]) -> None:
+            if not answers.exception():  # If it was lost, the next job is asked.
+                (self.default_options,) = answers.result().values()
+                self._workers.default_options = self.default_options
+                self.ready.set()
+                self.membership.on_change()
+
+        if not self._has_flags:
+            self.ready.set()
+        elif not self.ready.is_set():
+            ranks = self._workers.ranks_that_are_up()[:1]
+            self._workers.ask(ranks, messages.GetDefaultOptions()).add_done_callback(take)
 
 
-class _Tracer:
-    """Traces every worker that is up."""
+def _end_python(context: TaskContext, values: list[Any]) -> list[Any]:
+    exit_handlers.run()
+    return []
 
-    def __init__(self, workers: Workers, membership: MembershipService) -> None:
-        self._workers, self._membership, self._lock = workers, membership, threading.Lock()
-        self._endings: Endings = {}  # Of the job in which the trace began.
-        self._ranks: Collection[int] = ()
-        self._owner: object = None
 
-    @property
-    def is_tracing(self) -> bool:
-        return self._owner is not None
-
-    def start(self, owner: object, options: tracer.TraceOptions) -> None:
-        with self._lock:
-            if self._owner is not None:
-                raise as_status(tracer.ALREADY_TRACING)
-            self._ranks = self._ask_all(messages.StartTrace(options)).keys()
-            self._owner, self._endings = owner, self._membership.endings
-
-    def stop(self, owner: object) -> list[traces.Trace]:
-        with self._lock:
-            if self._owner is not owner:
-                return []
-            self._owner, now = None, time.time_ns()
-            answers = self._ask_all(messages.StopTrace())
-            for rank in self._ranks:
-                if (cause := self._endings.get(rank)) and not answers.get(rank, (0, []))[1]:
-                    raise StatusError(
-                        Code.DATA_LOSS,
-                        f"The trace of worker {rank} went with its device process: {cause}.",
-                    )
-        return [  # Shifted from each worker's clock to the head's.
-            dataclasses.replace(trace, started_ns=trace.started_ns + now - their_now)
-            for _, (their_now, captured) in sorted(answers.items())
-            for trace in captured
-        ]
-
-    def _ask_all(self, message: messages.Call[T]) -> dict[int, T]:
-        return self._workers.ask(self._workers.ranks_that_are_up(), message).result()
+def _part(whole: Platform, indices: Sequence[int]) -> Platform:
+    """Some of a worker's devices, with the CPUs beside them."""
+    own, beside = (
+        tuple(device for index, device in enumerate(group) if index in indices)
+        for group in (whole.devices, whole.colocated)
+    )
+    return dataclasses.replace(whole, devices=own, colocated=beside)

@@ -1,27 +1,27 @@
-"""Who is in the cluster, and which slices are up: events in, instructions out. It does no I/O.
+"""Which of an allotment's slices are up, in which job: events in, instructions out, and no I/O.
 
 After a loss, the job goes on with the slices that are left. But XLA cannot add a member to a job,
 so a return makes a new one. The workers of the slices that are up finish their work and spill their
 arrays. Each starts a fresh device process, and those form the next job.
 
 Invariants:
-  * Work is sent only while the cluster is open, and then the job has every slice that is up.
+  * Work is sent only while the allotment is open, and then the job has every slice that is up.
   * A slice is up only while it has all its workers. One that goes down keeps nothing.
-  * The first job has every slice.
-  * No job begins while the cluster is suspended, or a worker is passing its arrays to a spare.
+  * No job begins while the allotment is suspended, or a worker is passing its arrays to a spare.
 """
 
 import dataclasses
 import enum
+from collections.abc import Sequence
 
 from pathways_plugin.common.errors import SetupError
 
 
 class State(enum.Enum):
     ABSENT = enum.auto()
-    STARTING = enum.auto()  # Its next device process is not ready, or its last is still spilling.
-    STANDBY = enum.auto()  # A fresh device process is waiting for a job.
-    FORMING = enum.auto()  # That process is joining one.
+    STARTING = enum.auto()  # Its last device process may still be spilling, or dying.
+    STANDBY = enum.auto()  # It has no device process.
+    FORMING = enum.auto()  # A new one is joining a job.
     SERVING = enum.auto()
 
 
@@ -49,7 +49,7 @@ class Reset:
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """These workers' waiting device processes start a new job."""
+    """These workers start device processes, which make a new job."""
 
     ranks: tuple[int, ...]
 
@@ -70,29 +70,30 @@ def check_slices(workers: int, slices: int) -> None:
 
 
 class Membership:
-    def __init__(self, workers: int, slices: int) -> None:
-        self.states = [State.ABSENT] * workers
-        self.up: set[int] = set()
-        self.is_open = self.is_suspended = False
-        self._slices, self._slice_size = slices, workers // slices
+    """It begins suspended, with every slice up and empty."""
+
+    def __init__(self, slices: Sequence[int]) -> None:
+        """`slices` has each rank's."""
+        self.states, self.slice_of = [State.ABSENT] * len(slices), slices.__getitem__
+        self.up = set(slices)
+        self.is_open, self.is_suspended = False, True
+        self._ranks = {s: [r for r, own in enumerate(slices) if own == s] for s in self.up}
         self._forming: tuple[int, ...] = ()
-        self._has_opened = False
         self._being_replaced: set[int] = set()
 
-    def slice_of(self, rank: int) -> int:
-        return rank // self._slice_size
-
     def ranks_of(self, *slices: int) -> tuple[int, ...]:
-        size = self._slice_size
-        return tuple(rank for s in sorted(slices) for rank in range(s * size, (s + 1) * size))
+        return tuple(rank for s in sorted(slices) for rank in self._ranks[s])
 
     def has_a_whole_slice(self) -> bool:
         absent = {self.slice_of(rank) for rank, s in enumerate(self.states) if s is State.ABSENT}
-        return len(absent) < self._slices
+        return len(absent) < len(self._ranks)
+
+    def has_processes(self) -> bool:
+        return not {*self.states} <= {State.ABSENT, State.STANDBY}
 
     def join(self, rank: int) -> list[Instruction]:
         self.states[rank] = State.STARTING
-        return []
+        return [Reset(rank, keeps_arrays=False)]
 
     def stand_by(self, rank: int) -> list[Instruction]:
         if self.states[rank] is State.STARTING:
@@ -107,7 +108,7 @@ class Membership:
             return []
         ranks, self._forming = self._forming, ()
         self.up |= {self.slice_of(rank) for rank in ranks}
-        self.is_open = self._has_opened = True
+        self.is_open = True
         return [Open(ranks), *self._advance()]
 
     def end_job(self) -> list[Instruction]:
@@ -131,11 +132,11 @@ class Membership:
         """A spare has the rank now, with all that its last worker had spilled."""
         self._being_replaced.remove(rank)
         self.states[rank] = State.STARTING
-        return [] if self.slice_of(rank) in self.up else [Reset(rank, keeps_arrays=False)]
+        return [Reset(rank, keeps_arrays=self.slice_of(rank) in self.up)]
 
-    def drop_arrays(self) -> list[Instruction]:
-        """For a suspended cluster that has no session left. Nothing needs to finish or be kept."""
-        self._forming = ()
+    def stop(self) -> list[Instruction]:
+        """For an allotment that is over. Nothing needs to finish or be kept."""
+        self._forming, self.is_open, self.is_suspended = (), False, True
         ranks = [rank for rank, state in enumerate(self.states) if state is not State.ABSENT]
         for rank in ranks:
             self.states[rank] = State.STARTING
@@ -152,7 +153,7 @@ class Membership:
             restarting |= {*self.ranks_of(lost), *self._forming}
         if restarting:
             self._forming = ()
-        for other in sorted(restarting - {rank}):
+        for other in sorted(r for r in restarting if self.states[r] is not State.ABSENT):
             self.states[other] = State.STARTING
             instructions.append(Reset(other, keeps_arrays=self.slice_of(other) in self.up))
         return instructions + self._advance()
@@ -171,14 +172,14 @@ class Membership:
             return self._spill()
         ready = {
             s
-            for s in range(self._slices)
-            if all(self.states[rank] is State.STANDBY for rank in self.ranks_of(s))
+            for s, ranks in self._ranks.items()
+            if all(self.states[rank] is State.STANDBY for rank in ranks)
         }
         if self._forming or not ready:
             return []
         if self.is_open:
             return self._spill()
-        if not ready >= (self.up if self._has_opened else set(range(self._slices))):
+        if not ready >= self.up:
             return []
         self._forming = self.ranks_of(*ready)
         for rank in self._forming:

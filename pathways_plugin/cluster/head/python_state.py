@@ -7,7 +7,7 @@ before it first runs a function or constructs an object, and the head knows who 
 import secrets
 from collections.abc import Collection
 
-from pathways_plugin.cluster.head.members import Endings
+from pathways_plugin.cluster.head.jobs import Endings
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.protocol import extensions
 

@@ -1,65 +1,21 @@
-"""The head's end of the two gRPC calls that a worker makes. See cluster/wire_format.py."""
+"""The head's end of a device process's Work call. See cluster/wire_format.py."""
 
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from pathways_plugin.cluster import wire_format
 from pathways_plugin.cluster.head.cluster import Cluster
-from pathways_plugin.cluster.membership_pb2 import FromSupervisor, ToSupervisor
 from pathways_plugin.cluster.wire_format import Bytes
-from pathways_plugin.common import threads, versions
+from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.rpc import framing, sockets
-from pathways_plugin.rpc.connection import BULK_WINDOW, Call, Handler, Router
+from pathways_plugin.rpc.connection import BULK_WINDOW, Call
 from pathways_plugin.rpc.handlers import Streaming
 
-_MAX_JOIN_BYTES = 2**22
 
-
-def methods(find: Callable[[int], Cluster]) -> dict[str, Router]:
-    """`find` gives the cluster of the allotment with that number."""
-
-    def cluster_of(call: Call) -> Cluster:
-        number = call.header(wire_format.ALLOTMENT_HEADER, required=False)
-        return find(int(number) if number.isdigit() else 0)
-
-    return {
-        wire_format.JOIN_METHOD: lambda call: _JoinCall(cluster_of(call), call),
-        wire_format.WORK_METHOD: lambda call: _WorkCall(cluster_of(call), call),
-        wire_format.OLD_JOIN_METHOD: _refuse_old_worker,
-    }
-
-
-def _refuse_old_worker(call: Call) -> Handler:
-    raise StatusError(
-        Code.FAILED_PRECONDITION,
-        f"This worker has an older pathways-plugin, but the head has {versions.with_python()}. "
-        "Install the same.",
-    )
-
-
-class _JoinCall(Streaming):
-    """From a supervisor."""
-
-    def __init__(self, cluster: Cluster, call: Call) -> None:
-        def take(data: bytes) -> None:
-            cluster.membership.receive(self, FromSupervisor.FromString(data))
-
-        super().__init__(call, framing.MessageReader(take, _MAX_JOIN_BYTES))
-        self.cleanup.callback(cluster.membership.leave, self, "its connection closed")
-        if cluster.has_many_workers:
-            call.connection.share_reader()
-
-    def send(self, message: ToSupervisor) -> None:
-        self._call.send(message.SerializeToString())
-
-    def hang_up(self, reason: str) -> None:
-        self._call.abort(StatusError(Code.UNAVAILABLE, reason))
-
-
-class _WorkCall(Streaming):
+class WorkCall(Streaming):
     """From a device process."""
 
     def __init__(self, cluster: Cluster, call: Call) -> None:

@@ -1,4 +1,4 @@
-"""Finds out what devices a worker has, before its device process may open them.
+"""Finds out what devices a worker has, before any device process opens them.
 
 Each question is asked in a fork. A process can open its devices only once, as a member of a job,
 and XLA answers a bad flag by aborting.
@@ -12,11 +12,13 @@ import os
 import pickle
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+import psutil
+
 from pathways_plugin.cluster.worker import gpus, tpus
-from pathways_plugin.cluster.worker.supervisor import Devices, Loan, Options
+from pathways_plugin.cluster.worker.supervisor import Devices, WorkerOptions
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.compat import devices
 from pathways_plugin.runtime.machine import preload
@@ -26,46 +28,51 @@ T = TypeVar("T")
 _LOG_PREFIX = re.compile(r"^.*?\.cc:\d+\] ")
 
 
-def describe(options: Options) -> Devices:
-    if options.loan:
-        return _describe_loan(options.loan)
+def describe(options: WorkerOptions) -> Devices:
     tpus.check_before_opening(options.platform, os.environ)
-    found, rank = _describe_all(options), options.rank or 0
+    os.environ.update(gpus.WITHOUT_PREALLOCATION)
+    found, rank = _describe(options), options.rank or 0
     if share := gpus.share(found.platform, found.ordinals, rank, options.local_workers, os.environ):
         os.environ.update(share)
-        found = _describe_all(options)
-    return dataclasses.replace(found, environment=share)
+        found = _describe(options)
+    can_be_shared = found.platform == "cpu" or _opens_twice(options, found)
+    return dataclasses.replace(found, environment=share, can_be_shared=can_be_shared)
 
 
-def _describe_all(options: Options) -> Devices:
-    def open_devices() -> Devices:
-        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-        backend = devices.open_backend(options.platform, options.cpu_devices)
-        if (everywhere := backend.device_count()) > backend.local_device_count():
-            raise tpus.refusal(f"some of the {everywhere} devices here are another host's")
-        preload(options.preload)
-        platform = devices.describe(backend, devices.colocated_cpus(backend))
-        ordinals = [device.local_hardware_id for device in backend.local_devices()]
-        pickled = pickle.dumps((platform, devices.default_compile_options()))
-        return Devices(platform.name, len(platform.devices), pickled, {}, ordinals)
-
-    return _in_a_fork(open_devices, lambda: "Opening the devices crashed.")
+def _describe(options: WorkerOptions) -> Devices:
+    with _in_a_fork(lambda: _open(options), lambda: "Opening the devices crashed.") as found:
+        return found
 
 
-def _describe_loan(loan: Loan) -> Devices:
-    """It opens no device, as others may be using them."""
-    platform, options = pickle.loads(loan.host.pickled)
-    own, beside = (
-        tuple(device for index, device in enumerate(group) if index in loan.local_devices)
-        for group in (platform.devices, platform.colocated)
-    )
-    platform = dataclasses.replace(platform, devices=own, colocated=beside)
-    if loan.xla_flags:
-        options = _compile_options_with_new_flags()
-    return dataclasses.replace(loan.host, count=len(own), pickled=pickle.dumps((platform, options)))
+def _opens_twice(options: WorkerOptions, found: Devices) -> bool:
+    """A TPU takes one process, and so does a GPU in exclusive compute mode."""
+
+    def open_quietly() -> Devices:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        return _open(options)
+
+    if gpus.can_divide(found.platform):
+        with (
+            contextlib.suppress(SetupError),
+            _in_a_fork(open_quietly),
+            _in_a_fork(open_quietly) as again,
+        ):
+            return again.ordinals == found.ordinals
+    return False
 
 
-def _compile_options_with_new_flags() -> bytes:
+def _open(options: WorkerOptions) -> Devices:
+    backend = devices.open_backend(options.platform, options.cpu_devices)
+    if (everywhere := backend.device_count()) > backend.local_device_count():
+        raise tpus.refusal(f"some of the {everywhere} devices here are another host's")
+    preload(options.preload)
+    platform = devices.describe(backend, devices.colocated_cpus(backend))
+    ordinals = [device.local_hardware_id for device in backend.local_devices()]
+    pickled = pickle.dumps((platform, devices.default_compile_options()))
+    return Devices(platform.name, pickled, ordinals, psutil.Process().memory_info().rss)
+
+
+def check_xla_flags() -> None:
     with tempfile.TemporaryFile("w+", errors="replace") as log:
 
         def parse() -> bytes:
@@ -77,24 +84,32 @@ def _compile_options_with_new_flags() -> bytes:
             log.seek(0)
             return f"Its XLA_FLAGS were refused: {_LOG_PREFIX.sub('', log.readline().strip())}"
 
-        return _in_a_fork(parse, complaint)
+        with _in_a_fork(parse, complaint):
+            pass
 
 
-def _in_a_fork(work: Callable[[], T], explain_crash: Callable[[], str]) -> T:
-    reader, writer = multiprocessing.Pipe(duplex=False)
+@contextlib.contextmanager
+def _in_a_fork(work: Callable[[], T], explain_crash: Callable[[], str] = str) -> Iterator[T]:
+    """The fork lives until the block ends."""
+    ours, theirs = multiprocessing.Pipe()
     if not (pid := os.fork()):
         try:
-            writer.send(work())
+            ours.close()
+            theirs.send(work())
+            theirs.poll(None)
         except Exception as error:
-            writer.send(SetupError(str(error)))
-        os._exit(0)
-    writer.close()
-    found: T | SetupError | None = None
-    with reader, contextlib.suppress(EOFError):
-        found = reader.recv()
-    os.waitpid(pid, 0)
-    if found is None:
-        raise SetupError(explain_crash())
-    if isinstance(found, SetupError):
-        raise found
-    return found
+            theirs.send(SetupError(str(error)))
+        finally:
+            os._exit(0)
+    theirs.close()
+    try:
+        with ours:
+            try:
+                found: T | SetupError = ours.recv()
+            except EOFError:
+                found = SetupError(explain_crash())
+            if isinstance(found, SetupError):
+                raise found
+            yield found
+    finally:
+        os.waitpid(pid, 0)

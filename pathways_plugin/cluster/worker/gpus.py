@@ -7,6 +7,7 @@ from pathways_plugin.common.errors import SetupError
 
 _VARIABLES = {"cuda": "CUDA_VISIBLE_DEVICES", "rocm": "HIP_VISIBLE_DEVICES"}
 _INTERFACE = "NCCL_SOCKET_IFNAME"
+WITHOUT_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 # NCCL refuses two ranks on one GPU of one host. So each worker claims to be a host, and they talk
 # through sockets, without the links that only distinct GPUs have.
@@ -15,7 +16,7 @@ _ON_A_SHARED_GPU = {
     "NCCL_NET": "Socket",
     "NCCL_NVLS_ENABLE": "0",
     "NCCL_MNNVL_ENABLE": "0",
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    **WITHOUT_PREALLOCATION,
 }
 
 

@@ -9,14 +9,17 @@ import mmap
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from pathways_plugin.cluster import wire_format
+from pathways_plugin.common import host_memory
 
-_PIECE_BYTES = 2**22
+_PIECE_BYTES, _RESERVED_AT_ONCE = 2**22, 2**26
+_MEMORY_LEFT = 0.05  # The part of a host's free memory that a spill always leaves.
 _CLOSE_ON_EXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -32,10 +35,32 @@ def new() -> int:
     return int(descriptor)
 
 
+class MemoryFile:
+    """A `new` file that is closed with the last reference to it, whichever thread has that."""
+
+    def __init__(self) -> None:
+        self.descriptor = new()
+        weakref.finalize(self, os.close, self.descriptor)
+
+
 class Writer:
     def __init__(self, descriptor: int) -> None:
         os.ftruncate(descriptor, 0)
         self._descriptor, self._offset = descriptor, 0
+
+    def reserve(self, size: int) -> bool:
+        """Takes that much host memory now, unless it runs short. It looks again after each piece,
+        and so sees what other processes' spills are taking meanwhile."""
+        least = host_memory.available() * _MEMORY_LEFT
+        for start in range(0, size, _RESERVED_AT_ONCE):
+            if size - start > host_memory.available() - least:
+                os.ftruncate(self._descriptor, 0)
+                return False
+            os.posix_fallocate(self._descriptor, start, min(_RESERVED_AT_ONCE, size - start))
+        return True
+
+    def finish(self) -> None:
+        os.ftruncate(self._descriptor, self._offset)
 
     def write(self, record: object, expendable: int = 0) -> None:
         """The record's buffer at the address `expendable` is destroyed."""

@@ -1,7 +1,8 @@
-"""Copies the spill file of a worker that is leaving to the spare that replaces it.
+"""Copies a spill file of a worker that is leaving to the spare that replaces it.
 
 The file holds pickles, so it travels over TLS, with a certificate that is derived from the offer's
-secret. The spare sends that secret, and gets the file's size and then its bytes.
+secret. The spare sends that secret and an allotment's number, and gets the file's size and then
+its bytes.
 """
 
 import contextlib
@@ -9,32 +10,34 @@ import hmac
 import os
 import secrets
 import socket
+from collections.abc import Callable
 
 from pathways_plugin.cluster import membership_pb2 as pb
+from pathways_plugin.cluster.worker.spill_file import MemoryFile
 from pathways_plugin.common import threads
 from pathways_plugin.link import tls, token_tls
 from pathways_plugin.rpc import sockets
 
 _SILENCE_SECONDS = 30.0
 _PIECE_BYTES = 2**20
-_SIZE_BYTES = 8
+_NUMBER_BYTES = 8
 
 
-def offer(address: str, spill_file: int) -> pb.Leaving:
-    """Serves the file for as long as this process lives."""
+def offer(address: str, find: Callable[[int], MemoryFile | None]) -> pb.Leaving:
+    """Serves the files for as long as this process lives."""
     listener, secret = sockets.listen_anywhere(address), secrets.token_hex(16)
-    file = open(os.dup(spill_file), "rb")  # noqa: SIM115 (The supervisor may close its own first.)
-
     context = token_tls.Authority(secret).server_context([])
 
     def send(plain: socket.socket) -> None:
         plain.settimeout(_SILENCE_SECONDS)
         # The spare reports any failure.
         with plain, contextlib.suppress(OSError), context.wrap_socket(plain, True) as sock:
-            if hmac.compare_digest(sock.makefile("rb").read(len(secret)), secret.encode()):
-                sock.sendall((size := os.fstat(file.fileno()).st_size).to_bytes(_SIZE_BYTES))
+            request = sock.makefile("rb").read(len(secret) + _NUMBER_BYTES)
+            if hmac.compare_digest(request[: len(secret)], secret.encode()):
+                file = find(int.from_bytes(request[len(secret) :])) or MemoryFile()
+                sock.sendall((size := os.fstat(file.descriptor).st_size).to_bytes(_NUMBER_BYTES))
                 for offset in range(0, size, _PIECE_BYTES):
-                    sock.sendall(os.pread(file.fileno(), _PIECE_BYTES, offset))
+                    sock.sendall(os.pread(file.descriptor, _PIECE_BYTES, offset))
 
     def accept() -> None:
         while True:
@@ -44,18 +47,17 @@ def offer(address: str, spill_file: int) -> pb.Leaving:
     return pb.Leaving(port=listener.getsockname()[1], secret=secret)
 
 
-def fetch(source: pb.Fetch, spill_file: int) -> None:
+def fetch(source: pb.Fetch, allotment: int, spill_file: int) -> None:
     """Raises OSError unless it gets the whole file."""
-    os.ftruncate(spill_file, 0)
     at = source.address, source.offer.port
     context = tls.context("", token_tls.Authority(source.offer.secret).certificate)
     with (
         context.wrap_socket(socket.create_connection(at, _SILENCE_SECONDS)) as sock,
         sock.makefile("rb") as stream,
     ):
-        sock.sendall(source.offer.secret.encode())
-        header, offset = stream.read(_SIZE_BYTES), 0
+        sock.sendall(source.offer.secret.encode() + allotment.to_bytes(_NUMBER_BYTES))
+        header, offset = stream.read(_NUMBER_BYTES), 0
         while piece := stream.read(_PIECE_BYTES):
             offset += os.pwrite(spill_file, piece, offset)
-    if header != offset.to_bytes(_SIZE_BYTES):
+    if header != offset.to_bytes(_NUMBER_BYTES):
         raise OSError(f"the connection closed after {offset} bytes")

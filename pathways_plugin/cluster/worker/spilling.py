@@ -17,6 +17,7 @@ import numpy as np
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.worker import spill_file
 from pathways_plugin.cluster.worker.executor import Executor
+from pathways_plugin.common import sizes
 from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.common.specs import TOKEN, ArraySpec, DType, HostArray, Shape
 from pathways_plugin.compat.shards import NO_DATA
@@ -94,6 +95,7 @@ class SpillWriter:
         finish_sending()  # Pieces on their way to other workers may be views of the arrays.
         file, sources = spill_file.Writer(descriptor), dict[object, _Source]()
         records = list(self._records(abandoned, sources))
+        records += _without_room(file, sources, executor.network.rank)
         for session in self._sessions.values():
             session.arrays.clear()  # So that each buffer goes as soon as it is written.
         for record in records:
@@ -108,6 +110,7 @@ class SpillWriter:
                 file.write(record)
         for session_id, id in buffers:
             file.write(messages.Free(session_id, id))
+        file.finish()
 
     def _wait_for_work(self) -> StatusError | None:
         """Gives the reason, if it has to abandon some."""
@@ -207,6 +210,23 @@ class SpillWriter:
             file.write(
                 record, data.ctypes.data if may_destroy and is_dense and not is_needed else 0
             )
+
+
+def _without_room(
+    file: spill_file.Writer, sources: dict[object, _Source], rank: int
+) -> list[messages.Fail]:
+    """Gives up the accelerators' buffers if host memory cannot hold them. A CPU's need no more,
+    as each is given back while it is written."""
+    elsewhere = {key: source for key, source in sources.items() if not source.start}
+    if file.reserve(size := sum(s.buffers[0][1].shard_bytes for s in elsewhere.values())):
+        return []
+    error = StatusError(
+        Code.DATA_LOSS,
+        f"Worker {rank} had to restart its device process, and had no host memory to keep "
+        f"{sizes.show(size)} of arrays in meanwhile.",
+    )
+    lost = [sources.pop(key) for key in elsewhere]
+    return [messages.Fail(s.session, [id for id, _ in s.buffers], error) for s in lost]
 
 
 def restore(executor: Executor, descriptor: int) -> None:
