@@ -54,7 +54,7 @@ class Run:
         self.plans = [(k, self.rng.randint(1, DEVICES), self.rng.uniform(0, 4)) for k in kinds]
 
     def run(self):
-        before, started = self.server.device_processes(), time.monotonic()
+        started = time.monotonic()
         memory, shared_memory = self.server.memory(), psutil.virtual_memory().shared
         with concurrent.futures.ThreadPoolExecutor(len(self.plans)) as pool:
             clients = [self.start(index) for index in range(len(self.plans))]
@@ -65,9 +65,9 @@ class Run:
                 settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": devices}
                 plain = self.launch.program(PROGRAM, KIND="works", SEED=index, **settings)
                 assert outputs[index] == plain.succeeds().stdout, (index, self.plans[index])
-        wait_until(lambda: len(self.server.status()["allotments"]) == 1)
+        wait_until(lambda: not self.server.status()["allotments"])
         assert not self.server.status()["sessions"]
-        wait_until(lambda: len(self.server.device_processes()) == len(before))
+        assert not self.server.device_processes()
         wait_until(lambda: self.server.memory() < memory + 100 * MIB)
         spilled = psutil.virtual_memory().shared - shared_memory
         assert "Traceback" not in self.server.stderr, self.server.stderr
@@ -115,7 +115,7 @@ def main():
     processes.PATIENCE_SECONDS = 30 * flags.clients  # The last in line waits for all the others.
     for seed in range(flags.seed, flags.seed + flags.seeds):
         with tempfile.TemporaryDirectory() as folder:
-            os.environ["XDG_STATE_HOME"] = folder
+            os.environ.update(XDG_STATE_HOME=folder, XDG_CACHE_HOME=folder)
             with contextlib.closing(Launcher(pathlib.Path(folder))) as launch:
                 print(seed, Run(launch, seed, flags.clients, flags.cluster).run(), flush=True)
 

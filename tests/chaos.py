@@ -298,7 +298,7 @@ def main():
         tempfile.TemporaryDirectory() as name,
         contextlib.closing(Launcher(folder := pathlib.Path(name))) as launch,
     ):
-        os.environ["XDG_STATE_HOME"] = name
+        os.environ.update(XDG_STATE_HOME=name, XDG_CACHE_HOME=name)
         cluster = Cluster(launch, flags.cpu_devices)
         jax.config.update("jax_platforms", "proxy")
         jax.config.update("jax_backend_target", cluster.head.target)

@@ -28,7 +28,7 @@ TIME_SLICE_SECONDS = 0.1
 # A holder that reads each result before it sends the next step keeps its turn across this gap.
 _GRACE_SECONDS = 0.002
 # Others' programs can run beside a long one: on a CPU, and on a GPU if they are in another process.
-PATIENCE_SECONDS = 1.0
+PATIENCE_SECONDS = 0.5
 _MAX_IN_FLIGHT = 2  # One program that runs, and one queued behind it.
 # Programs count as short while this many fit in a time slice.
 _SHORT_PROGRAMS_PER_SLICE = 12

@@ -53,7 +53,7 @@ class Console:
 
 @pytest.fixture(scope="module", params=SHAPES)
 def shared_lab(request, shared_launch):
-    server = shared_launch.server(*SHAPES[request.param], "--allow-python", "--callback-timeout", 2)
+    server = shared_launch.server(*SHAPES[request.param], "--allow-python")
     server.is_cluster = request.param == "cluster"
     yield server
     server.close()
@@ -62,7 +62,7 @@ def shared_lab(request, shared_launch):
 @pytest.fixture
 def lab(shared_lab):
     """Four devices, on one machine and on two workers, with nobody on them."""
-    wait_until(lambda: not (now := shared_lab.status())["sessions"] and not now["allotments"][1:])
+    wait_until(lambda: not shared_lab.status()["allotments"])
     return shared_lab
 
 

@@ -21,7 +21,7 @@ def test_sessions_get_their_own_devices_processes_and_flags(lab, console, launch
     assert one.ask("there(os.getpid)") != three.ask("there(os.getpid)")
 
     status = lab.status()
-    assert [a["devices"] for a in status["allotments"]] == [[], [0, 1, 2], [3]]
+    assert [a["devices"] for a in status["allotments"]] == [[0, 1, 2], [3]]
     first, second = (session["allotment"] for session in status["sessions"])
     assert [device["allotment"] for device in status["devices"]] == [first] * 3 + [second]
     shown = launch.pathways("status", lab.target).succeeds().stdout.splitlines()
@@ -31,8 +31,34 @@ def test_sessions_get_their_own_devices_processes_and_flags(lab, console, launch
     ]
     three.leave()
     one.leave()
-    workers = len(status["workers"])  # Each keeps a process ready for the shared allotment.
-    wait_until(lambda: len(lab.device_processes()) == workers)
+    wait_until(lambda: not lab.device_processes())
+
+
+def test_programs_that_ask_for_nothing_share_the_cpus_and_nothing_else(
+    lab, console, launch, tmp_path
+):
+    first = console(lab, name="first", XLA_FLAGS=f"--xla_dump_to={tmp_path / 'dump'}").ready()
+    second = console(lab, name="second").ready()
+    assert first.ids == second.ids == "[0, 1, 2, 3]"
+    assert first.ask("jax.jit(jnp.cumprod)(np.arange(3))") == "[0 0 0]"
+    assert second.ask("jax.jit(jnp.cumsum)(np.arange(3))") == "[0 1 3]"
+    dumped = " ".join(path.name for path in (tmp_path / "dump").iterdir())
+    assert ("cumprod" in dumped, "cumsum" in dumped) == (True, False)
+    for question in ("there(os.getpid)", "there(lambda: np.random.randint(2**31))"):
+        assert first.ask(question) != second.ask(question)
+    held = [(a["devices"], a["shared"]) for a in lab.status()["allotments"]]
+    assert held == [([0, 1, 2, 3], True)] * 2
+    shown = launch.pathways("status", lab.target).succeeds().stdout.splitlines()
+    assert all("first.py" in row and "second.py" in row for row in shown[3:7])
+
+
+def test_what_colocated_python_has_written_is_flushed_at_the_end(lab, console, tmp_path):
+    client, file = console(lab).ready(), tmp_path / "log"
+    keep = f"sys.__dict__.setdefault('log', open({str(file)!r}, 'w'))"
+    assert client.ask(f"there(lambda: {keep}.write('kept'))") == "4"
+    client.leave()
+    wait_until(lambda: not lab.status()["allotments"])
+    assert file.read_text() == "kept"
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def test_a_session_that_would_lose_something_stays(launch, console, tmp_path):
     waiter = console(server, 1)
 
     def stays_because(text):
-        wait_until(lambda: text in server.status()["allotments"][1]["stays_because"])
+        wait_until(lambda: text in server.status()["allotments"][0]["stays_because"])
 
     stays_because("of arrays do not fit in the 1.0 MiB of host memory")
     assert (
@@ -92,13 +92,25 @@ def test_a_waiter_follows_a_restart_of_the_server(launch, console):
 
 
 @pytest.mark.slow
-def test_a_spilled_session_that_waits_for_another_sessions_program_joins_the_line(launch, console):
+def test_a_program_waits_until_the_host_has_memory_for_its_processes(launch, console, tmp_path):
+    (free := tmp_path / "free").write_text("1")
+    setup = f"""
+        import pathlib
+        from pathways_plugin.common import host_memory
+        host_memory.available = lambda: int(pathlib.Path({str(free)!r}).read_text() or 1)
+    """
+    waiter = console(launch.server(setup=setup)).says("of host memory, and")
+    free.write_text(str(2**33))
+    assert waiter.ready().ask("jnp.arange(3).sum()") == "3"
+
+
+@pytest.mark.slow
+def test_sharers_give_way_together_and_each_comes_back(launch, console):
     server = launch.server("--cpu-devices", 2, "--idle-timeout", 1)
-    first, second = console(server).ready(), console(server).ready()
-    assert first.ask(STATE + "step(x + 0)[0]") == "28.0"
-    assert second.ask(STATE + "y = step(x); 'launched'") == "launched"
+    sharers = console(server).ready(), console(server).ready()
+    assert [each.ask(STATE + "x = step(x); x[0]") for each in sharers] == ["28.0"] * 2
     console(server, 1).ready().leave()
-    assert first.ask("step(x)[0]") == "28.0"
+    assert [each.ask("step(x)[0]") for each in sharers] == ["280.0"] * 2
 
 
 @pytest.mark.slow
@@ -118,7 +130,7 @@ def test_a_session_that_has_run_colocated_python_stays(launch, console, tmp_path
     idle, next_batch = console(server, 1).ready(), "there(lambda: next(loader.batches))"
     assert idle.ask(f"import loader; {next_batch}, {next_batch}") == "(0, 1)"
     console(server, 1)
-    wait_until(lambda: "globals" in server.status()["allotments"][1]["stays_because"])
+    wait_until(lambda: "globals" in server.status()["allotments"][0]["stays_because"])
     assert idle.ask(next_batch) == "2"
 
 

@@ -61,6 +61,30 @@ def test_a_slice_goes_and_comes_back(launch):
 
 
 @pytest.mark.slow
+def test_a_program_with_devices_of_its_own_is_elastic(launch):
+    head = launch.server("--local-workers", 3, "--slices", 3)
+    first = launch.program(
+        "jax.devices(); print(); input()", target=head.target, PATHWAYS_DEVICES=1
+    )
+    first.read_line()
+    code = """
+        from pathwaysutils.elastic import elastic
+        kept = jax.device_put(7, jax.devices()[0])
+        print([device.slice_index for device in jax.devices()], x := sharded(np.arange(2))); input()
+        try: x.sum().block_until_ready()
+        except jax.errors.JaxRuntimeError as error: print(str(error)[:28])
+        print(sorted(elastic.wait_for_slices(2, poll_interval=0.2)))
+        print(kept + sharded(np.arange(2)).sum().item())
+    """
+    client = launch.program(code, target=head.target, PATHWAYS_DEVICES=2)
+    assert client.read_line() == "[0, 1] [0 1]"
+    os.kill(head.status()["workers"][2]["pid"], signal.SIGKILL)
+    wait_until(lambda: head.status()["workers"][2]["losses"])
+    client.resume()
+    assert client.succeeds().stdout == "DATA_LOSS: Slice 1 went down\n[0, 1]\n8\n"
+
+
+@pytest.mark.slow
 def test_colocated_objects_never_start_afresh_unnoticed(launch):
     head = launch.server("--local-workers", 2, "--slices", 2, "--allow-python")
     client = launch.program(
@@ -256,14 +280,14 @@ def test_survivors_keep_their_processes_through_a_loss(launch, devices):
         running = spin(x); time.sleep(1); print()
         try: running.block_until_ready()
         except jax.errors.JaxRuntimeError as error: print(str(error)[:9])
-        print(kept.sum())
+        print(kept.sum()); input()
         """,
         target=head.target,
     )
     client.read_line()
     before = [worker.children() for worker in workers[1:]]
     os.kill(workers[0].pid, signal.SIGKILL)
-    assert client.succeeds().stdout == "DATA_LOSS\n66\n"
+    assert [client.read_line(), client.read_line()] == ["DATA_LOSS", "66"]
     if devices == 1 and not launches_can_starve("cpu"):
         assert [worker.children() for worker in workers[1:]] == before
 

@@ -13,14 +13,20 @@ from pathways_plugin.cluster.head.membership import (
     State,
 )
 
+SHAPES = [0], [0, 0], [0, 1, 2], [0, 0, 1], [0, 0, 1, 1, 2, 2]  # Each rank's slice.
+
 
 class World:
     """Workers that do as they are told, and what each knows."""
 
-    def __init__(self, workers, slices):
-        self.cluster = Membership(workers, slices)
-        self.doing = dict.fromkeys(range(workers), "absent")
-        self.has_arrays, self.job = set(), None
+    def __init__(self, slices):
+        self.cluster = Membership(slices)
+        self.doing = dict.fromkeys(range(len(slices)), "absent")
+        self.has_arrays, self.job = set(self.doing), None
+        self.has_opened = False
+        for rank in self.doing:
+            self.happen("join", rank)
+        self.happen("resume")
 
     def possible(self):
         steps = {"absent": "join", "starting": "stand_by", "forming": "formed"}
@@ -34,6 +40,7 @@ class World:
         for instruction in getattr(self.cluster, event)(*rank):
             self.obey(instruction)
         up = self.cluster.ranks_of(*self.cluster.up)
+        self.has_arrays |= set() if self.has_opened else set(up)  # They have none to lose yet.
         assert self.has_arrays == set(up), (
             "a slice that is up has all its arrays, and no other has any"
         )
@@ -60,15 +67,15 @@ class World:
                 self.doing.update(dict.fromkeys(ranks, "forming"))
             case Open(ranks):
                 assert all(self.doing[rank] == "serving" for rank in ranks)
-                self.job, self.has_arrays = ranks, set(ranks)
+                self.job, self.has_arrays, self.has_opened = ranks, set(ranks), True
             case Lose(lost):
                 assert lost not in self.cluster.up
 
 
 @settings(max_examples=300)
-@given(st.sampled_from([(1, 1), (2, 1), (3, 3), (4, 2), (6, 3)]), st.randoms(use_true_random=True))
+@given(st.sampled_from(SHAPES), st.randoms(use_true_random=True))
 def test_any_order_keeps_the_invariants_and_ends_whole(shape, randomness):
-    world = World(*shape)
+    world = World(shape)
     for _ in range(150):
         present = [rank for rank, doing in world.doing.items() if doing != "absent"]
         if present and (randomness.random() < 0.07 or not world.possible()):
@@ -82,5 +89,5 @@ def test_any_order_keeps_the_invariants_and_ends_whole(shape, randomness):
     for _ in range(1000):
         if world.possible():
             world.happen(*randomness.choice(world.possible()))
-    assert world.job == tuple(range(shape[0]))
+    assert world.job == tuple(range(len(shape)))
     assert set(world.cluster.states) == {State.SERVING}

@@ -1,25 +1,27 @@
-"""Real supervisors and the real membership service, with no sockets and no processes."""
+"""Real supervisors, and the head's real hosts and jobs, with no sockets and no processes."""
 
 import collections
 import contextlib
 import functools
+import itertools
 import pickle
 import random
 
 import pytest
-from pathways_plugin.cluster.head.members import Settings
-from pathways_plugin.cluster.head.membership_service import MembershipService
 
 from pathways_plugin.cluster import membership_pb2 as pb
+from pathways_plugin.cluster.head.hosts import Hosts, Settings
+from pathways_plugin.cluster.head.jobs import Jobs, Plan
 from pathways_plugin.cluster.wire_format import HEARTBEAT_SECONDS
-from pathways_plugin.cluster.worker.supervisor import Devices, Options, Ready, Supervisor
+from pathways_plugin.cluster.worker.supervisor import Devices, Supervisor, WorkerOptions
 from pathways_plugin.common.errors import Code, SetupError, StatusError
 from pathways_plugin.common.specs import Device, Platform
 from pathways_plugin.common.storage import Roots
 
 TIMEOUT_SECONDS, PATIENCE_SECONDS = 5, 20
+TIMEOUT_TICKS = int(TIMEOUT_SECONDS / HEARTBEAT_SECONDS)
 CPU = Platform("cpu", "", (Device(0, "cpu", "cpu", "cpu:0", "Cpu(id=0)", ("device",), {}),), {})
-DEVICES = Devices("cpu", 1, pickle.dumps((CPU, b"")), {})
+DEVICES = Devices("cpu", pickle.dumps((CPU, b"")), [0], 1)
 
 
 class World:
@@ -27,15 +29,19 @@ class World:
 
     def __init__(self, workers, slices, seed=0):
         self.rng, self.channels = random.Random(seed), collections.defaultdict(collections.deque)
-        settings = Settings(workers, slices, TIMEOUT_SECONDS, "", Roots(), preload=["heads"])
-        self.head = MembershipService(settings, self, lambda layout, options: None)
-        self.head._coordinator.restart = lambda processes: 1
-        self.workers, self.everyone, self.job, self.has_arrays = [], [], {}, set()
+        self.head = Hosts(Settings(workers, slices, TIMEOUT_SECONDS, "", Roots(), preload=["head"]))
+        self.workers, self.everyone, self.programs = [], [], {}
+        self.numbers = itertools.count(1)
 
     def add_worker(self, **options):
         self.workers.append(Worker(self, **options))
         self.everyone.append(self.workers[-1])
         return self.workers[-1]
+
+    def add_program(self, hosts=None):
+        program = Program(self, hosts or range(self.head.settings.workers))
+        self.programs[program.number] = program
+        return program
 
     def run(self, steps=10**4):
         for _ in range(steps):
@@ -54,58 +60,65 @@ class World:
     def states(self):
         return [row["state"] for row in self.head.report()]
 
-    # The sequencer's part:
+
+class Program:
+    """An allotment, and its sequencer."""
+
+    def __init__(self, world, hosts):
+        self.world, self.number = world, next(world.numbers)
+        self.job, self.has_arrays, self.errors, self.failure = {}, set(), [], None
+        self.devices = {host: [0] for host in hosts}
+        self.jobs = Jobs(world.head, Plan(self.number, self.devices), self)
+        self.jobs._coordinator.restart = lambda processes: 1
+        self.jobs.on_failure = functools.partial(setattr, self, "failure")
+        self.resume()
+
+    def resume(self):
+        if not self.jobs._is_over:
+            self.jobs.resume(self.devices)
 
     def open(self, job, processes):
         for rank in self.has_arrays:
-            assert processes[rank].arrays == rank, "a worker whose slice stayed up lost its arrays"
+            assert processes[rank].arrays == (self, rank), "a slice that stayed up lost its arrays"
         for rank, process in processes.items():
             assert rank in self.has_arrays or process.arrays is None, "lost arrays came back"
-            process.arrays = rank
+            process.arrays = self, rank
         self.job, self.has_arrays = processes, set(processes)
 
     def spill(self, ranks):
         for rank in ranks:
-            self.channels[self.job[rank]].append(self.job[rank].spill)
+            self.world.channels[self.job[rank]].append(self.job[rank].spill)
 
     def settling(self, survivors):
         return contextlib.nullcontext()
 
-    def lose(self, ranks, error, stay_down):
+    def lose(self, ranks, error):
         self.has_arrays -= set(ranks)
+        self.errors.append(error.message)
 
 
 class Process:
-    def __init__(self, worker, options):
-        self.worker, self.options, self.events = worker, options, worker.world.channels[self]
-        self.is_alive, self.is_stopped, self.job, self.arrays = True, False, None, None
-        for message in [DEVICES] * (not options.devices) + [Ready(7)]:
-            self.later(Supervisor.on_process_message, message)
-
-    def later(self, event, argument):
-        self.events.append(lambda: self.worker.tell(event, self, argument))
-
-    def start_job(self, job):
-        assert not any(other.job and other.is_alive for other in self.worker.processes)
-        self.job, self.arrays = job, self.worker.spill_file
+    def __init__(self, worker, job):
+        self.worker, self.job, self.events = worker, job, worker.world.channels[self]
+        self.is_alive, self.is_stopped = True, False
+        self.file = worker.spill_files.setdefault(job.allotment, [None])
+        (self.arrays,) = self.file
         self.events.append(self.attach)
 
     def attach(self):
-        try:
-            if self.is_alive:
-                self.worker.world.head.attach(pb.Form.FromString(self.job.form).ticket, self)
-        except StatusError:  # A newer command is on its way to the supervisor.
-            pass
+        with contextlib.suppress(StatusError):  # A newer command is on its way to the supervisor.
+            if self.is_alive and (program := self.worker.world.programs.get(self.job.allotment)):
+                program.jobs.attach(pb.Form.FromString(self.job.form).ticket, self)
 
     def spill(self):
         if self.is_alive:
-            self.worker.spill_file = self.arrays
+            self.file[0] = self.arrays
             self.exit(0)
 
-    def exit(self, status):
+    def exit(self, status, complaint=""):
         if self.is_alive:
-            self.is_alive = False
-            self.later(Supervisor.on_process_exit, status)
+            self.is_alive, ending = False, (self.job.allotment, status, complaint)
+            self.events.append(lambda: self.worker.tell(Supervisor.on_process_exit, *ending))
 
     def is_frozen(self):
         return self.is_stopped
@@ -147,9 +160,9 @@ class Worker:
     """A supervisor's `Io`."""
 
     def __init__(self, world, **options):
-        self.world, self.processes, self.spill_file = world, [], None
-        self.ending, self.is_cut_off = None, False
-        options = Options(None, "", "", "here", **options)
+        self.world, self.processes, self.spill_files, self.described = world, [], {}, []
+        self.ending, self.is_cut_off, self.is_warned = None, False, False
+        options = WorkerOptions(None, "", "", "here", **options)
         self.supervisor = Supervisor(self, "HEAD", options, PATIENCE_SECONDS)
         self.tell(Supervisor.on_tick)
 
@@ -160,20 +173,18 @@ class Worker:
         except SetupError as error:
             self.stop(str(error))
 
-    def offer_spill_file(self, address):
-        return pb.Leaving(port=self.world.everyone.index(self))
+    def warn(self):
+        self.stop() if self.is_warned else self.tell(Supervisor.on_warning)
+        self.is_warned = True
 
-    def fetch_spill_file(self, source):
-        def fetch():
-            self.spill_file = (other := self.world.everyone[source.offer.port]).spill_file
-            self.send(pb.FromSupervisor(fetched=pb.Fetched(error=other.ending)))
-
-        self.world.channels[self].append(fetch)
+    def alive(self):
+        return [process for process in self.processes if process.is_alive]
 
     def stop(self, reason="it was told to stop"):
-        self.ending = reason
-        self.supervisor.stop(reason)
-        assert not any(process.is_alive for process in self.processes)
+        self.ending = self.ending or reason
+        self.send(pb.FromSupervisor(goodbye=pb.Goodbye(reason=reason)))
+        for process in self.processes:
+            process.kill()
 
     def connect(self):
         self.call = Call(self)
@@ -182,113 +193,183 @@ class Worker:
         if not self.is_cut_off:
             self.call.up.append(functools.partial(self.call.reach_head, message))
 
-    def start_process(self, options):
-        self.processes.append(Process(self, options))
+    def free_memory(self):
+        return 2**30
+
+    def describe(self, options):
+        self.described.append(options)
+        self.world.channels[self].append(lambda: self.tell(Supervisor.on_described, 1, DEVICES))
+
+    def listen(self, allotment):
+        return 7
+
+    def start_process(self, job):
+        assert job.allotment not in [process.job.allotment for process in self.alive()]
+        self.processes.append(Process(self, job))
         return self.processes[-1]
 
-    def clear_spill_file(self):
-        self.spill_file = None
+    def forget(self, allotment):
+        self.spill_files.pop(allotment, None)
+
+    def offer_spill_files(self):
+        return pb.Leaving(port=self.world.everyone.index(self))
+
+    def fetch_spill_file(self, command):
+        def fetch():
+            other = self.world.everyone[command.fetch.offer.port]
+            file[:] = other.spill_files.get(command.allotment, [None])
+            report = pb.Report(allotment=command.allotment, fetched=other.ending or "")
+            self.send(pb.FromSupervisor(report=report))
+
+        self.spill_files[command.allotment] = file = [None]
+        self.world.channels[self].append(fetch)
 
 
-def formed(workers, slices=1):
-    world = World(workers, slices)
+def formed(workers, slices=1, programs=1, seed=0):
+    world = World(workers, slices, seed)
     for rank in range(workers):
         world.add_worker(rank=rank)
     world.run()
+    started = [world.add_program() for _ in range(programs)]
+    world.run()
     assert world.states() == ["ready"] * workers
-    return world
+    return world, *started
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_any_schedule_of_faults_keeps_survivors_arrays_and_ends_whole(seed):
     size, slices = [(1, 1), (2, 2), (4, 2), (3, 3), (6, 3)][seed % 5]
-    world, spares = World(size, slices, seed), seed % 3
+    (world, _), spares = formed(size, slices, seed=seed), seed % 3
+    rng = world.rng
 
     def replace_the_dead():
         world.workers = [worker for worker in world.workers if not worker.ending]
         for _ in range(size + spares - len(world.workers)):
             world.add_worker()
+        for number, program in list(world.programs.items()):
+            if program.jobs._is_over and not program.jobs.has_processes():
+                world.programs.pop(number).jobs.close()
+        while len(world.programs) < 2:
+            world.add_program(rng.sample(range(size), rng.randint(1, size)))
 
     for _ in range(40):
         replace_the_dead()
-        world.run(steps=world.rng.randrange(25 * size) % 100)
-        worker = world.rng.choice(world.workers)
-        fault = world.rng.choice(
-            ["none", "stop", "crash", "stuck", "suspend", "resume", "drop", "warn"]
-        )
-        if fault == "stop" and not worker.ending:
-            worker.stop("it was told to stop")
-        elif fault == "crash" and worker.processes:
-            world.rng.choice(worker.processes[-2:]).exit(-11)
-        elif fault == "warn":
-            worker.tell(Supervisor.on_warning)
-        elif fault == "stuck":
-            world.head.end_job(world.head._job, None)
-        elif fault in ("suspend", "resume"):
-            getattr(world.head, fault)()
-        elif fault == "drop" and world.head.is_suspended:
-            world.head.drop_arrays()
-        if not world.head.has_devices():  # Then the manager would give them to another allotment.
-            members = [member.supervisor.worker for member in world.head._members.values()]
-            assert not any(p.job and p.is_alive for w in members for p in w.processes)
+        world.run(steps=rng.randrange(25 * size) % 100)
+        worker, program = rng.choice(world.workers), rng.choice(list(world.programs.values()))
+        match rng.choice(["none", "stop", "crash", "stuck", "suspend", "resume", "end", "warn"]):
+            case "stop":
+                worker.stop()
+            case "crash" if worker.alive():
+                rng.choice(worker.alive()).exit(-11)
+            case "warn":
+                worker.warn()
+            case "stuck":
+                program.jobs.end_job(program.jobs._job, None)
+            case "suspend":
+                program.jobs.suspend()
+            case "resume":
+                program.resume()
+            case "end":
+                program.jobs.stop()
+        if not program.jobs.has_processes():  # Then its devices would go to another allotment.
+            hosts = [member.host.call.worker for member in program.jobs._members.values()]
+            assert program.number not in [p.job.allotment for w in hosts for p in w.alive()]
         for worker in world.workers:
-            worker.tell(Supervisor.on_tick) if world.rng.random() < 0.2 else None
-    world.head.resume()
-    for _ in range(4):
+            worker.tell(Supervisor.on_tick) if rng.random() < 0.2 else None
+    for _ in range(10):
         replace_the_dead()
+        for program in world.programs.values():
+            program.resume()
         world.tick()
     assert world.states() == ["ready"] * size
-    assert [sum(p.is_alive for p in worker.processes) for worker in world.workers] == [1] * (
-        size + spares
-    )
+    wanted = sum(len(program.devices) for program in world.programs.values())
+    assert sum(len(worker.alive()) for worker in world.workers) == wanted
+    assert sum(len(worker.spill_files) for worker in world.workers) == wanted
+    assert not any(worker.is_warned for worker in world.workers)
 
 
-def test_a_workers_own_flags_win_and_only_its_first_process_describes_the_devices():
+def test_a_workers_own_flags_win():
     world = World(1, 1)
     worker = world.add_worker(cpu_devices=1, preload=["own"])
     world.run()
-    world.head.end_job(1, None)
+    world.add_program()
     world.run()
-    options = [process.options for process in worker.processes]
-    assert [o.devices for o in options] == [None, DEVICES]
-    assert {(o.cpu_devices, o.platform, *o.preload) for o in options} == {(1, None, "heads", "own")}
+    (options,) = worker.described
+    assert (options.cpu_devices, options.platform, *options.preload) == (1, None, "head", "own")
+    assert worker.processes[0].job.options == options
 
 
-def test_a_crash_is_named_and_takes_down_only_its_slice():
-    world = formed(4, slices=2)
-    world.workers[3].processes[0].exit(-11)
+def test_a_crash_is_named_and_costs_only_its_own_program_that_slice():
+    world, crasher, other = formed(4, slices=2, programs=2)
+    processes = dict(other.job)
+    crasher.job[3].exit(-11)
     world.run()
-    assert world.workers[3].ending == "Its device process ended with SIGSEGV."
-    assert world.states() == ["ready", "ready", "waiting", "absent"]
+    (error,) = crasher.errors
+    assert error.startswith("Slice 1 went down")
+    assert error.endswith("Its device process ended with SIGSEGV.")
+    assert len(crasher.job) == 4
+    assert (other.errors, other.job) == ([], processes)
+    assert all(process.is_alive for process in processes.values())
 
 
-def test_a_frozen_device_process_stops_the_heartbeat():
-    world = formed(2, slices=2)
-    world.workers[0].processes[0].is_stopped = True
-    world.tick(int(TIMEOUT_SECONDS / HEARTBEAT_SECONDS) - 1)
-    assert world.states() == ["ready", "ready"]
+def test_a_program_whose_first_process_fails_is_over():
+    (world,) = formed(2, programs=0)
+    program = world.add_program()
+    while not world.workers[1].processes:
+        world.run(1)
+    world.workers[1].processes[0].exit(1, "Its XLA_FLAGS were refused.")
+    world.run()
+    assert program.failure == "Its XLA_FLAGS were refused"
+    assert not program.jobs.has_processes()
+    assert [row["losses"] for row in world.head.report()] == [0, 0]
+
+
+def test_a_program_starts_while_a_slice_is_down_and_gets_it_later():
+    (world,) = formed(4, slices=2, programs=0)
+    world.workers[0].stop()
+    world.run()
+    program = world.add_program()
+    world.run()
+    assert (list(program.job), world.states()) == ([2, 3], ["absent", "waiting", "ready", "ready"])
+    world.add_worker()
+    world.run()
+    assert list(program.job) == [0, 1, 2, 3]
+
+
+def test_a_frozen_device_process_is_killed_and_its_worker_stays():
+    world, frozen, other = formed(2, slices=2, programs=2)
+    frozen.job[0].is_stopped = True
+    world.tick(TIMEOUT_TICKS - 1)
+    assert not frozen.errors
     world.tick()
-    assert world.states() == ["absent", "ready"]
-    assert world.workers[0].ending.endswith("given this worker up: it was silent for 5 s.")
+    assert frozen.errors[0].endswith("Its device process was frozen for 5 s.")
+    assert (world.states(), other.errors) == (["ready", "ready"], [])
 
 
-def test_a_worker_gives_up_a_silent_head():
-    (worker,) = formed(1).workers
+def test_a_silent_worker_and_a_silent_head_are_given_up():
+    world, program = formed(1)
+    (worker,) = world.workers
     worker.is_cut_off = True
-    for _ in range(int(2 * TIMEOUT_SECONDS / HEARTBEAT_SECONDS)):
+    for _ in range(2 * TIMEOUT_TICKS):
         worker.tell(Supervisor.on_tick)
     assert not worker.ending
     worker.tell(Supervisor.on_tick)
     assert worker.ending == "The head at HEAD has been silent for 10 s."
+    world.tick(TIMEOUT_TICKS)
+    assert program.errors[0].endswith("is lost: it was silent for 5 s.")
 
 
-def test_a_warned_worker_hands_its_arrays_to_a_spare():
-    world = formed(2)
-    spare = world.add_worker()
+def test_each_program_moves_to_a_spare_without_waiting_for_the_others():
+    world, quick, slow = formed(2, programs=2)
+    spare, leaving = world.add_worker(), world.workers[1]
     world.run()
-    world.workers[1].tell(Supervisor.on_warning)
+    finish, slow.job[1].spill = slow.job[1].spill, lambda: None
+    leaving.warn()
     world.run()
-    assert (world.job[1].worker, world.workers[1].supervisor.was_replaced) == (spare, True)
+    assert (quick.job[1].worker, leaving.ending) == (spare, None)
+    finish()
+    world.run()
+    assert (slow.job[1].worker, leaving.ending) == (spare, "it was told to stop")
     assert [row["losses"] for row in world.head.report()] == [0, 0]
 
 
@@ -298,15 +379,9 @@ def test_a_replacement_waits_for_its_rank_but_not_for_ever():
     impatient = world.add_worker(rank=0)
     world.tick(int(PATIENCE_SECONDS / HEARTBEAT_SECONDS) + 1)
     assert impatient.ending == "The head at HEAD refused this worker: rank 0 is taken"
-    world = formed(1)
+    assert len(impatient.described) == 1
+    world, program = formed(1)
     replacement = world.add_worker(rank=0)
     world.workers[0].is_cut_off = True
-    world.tick(int(TIMEOUT_SECONDS / HEARTBEAT_SECONDS) + 2)
-    assert (world.states(), world.job[0].worker) == (["ready"], replacement)
-    assert len(replacement.processes) == 1
-
-
-def test_a_head_without_the_membership_service_is_named_as_older():
-    worker = World(1, 1).add_worker()
-    worker.tell(Supervisor.on_head_error, StatusError(Code.UNIMPLEMENTED, "no such method"))
-    assert "has an older pathways-plugin than this worker" in worker.ending
+    world.tick(TIMEOUT_TICKS + 2)
+    assert (world.states(), program.job[0].worker) == (["ready"], replacement)

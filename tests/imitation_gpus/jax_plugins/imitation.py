@@ -3,8 +3,10 @@
 It changes only JAX and jaxlib, so a server treats these devices as it would real ones. The file
 that IMITATION_GPUS names has a word for each GPU: its kind, or "full" for one that XLA would skip.
 With the word "fail" the plugin raises, and with "none" the driver has made no device file.
+One of the kind "exclusive" is in that compute mode, and takes one process at a time.
 """
 
+import fcntl
 import os
 import pathlib
 import types
@@ -22,6 +24,10 @@ def _open():
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         kinds = [kinds[int(index)] for index in visible.split(",") if index]
     usable = [(ordinal, kind) for ordinal, kind in enumerate(kinds) if kind != "full"]
+    if "exclusive" in kinds:
+        fcntl.flock(
+            os.open(os.environ["IMITATION_GPUS"], os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB
+        )
     if not usable:
         raise RuntimeError("no supported devices found for platform CUDA")
     client = xla_client.make_cpu_client(num_devices=len(usable))
