@@ -51,7 +51,8 @@ CLIENT = """
             self.count += 1
             return zero + self.count
     def there(function):
-        return int(colocated_python(lambda x: jax.device_put(np.int32(function()), x.sharding))(zero))
+        call = colocated_python(lambda x: jax.device_put(np.int32(function()), x.sharding))
+        return int(call(zero))
     x, counter = start(int(os.environ["SEED"])), Counter()
     zero, total = jax.device_put(np.int32(0), jax.devices()[-1]), jax.typeof(np.int32(0))
     echo = jax.jit(lambda x: jax.pure_callback(lambda v: v, total, x.sum()))

@@ -3,11 +3,11 @@ from processes import wait_until
 
 # Each line of input is run, and answered with its value or its error.
 CONSOLE = """
-    from jax.experimental.colocated_python import colocated_python
+    from jax.experimental.colocated_python import colocated_cpu_devices, colocated_python
     def forever(x):
         return jax.jit(lambda x: jax.lax.while_loop(lambda x: x.sum() > -1, jnp.abs, x))(x)
     def there(function):
-        on_one = jax.device_put(np.zeros((), np.int32), jax.devices()[0])
+        on_one = jax.device_put(np.zeros((), np.int32), colocated_cpu_devices(jax.devices())[0])
         call = colocated_python(lambda x: jax.device_put(np.int32(function()), x.sharding))
         return int(call(on_one))
     print([device.id for device in jax.devices()])
