@@ -2,6 +2,11 @@
 
 That thread reads a batch of requests, lets the handlers take them in, and then runs the work that
 they queued. watchdog.py replaces it if that takes long.
+
+No thread waits for the peer while it holds the lock. A sender writes what the socket takes at once,
+and leaves the rest to a writer thread, which lasts until the peer has caught up. What is sent
+meanwhile stays in HTTP/2's queue. Senders bound that queue: requests stop coming while replies go
+unread, and `send_framed` waits between its parts.
 """
 
 import base64
@@ -18,7 +23,7 @@ from google.protobuf.message import DecodeError
 from pathways_plugin.common import credentials, threads
 from pathways_plugin.common.errors import StatusError, as_status, invalid
 from pathways_plugin.common.logs import logger
-from pathways_plugin.rpc import framing, http2, poller, sockets
+from pathways_plugin.rpc import framing, http2, poller
 from pathways_plugin.rpc.tls import TlsSocket
 from pathways_plugin.rpc.watchdog import Reader, Watchdog
 
@@ -52,7 +57,8 @@ class Handler:
 
 
 class Call:
-    """One gRPC call. Any thread may send. Once the call is over, sending does nothing."""
+    """One gRPC call. Any thread may send, and only `send_framed` ever waits for the peer. Once the
+    call is over, sending does nothing."""
 
     def __init__(self, connection: "Connection", stream_id: int, headers: http2.Headers) -> None:
         self.connection = connection
@@ -103,14 +109,14 @@ class Call:
 
     def send_framed(self, parts: Iterable[tuple[bytes, bytes | memoryview]]) -> None:
         """Sends each gRPC prefix with its data. It waits between parts while the peer is behind,
-        so on the connection's own thread there must be only one."""
+        so a thread that serves others may give it only one."""
         self.connection.send_parts(self, parts)
 
     def finish(self, error: StatusError | None = None) -> None:
         self.connection.flush(self, http2.trailers(error))
 
     def abort(self, error: StatusError, delay: float = 0) -> None:
-        """Finishes without waiting, and drops the connection if the peer does not take notice."""
+        """Finishes after `delay`, and drops the connection if the peer does not take notice."""
 
         def drop() -> None:
             if self.handler:
@@ -158,6 +164,9 @@ class Connection:
         self._lock = threading.Lock()  # Guards _h2, and keeps its output in order on the socket.
         self._room = threading.Condition(self._lock)  # Signalled when queued data may have left.
         self._h2 = _new_state_machine()
+        self._send = (sock.socket if isinstance(sock, TlsSocket) else sock).send
+        self._encrypt = sock.encrypt if isinstance(sock, TlsSocket) else None
+        self._has_writer = False  # While it has one, no other thread writes.
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
@@ -270,9 +279,7 @@ class Connection:
             self._acknowledge(call)
         elif kind is http2.WindowUpdated and self._not_reading_replies:
             self._write()
-            for call in self._not_reading_replies.copy():
-                self._not_reading_replies.discard(call)
-                self._acknowledge(call)
+            self._acknowledge_again()
 
     def _on_data(self, event: Any) -> None:
         call, data = self._calls[event.stream_id], event.data
@@ -313,6 +320,11 @@ class Connection:
                 self._h2.acknowledge_received_data(amount, call.id)
                 self._write_locked()
 
+    def _acknowledge_again(self) -> None:
+        for call in self._not_reading_replies.copy():
+            self._not_reading_replies.discard(call)
+            self._acknowledge(call)
+
     def widen(self, call: Call, window: int) -> None:
         """Lets the peer send further ahead on this call."""
         if window > _CALL_WINDOW:
@@ -341,19 +353,28 @@ class Connection:
             self._write_locked()
 
     def has_room(self) -> bool:
-        """Whether a few kilobytes can be written without waiting."""
-        return sockets.has_room(self.socket)
+        """Whether the socket has taken all that was written so far."""
+        return not self._has_writer
 
     def send_parts(self, call: Call, parts: Iterable[tuple[bytes, bytes | memoryview]]) -> None:
         for index, (prefix, data) in enumerate(parts):
+            rest = None
             with self._lock, _peer_may_be_gone:
-                while index and not call.finished and self._h2.queued_body_size(call.id):
+                while index and not call.finished and self._is_behind(call):
                     self._room.wait()
                 if call.finished:
                     return
                 self._queue(call, prefix)
                 self._queue(call, data)
-                self._write_locked()
+                if index:
+                    rest = self._write_what_fits()
+                else:
+                    self._write_locked()
+            if rest:  # This thread may wait, so it saves starting a writer.
+                self._keep_writing(rest)
+
+    def _is_behind(self, call: Call) -> bool:
+        return self._has_writer or self._h2.queued_body_size(call.id) > 0
 
     def _queue(self, call: Call, data: bytes | memoryview) -> None:
         if not call.responded:
@@ -368,8 +389,47 @@ class Connection:
             self._room.notify_all()
 
     def _write_locked(self) -> None:
-        if data := self._h2.data_to_send():
-            self.socket.sendall(data)
+        if rest := self._write_what_fits():
+            try:
+                threads.start("writer", self._keep_writing, rest, on_failure=self._stop_writing)
+            except RuntimeError:  # Out of threads.
+                self._has_writer = False
+                self.shut_down()
+
+    def _write_what_fits(self) -> memoryview | None:
+        """Gives the rest, if there is any. The caller has to pass that to `_keep_writing`."""
+        if self._has_writer or not (data := self._next_bytes()):
+            return None
+        try:
+            size = self._send(data, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            size = 0
+        self._has_writer = size < len(data)
+        return memoryview(data)[size:] if self._has_writer else None
+
+    def _next_bytes(self) -> bytes:
+        data = self._h2.data_to_send()
+        return self._encrypt(data) if data and self._encrypt else data
+
+    def _keep_writing(self, rest: memoryview) -> None:
+        """The one place that waits for the socket, and it does so without the lock."""
+        try:
+            while rest:
+                while rest:
+                    rest = rest[self._send(rest) :]
+                with self._lock:
+                    rest = memoryview(self._next_bytes())
+                    self._has_writer = bool(rest)
+                    self._room.notify_all()
+                self._acknowledge_again()
+        except (OSError, http2.Error):
+            self._stop_writing()
+
+    def _stop_writing(self) -> None:
+        self.shut_down()
+        with self._lock:
+            self._has_writer = False
+            self._room.notify_all()
 
     def _leave_watchdog(self) -> None:
         if self._watchdog:
@@ -380,6 +440,8 @@ class Connection:
         self._leave_watchdog()
         self.shut_down()
         with self._lock:
+            # The writer has to end first, or it might write to the descriptor's next owner.
+            self._room.wait_for(lambda: not self._has_writer)
             self.socket.close()
             for call in self._calls.values():
                 call.finished = True

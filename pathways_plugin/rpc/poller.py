@@ -14,7 +14,7 @@ class Poller:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._ready = collections.deque[Callable[[], None]]()
-        # A connection can keep the thread, as when it writes to a worker that is frozen.
+        # The work that a connection's handlers queue can keep the thread.
         self._reader = Reader(watchdog := Watchdog(), self._serve, threads.exit_process)
         watchdog.readers.add(self._reader)
         threads.start("poller", self._serve, on_failure=threads.exit_process)

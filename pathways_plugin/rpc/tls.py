@@ -24,10 +24,10 @@ class TlsSocket:
         self.fileno, self.shutdown, self.close = sock.fileno, sock.shutdown, sock.close
 
     def sendall(self, data: bytes) -> None:
-        self._shake_hands()
         self.socket.sendall(self.encrypt(data))
 
     def encrypt(self, data: bytes) -> bytes:
+        self._shake_hands()
         with self._lock:
             self._tls.write(data)
             return self._outgoing.read()
