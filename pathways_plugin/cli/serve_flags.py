@@ -77,7 +77,10 @@ def _add_devices(command: argparse.ArgumentParser) -> None:
         help="import a module that registers jax.ffi targets; can be repeated",
     )
     command.add_argument(
-        "--cache-dir", type=_path, metavar="DIR", help="keep compiled programs across restarts"
+        "--cache-dir",
+        type=_path,
+        metavar="DIR",
+        help="where compiled programs are kept; default: ~/.cache/pathways/programs",
     )
     command.add_argument("--log-format", choices=["text", "json"], default="text")
 

@@ -1,5 +1,6 @@
 """Opens and describes the server's own JAX backend."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from jax._src import compiler, lib
 from jax._src.lib import _jax, xla_client
 from jax._src.lib import version as jaxlib_version
 
+from pathways_plugin.common import config
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.specs import Attributes, Device, DType, Platform, Shape
 from pathways_plugin.compat import gpu_flags, plugin_failures, proxy, settings
@@ -180,8 +182,16 @@ def compiler_identity(backend: Any) -> bytes:
         hardware = topology.fingerprint()
     except jax.errors.JaxRuntimeError:
         hardware = [device.device_kind for device in backend.local_devices()]
-    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
-    return repr((jax.lib.__version__, backend.platform_version, hardware, flags)).encode()
+    flags = config.xla_flags_text(), os.environ.get("LIBTPU_INIT_ARGS")
+    libraries = jax.lib.__version__, backend.platform_version
+    return repr((libraries, hardware, _cpu_features(), flags)).encode()
+
+
+def _cpu_features() -> str:
+    """An accelerator's topology leaves them out, though programs also run on the CPUs beside it."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return os.uname().machine
 
 
 # Programs launched with one id run in order on CPU, where the default id is the thread's.

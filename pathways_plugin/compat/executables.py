@@ -1,5 +1,6 @@
 """Compiling on the server's own backend, and reading what the compiler made."""
 
+import io
 import re
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,15 +11,20 @@ import numpy as np
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax, xla_client
 from jax._src.lib import version as jaxlib_version
+from jax._src.lib.mlir import passmanager
 
 from pathways_plugin.common import layouts
 from pathways_plugin.common.errors import invalid
 from pathways_plugin.common.specs import TOKEN, ArraySpec, Signature
 from pathways_plugin.compat import collectives, gpu_flags
+from pathways_plugin.protocol.extensions import KEEP_SOURCE_LINES
 
 Executable = Any
 Callbacks = Sequence[Callable[..., Any]]
 
+# In MLIR's locations: an argument's name, or an operation's with its scopes. A stack frame's name
+# has no slash, and a file's is followed by a colon.
+_NAMES = re.compile(rb'loc\("[^"]*"\)|loc\("[^"/]*/[^"]*"\(')
 _ALIASES = re.compile(r"\{[\d, ]*\}: \((\d+), \{([\d, ]*)\}, m[a-z]+-alias\)")
 _DONORS = re.compile(r"buffer_donor=\{ (.*?\)) \}")
 _DONOR = re.compile(r"\((\d+), \{([\d, ]*)\}\)")
@@ -43,6 +49,19 @@ def parse(artifact: bytes) -> Any:
             f"The server's jaxlib {jax.lib.__version__} cannot read the program. If the client's "
             f"is newer, install the same version on both sides. {error}"
         ) from None
+
+
+def without_source_lines(module: Any) -> bytes:
+    """All of a program that a cached one has to match. As in JAX's own cache, that leaves out the
+    files and lines that it came from. It keeps names, which users look for in profiles."""
+    if KEEP_SOURCE_LINES in module.operation.attributes:
+        return bytes(mlir.module_to_bytecode(module))
+    text = module.operation.get_asm(binary=True, enable_debug_info=True, large_elements_limit=1)
+    with module.context:
+        copy = module.operation.clone(ip=False)
+        passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(copy.operation)
+    copy.operation.write_bytecode(output := io.BytesIO())
+    return b"".join([*dict.fromkeys(_NAMES.findall(text)), output.getvalue()])
 
 
 def compile_module(

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from absl import flags
 
 from pathways_plugin.common import config
+from pathways_plugin.common.cache_folder import open_folder
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.storage import Roots
 from pathways_plugin.common.users import Users
@@ -20,6 +21,7 @@ from pathways_plugin.rpc.listener import Listener
 from pathways_plugin.runtime.cache import new_cache
 from pathways_plugin.runtime.machine import Machine, preload
 from pathways_plugin.server.allotment import Allotments, SingleProcess
+from pathways_plugin.server.early_replies import RecentPrograms
 from pathways_plugin.server.limits import Limits
 from pathways_plugin.server.session import Server
 
@@ -45,7 +47,7 @@ class Options:
 def open_machine(options: Options) -> Allotments:
     """This process's devices."""
     flags.FLAGS.mark_as_parsed()  # Or absl's logging warns that they are not.
-    roots, cache = options.roots(), new_cache(options.cache_dir)
+    roots, cache = options.roots(), new_cache(options.cache_dir, has_default=not options.private)
     if count := options.device_count:
         devices.show_only_first(count)
     backend = devices.open_backend(options.platform, count or options.cpu_devices, options.private)
@@ -59,8 +61,10 @@ def open_machine(options: Options) -> Allotments:
 
 
 def new_server(allotments: Allotments, options: Options) -> Server:
+    # An embedded server has no link, and so no early replies.
+    recent = RecentPrograms(None if options.private else open_folder(options.cache_dir))
     server = Server(
-        allotments, options.limits, options.allow_python, options.private, options.users
+        allotments, options.limits, options.allow_python, options.private, options.users, recent
     )
     gc.freeze()  # Or every full collection would walk all of JAX's modules.
     gc.enable()

@@ -43,6 +43,9 @@ QUEUED_STEPS_ATTRIBUTE = "pathways_plugin_queued_steps"  # Its --max-queued-step
 # A compile option with MLIR bytecode in base64, to compile in place of the request's program.
 PROGRAM_OPTION = "pathways_plugin_program"
 
+# An attribute of a program's module, for jax_compilation_cache_include_metadata_in_key.
+KEEP_SOURCE_LINES = "pathways.keep_source_lines"
+
 # A compile option with the key under which the client keeps the program's host callbacks.
 CALLBACKS_OPTION = "pathways_plugin_callbacks"
 

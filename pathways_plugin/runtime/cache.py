@@ -1,24 +1,18 @@
-"""Compiled programs that all sessions share: in memory, and optionally in a folder."""
+"""Compiled programs: this process's in memory, and every process's in a folder."""
 
 import collections
 import concurrent.futures
-import contextlib
 import dataclasses
-import hashlib
-import os
 import pathlib
-import tempfile
 import threading
 from collections.abc import Callable
 
 from absl import logging
 
-from pathways_plugin.common.errors import SetupError
+from pathways_plugin.common.cache_folder import CacheFolder, open_folder
 from pathways_plugin.runtime.program import Program
 
-_MEMORY_BYTES, _FOLDER_BYTES = 2**28, 2**33
-_SUFFIX = ".pathways-program"
-_DIGEST_BYTES = hashlib.sha256().digest_size
+_MEMORY_BYTES = 2**28
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +24,11 @@ class Recipe:
     load: Callable[[bytes], Program]
     # A program with callbacks belongs to one client, so only its serialised form can be shared.
     shareable: bool
+    uses_folder: bool
 
 
 class ProgramCache:
-    def __init__(self, memory_limit: int, folder: "Folder | None" = None) -> None:
+    def __init__(self, memory_limit: int, folder: CacheFolder | None = None) -> None:
         self.hits = self.misses = 0
         self._memory_limit = memory_limit
         self._folder = folder
@@ -67,13 +62,14 @@ class ProgramCache:
         return compile_program()
 
     def _build(self, recipe: Recipe) -> tuple[Program, Program | bytes | None]:
-        data = self._folder.read(recipe.key) if self._folder else None
+        folder = self._folder if recipe.uses_folder else None
+        data = folder.read(recipe.key) if folder else None
         program = self._reuse(data, recipe)
         if program is None:
             program = self.bypass(recipe.compile)
-            data = _serialize(program) if self._folder or not recipe.shareable else None
-            if self._folder and data:
-                self._folder.write(recipe.key, data)
+            data = _serialize(program) if folder or not recipe.shareable else None
+            if folder and data:
+                folder.write(recipe.key, data)
         return program, program if recipe.shareable else data
 
     def _reuse(self, entry: Program | bytes | None, recipe: Recipe) -> Program | None:
@@ -100,8 +96,9 @@ class ProgramCache:
                 self._bytes -= _size(evicted[-1])
 
 
-def new_cache(folder: pathlib.Path | None) -> ProgramCache:
-    return ProgramCache(_MEMORY_BYTES, Folder(folder, _FOLDER_BYTES) if folder else None)
+def new_cache(folder: pathlib.Path | None, has_default: bool = True) -> ProgramCache:
+    """With no `folder`, it uses the default one unless `has_default` is false."""
+    return ProgramCache(_MEMORY_BYTES, open_folder(folder) if folder or has_default else None)
 
 
 def _size(entry: Program | bytes) -> int:
@@ -114,53 +111,3 @@ def _serialize(program: Program) -> bytes | None:
     except Exception as error:
         logging.warning("Cannot cache the program %s: %s", program.signature.name, error)
         return None
-
-
-class Folder:
-    """One file for each program: a SHA-256 of the key and the rest, then XLA's serialisation."""
-
-    def __init__(self, path: pathlib.Path, size_limit: int) -> None:
-        self._path = path
-        self._size_limit = size_limit
-        try:
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path).close()
-        except OSError as error:
-            raise SetupError(
-                f"Cannot keep compiled programs in {str(path)!r}: {error.strerror}. "
-                "Choose a folder that this user can write to."
-            ) from None
-
-    def read(self, key: str) -> bytes | None:
-        file = self._path / (key + _SUFFIX)
-        try:
-            content = file.read_bytes()
-            os.utime(file)
-        except OSError:
-            return None
-        digest, data = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-        return data if digest == _digest(key, data) else None
-
-    def write(self, key: str, data: bytes) -> None:
-        # The write need not be atomic: a partial file fails its digest, and counts as a miss.
-        try:
-            (self._path / (key + _SUFFIX)).write_bytes(_digest(key, data) + data)
-            self._trim()
-        except OSError as error:
-            logging.warning("Cannot write to the compile cache in %s: %s", self._path, error)
-
-    def _trim(self) -> None:
-        files = []
-        for file in self._path.glob("*" + _SUFFIX):
-            with contextlib.suppress(FileNotFoundError):  # Another server may be trimming too.
-                stat = file.stat()
-                files.append((stat.st_mtime_ns, stat.st_size, file))
-        total = 0
-        for _, size, file in sorted(files, reverse=True):
-            total += size
-            if total > self._size_limit:
-                file.unlink(missing_ok=True)
-
-
-def _digest(key: str, data: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + data).digest()

@@ -101,9 +101,8 @@ class Machine:
         if source.is_compiled:
             loaded = executables.deserialize(source.module, source.options or None, targets, [])
             return self._program(loaded, source, None)
-        module = calls = stubs = None
+        module, calls, stubs = executables.parse(source.module), None, None
         if client_calls.may_be_in(source.module):
-            module = executables.parse(source.module)
             calls = client_calls.ClientCalls(module, client.call_compiler_hook)
             if calls.callback_results:
                 # Several devices' calls may wait for each other, so they cannot take turns.
@@ -113,9 +112,8 @@ class Machine:
         callbacks = stubs.callables() if stubs else []
 
         def compile_program() -> Program:
-            parsed = module or executables.parse(source.module)
             try:
-                executable = executables.compile_module(parsed, source.options, targets, callbacks)
+                executable = executables.compile_module(module, source.options, targets, callbacks)
             except Exception as error:
                 raise _with_advice(as_status(error)) from None
             return self._program(executable, source, stubs)
@@ -126,7 +124,10 @@ class Machine:
 
         if calls and calls.hooks:  # Not cached, as it depends on the client's Python hooks.
             return self.cache.bypass(compile_program)
-        return self.cache.get(Recipe(self._key(source), compile_program, load, not callbacks))
+        # Whoever asks XLA for a dump needs the compiler to run, whatever an earlier process did.
+        uses_folder = b"xla_dump_" not in self._identity + source.options
+        key = self._key(source, module)
+        return self.cache.get(Recipe(key, compile_program, load, not callbacks, uses_folder))
 
     def _program(self, executable: Any, source: Source, stubs: CallbackStubs | None) -> Program:
         ids = source.devices
@@ -152,10 +153,10 @@ class Machine:
         stats = self.memory_stats(device)
         return lambda: stats
 
-    def _key(self, source: Source) -> str:
-        """It names files in --cache-dir, so changing it would orphan those that users have."""
+    def _key(self, source: Source, module: Any) -> str:
         places = [(i, self._devices[i].id, *self.shards.own([i])) for i in source.devices]
-        parts = (self._identity, source.module, source.options, repr(places).encode())
+        program = executables.without_source_lines(module)
+        parts = (self._identity, program, source.options, repr(places).encode())
         return hashlib.sha256(b"".join(hashlib.sha256(p).digest() for p in parts)).hexdigest()
 
 

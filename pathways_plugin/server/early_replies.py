@@ -1,60 +1,81 @@
 """The server's part in protocol/early_replies.py."""
 
 import dataclasses
+import hashlib
+import pickle
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from pathways_plugin.common import versions
+from pathways_plugin.common.cache_folder import CacheFolder
 from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.common.specs import Attributes, Signature
 from pathways_plugin.common.threads import Lazy
-from pathways_plugin.protocol import arrays, messages, programs
+from pathways_plugin.protocol import arrays, extensions, messages, programs
 from pathways_plugin.protocol.early_replies import OURS
-from pathways_plugin.runtime.interface import Executable, Value
+from pathways_plugin.runtime.interface import Executable, Runtime, Value
 
-_USER_BYTES = 2**20  # Each of a user's sessions starts by getting all of it.
-_PROGRAM_BYTES, _SESSION_BYTES, _USERS = 2**18, 2**22, 64
+_SCOPE_BYTES = 2**20  # Each session starts by getting all of its scope's replies.
+_PROGRAM_BYTES, _SESSION_BYTES, _SCOPES_IN_MEMORY = 2**18, 2**22, 64
 
 
 class _Known(NamedTuple):
-    signature: Signature
+    signature: bytes  # Pickled already, which makes saving a scope quick.
     replies: bytes  # An EarlyReplies with one program. Concatenating them merges them.
 
 
+def _scope(user: str, runtime: Runtime) -> str:
+    """Names the sessions that are told of each other's programs: one user's, whose compilers give
+    the same answers. The default options hold the session's XLA flags."""
+    platform = runtime.platform
+    devices = platform.name, platform.version, [device.kind for device in platform.all_devices]
+    parts = user, versions.summary(), extensions.PROTOCOL, devices, runtime.default_options
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
 class RecentPrograms:
-    """What each user has compiled on this server, least recent first."""
+    """What was compiled in each scope, least recent first. In a folder, it outlasts the server."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._by_user: dict[str, dict[bytes, _Known]] = {}
+    def __init__(self, folder: CacheFolder | None = None) -> None:
+        self._folder, self._lock = folder, threading.Lock()
+        self._by_scope: dict[str, dict[bytes, _Known]] = {}
 
-    def of(self, user: str) -> dict[bytes, _Known]:
+    def of(self, scope: str) -> dict[bytes, _Known]:
+        data = self._folder and scope not in self._by_scope and self._folder.read(scope)
         with self._lock:
-            return dict(self._by_user.get(user, {}))
+            return dict(self._use(scope, pickle.loads(data) if data else {}))
 
-    def update(self, user: str, digest: bytes, known: _Known | None) -> None:
+    def update(self, scope: str, digest: bytes, known: _Known | None) -> None:
         with self._lock:
-            self._by_user[user] = recent = self._by_user.pop(user, {})
-            recent.pop(digest, None)
+            recent = self._use(scope, {})
+            is_news = recent.pop(digest, None) != known
             if known:
                 recent[digest] = known
             size = sum(len(each.replies) for each in recent.values())
-            while size > _USER_BYTES:
+            while size > _SCOPE_BYTES:
                 size -= len(recent.pop(next(iter(recent))).replies)
-            if len(self._by_user) > _USERS:
-                del self._by_user[next(iter(self._by_user))]
+            recent = dict(recent)
+        if self._folder and is_news:
+            self._folder.write(scope, pickle.dumps(recent))
+
+    def _use(self, scope: str, if_absent: dict[bytes, _Known]) -> dict[bytes, _Known]:
+        self._by_scope[scope] = recent = self._by_scope.pop(scope, if_absent)
+        if len(self._by_scope) > _SCOPES_IN_MEMORY:
+            del self._by_scope[next(iter(self._by_scope))]
+        return recent
 
 
 class EarlyReplies:
     """One session's, if its near end gives them."""
 
     def __init__(
-        self, recent: RecentPrograms, user: str, platform: str, send: Callable[[bytes], None]
+        self, recent: RecentPrograms, user: str, runtime: Runtime, send: Callable[[bytes], None]
     ) -> None:
         self.next_digest = b""  # Of the compile request that comes next.
-        self._recent, self._user, self._send = recent, user, send
-        self._known, self._added_bytes = recent.of(user), 0  # The near end has these too.
-        dtypes = arrays.row_major_kinds(platform)
+        self._recent, self._scope, self._send = recent, _scope(user, runtime), send
+        self._known, self._added_bytes = recent.of(self._scope), 0  # The near end has these too.
+        dtypes = arrays.row_major_kinds(runtime.platform.name)
         first = messages.EarlyReplies(row_major_dtypes=dtypes).SerializeToString()
         send(b"".join([OURS, first, *(known.replies for known in self._known.values())]))
 
@@ -69,9 +90,9 @@ class EarlyReplies:
             "metadata": programs.metadata(signature),
             "first_execute": programs.execute_response(outputs, [0] * len(outputs), 0),
         }
-        known = _Known(signature, _one_program(digest=digest, **replies))
+        known = _Known(pickle.dumps(signature), _one_program(digest=digest, **replies))
         if digest and len(known.replies) <= _PROGRAM_BYTES:
-            self._recent.update(self._user, digest, known)
+            self._recent.update(self._scope, digest, known)
             self._added_bytes += len(known.replies)
             if (
                 self._added_bytes <= _SESSION_BYTES
@@ -85,20 +106,24 @@ class EarlyReplies:
         """For a compile request that the near end has answered."""
         if not (known := self._known.get(digest)):
             raise invalid("A compile request was answered early, but this server never had it.")
+        signature: Signature = pickle.loads(known.signature)
 
         def compile_and_check() -> Executable:
-            self._recent.update(self._user, digest, None)  # In case it fails.
-            program = compile_now()
-            if _essence(program.signature) != _essence(known.signature):
-                raise StatusError(
-                    Code.ABORTED,
-                    f"The compiler gave {known.signature.name} other layouts or shardings than "
-                    "before, and this client was told the old ones. Run your program again.",
-                )
-            self._recent.update(self._user, digest, known)
+            try:
+                program = compile_now()
+                if _essence(program.signature) != _essence(signature):
+                    raise StatusError(
+                        Code.ABORTED,
+                        f"The compiler gave {signature.name} other layouts or shardings than "
+                        "before, and this client was told the old ones. Run your program again.",
+                    )
+            except Exception:
+                self._recent.update(self._scope, digest, None)
+                raise
+            self._recent.update(self._scope, digest, known)
             return program
 
-        return PromisedProgram(known.signature, Lazy(compile_and_check))
+        return PromisedProgram(signature, Lazy(compile_and_check))
 
 
 @dataclasses.dataclass

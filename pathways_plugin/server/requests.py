@@ -165,10 +165,10 @@ class SessionCall(Handler):
             session: Session = Session(server, call.send, identity, link, caller, ticket, hang_up)
         self._session = session
         if call.header(early_replies.HEADER, required=False):
-            platform = session.allotment.runtime.platform.name
+            runtime = session.allotment.runtime
             # A name that a client only states never stands for the user who has that token.
             user = f"token {caller.name}" if caller.name else f"stated {identity.user}"
-            session.early_replies = EarlyReplies(server.recent_programs, user, platform, call.send)
+            session.early_replies = EarlyReplies(server.recent_programs, user, runtime, call.send)
         self._call = call
         self._reader = framing.MessageReader(
             functools.partial(handle, session),

@@ -22,7 +22,7 @@ def test_status_as_json_and_as_a_table(launch):
     assert [(w["pid"], w["slice"], w["state"]) for w in report["workers"]] == [
         (server.pid, 0, "ready")
     ]
-    assert report["compilations"]["misses"] > 0
+    assert sum(report["compilations"].values()) > 0
     table = launch.pathways("status", JAX_BACKEND_TARGET=server.address).succeeds().stdout
     assert table.count("1.0 MiB") == 2
 
@@ -96,7 +96,7 @@ def test_a_mistake_gets_a_message_and_no_traceback(launch, tmp_path, arguments, 
 
 
 def test_the_servers_xla_flags_apply_and_the_clients_get_a_warning(launch, tmp_path):
-    server = launch.server(XLA_FLAGS=f"--xla_dump_to={tmp_path}/server")
+    server = launch.server("--single-process", XLA_FLAGS=f"--xla_dump_to={tmp_path}/server")
     flags = f"--xla_dump_to={tmp_path}/client --xla_force_host_platform_device_count=3"
     client = launch.program(
         "jnp.sin(1.0).block_until_ready()", target=server.target, XLA_FLAGS=flags
@@ -108,7 +108,7 @@ def test_the_servers_xla_flags_apply_and_the_clients_get_a_warning(launch, tmp_p
 
 
 def test_server_logs_as_json_lines(launch):
-    server = launch.server("--log-format", "json")
+    server = launch.server("--single-process", "--log-format", "json")
     launch.program("jax.devices()", target=server.target).succeeds()
     wait_until(lambda: "ended" in server.stderr)
     refused = launch.pathways("serve", "--log-format", "json", "--listen", 'a"\nb').fails()

@@ -112,11 +112,11 @@ def test_a_patch_that_cannot_be_installed_costs_only_its_feature(launch, server)
     assert program.stderr.count("Lowered.cost_analysis will not work with jax 0.") == 1
 
 
-def test_a_server_that_announces_no_extensions_is_sent_none(launch):
+def test_another_makers_server_is_sent_no_extensions(launch):
     server = launch.server(
         "--cpu-devices",
         2,
-        setup="from pathways_plugin.protocol import extensions; extensions.VERSION = 0",
+        setup="from pathways_plugin.protocol import extensions; extensions.SESSION_ATTRIBUTE = 'x'",
     )
     program = launch.program(
         IMPORT_PROBES + "probes.main('patched'); assert jax.devices()[0].memory_stats() is None",

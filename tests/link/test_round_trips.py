@@ -41,6 +41,31 @@ def test_a_program_costs_one_when_it_is_new_and_none_after_that(count):
 
 
 @pytest.mark.slow
+def test_what_saves_round_trips_outlasts_a_server_and_suits_the_session(launch, tmp_path):
+    code = """
+        jax.devices(); print(); input()
+        print([float(jax.jit(lambda x: x + n)(np.float32(1))) for n in range(12)][-1]); input()
+    """
+
+    def trips(server, **settings):
+        with contextlib.closing(CountingPort(server)) as port:
+            client = launch.program(code, "main", **port.client, **settings)
+            client.read_line()
+            count = port.count_round_trips(client)
+            assert client.read_line() == "12.0"
+            client.resume()
+            client.succeeds()
+        return count
+
+    flags = "--cpu-devices", 2, "--default-devices", 1
+    first = trips(launch.server(*flags, XDG_CACHE_HOME=tmp_path))
+    second = launch.server(*flags, XDG_CACHE_HOME=tmp_path)
+    assert trips(second) <= first - 12
+    assert trips(second, PATHWAYS_DEVICES=2) == first
+    assert trips(second, XLA_FLAGS="--xla_cpu_enable_fast_math=true") == first
+
+
+@pytest.mark.slow
 def test_the_count_holds_through_work_that_outlasts_the_links_silence_limit(launch, server):
     program = """
         import time

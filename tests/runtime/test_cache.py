@@ -1,10 +1,13 @@
 import concurrent.futures
 
+import jax
 import pytest
 import raw
 
+from pathways_plugin.common.cache_folder import CacheFolder
+from pathways_plugin.compat import devices
 from pathways_plugin.protocol import messages
-from pathways_plugin.runtime.cache import Folder, ProgramCache
+from pathways_plugin.runtime.cache import ProgramCache
 from pathways_plugin.runtime.machine import Machine
 
 
@@ -73,19 +76,46 @@ def test_the_least_recently_used_program_is_evicted(fresh_peer):
 )
 def test_a_folder_outlives_the_server_and_damage_is_a_miss(fresh_peer, tmp_path, damage, hits):
     fields = adding(1)
-    run(fresh_peer(folder=Folder(tmp_path, 2**20))[0], fields)
-    (file,) = tmp_path.iterdir()
+    run(fresh_peer(folder=CacheFolder(tmp_path))[0], fields)
+    (file,) = tmp_path.glob("*-program")
     file.write_bytes(damage(file.read_bytes()))
     for expected in (hits, 1):  # A miss repairs the entry.
-        peer, cache = fresh_peer(folder=Folder(tmp_path, 2**20))
+        peer, cache = fresh_peer(folder=CacheFolder(tmp_path))
         assert run(peer, fields) == [1]
         assert (cache.hits, cache.misses) == (expected, 1 - expected)
 
 
-def test_a_folder_stays_within_its_size_and_leaves_other_files_alone(tmp_path):
-    (tmp_path / "notes.txt").write_bytes(bytes(5000))
-    folder = Folder(tmp_path, 2500)
-    for key in "abcd":
-        folder.write(key, bytes(1000))
-    assert sum(folder.read(key) is not None for key in "abcd") == 2
-    assert (tmp_path / "notes.txt").exists()
+def test_moving_a_line_hits_and_renaming_a_scope_misses(fresh_peer):
+    peer, cache = fresh_peer()
+
+    def misses(file, line, scope):
+        text = "\n" * line + f"lambda x: jax.named_scope({scope!r})(jax.lax.sin)(x)"
+        fields = raw.compile_fields(eval(compile(text, file, "eval"), {"jax": jax}), (1,))
+        assert file.encode() in fields["program"]["data"]
+        peer.call("compile", **fields)
+        return cache.misses
+
+    assert [misses("/a/b.py", 0, "x"), misses("/c/d.py", 7, "x"), misses("/c/d.py", 7, "y")] == [
+        1,
+        1,
+        2,
+    ]
+
+
+def test_other_xla_flags_or_cpu_features_miss(fresh_peer, tmp_path, monkeypatch):
+    fields, flags = adding(1), tmp_path / "flags"
+
+    def misses():
+        peer, cache = fresh_peer(folder=CacheFolder(tmp_path))
+        assert run(peer, fields) == [1]
+        return cache.misses
+
+    flags.write_text("--xla_cpu_enable_fast_math=false")
+    monkeypatch.setenv("XLA_FLAGS", str(flags))
+    assert (misses(), misses()) == (1, 0)
+    flags.write_text("--xla_cpu_enable_fast_math=true")
+    assert (misses(), misses()) == (1, 0)
+    monkeypatch.setattr(devices, "_cpu_features", lambda: "flags: fpu")
+    assert (misses(), misses()) == (1, 0)
+    flags.write_text(f"--xla_dump_to={tmp_path}/dump")
+    assert (misses(), misses()) == (1, 1)

@@ -213,23 +213,23 @@ def test_a_program_that_plain_jax_serialised(remote, local):
     np.testing.assert_array_equal(result, MATRIX * 2)
 
 
-def test_a_rerun_compiles_nothing_even_after_a_restart(launch, tmp_path):
-    script = tmp_path / "script.py"
-    script.write_text(
-        "import jax, jax.numpy as jnp\n"
-        "jax.jit(lambda x: jax.debug.print('{}', jnp.linalg.inv(x).sum()))(jnp.eye(2))"
-    )
-    for first_life in (True, False):
-        server = launch.server("--cache-dir", tmp_path / "cache")
-        counts = []
-        for _ in range(2):
-            assert (
-                launch.script(script, target=server.target, fork=True).succeeds().stdout == "2.0\n"
-            )
-            counts.append(server.status()["compilations"])
-        assert counts[1]["misses"] == counts[0]["misses"]
-        assert bool(counts[0]["misses"]) == first_life
-        assert counts[1]["hits"] > counts[0]["hits"]
+def test_a_rerun_compiles_nothing_even_after_a_restart_or_a_moved_line(launch, tmp_path):
+    code = "jax.jit(lambda x: jax.debug.print('{}', jnp.linalg.inv(x).sum()))(np.eye(2)); input()"
+
+    def misses(blank_lines, **settings):
+        before = server.status()["compilations"]["misses"]
+        program = launch.program("\n" * blank_lines + code, target=server.target, **settings)
+        assert program.read_line() == "2.0"
+        after = server.status()["compilations"]["misses"]
+        program.resume()
+        program.succeeds()
+        return after - before
+
+    server = launch.server(XDG_CACHE_HOME=tmp_path / "cache")
+    assert (misses(0), misses(1)) == (1, 0)
+    assert (tmp_path / "cache/pathways/programs").stat().st_mode & 0o777 == 0o700
+    server = launch.server("--cache-dir", tmp_path / "cache/pathways/programs")
+    assert (misses(2), misses(2, JAX_COMPILATION_CACHE_INCLUDE_METADATA_IN_KEY=1)) == (0, 1)
 
 
 def test_an_exported_function_matches_plain_jax(remote, local):

@@ -72,6 +72,9 @@ def install_settings() -> None:
     def send_settings(wanted: Compilation) -> None:
         if wanted.server:
             unused_settings.check_at_compile(wanted.server.embedded_cache)
+            if settings.value("jax_compilation_cache_include_metadata_in_key"):
+                mark = mlir.ir.BoolAttr.get(True, wanted.module.context)
+                wanted.module.operation.attributes[extensions.KEEP_SOURCE_LINES] = mark
         given = {*_READ_BY_THE_SERVER, *dict(wanted.options.env_option_overrides)}
         for name, value in settings.debug_options_set_by_jax(wanted.options).items():
             if name not in given:
