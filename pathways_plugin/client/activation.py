@@ -5,12 +5,12 @@ from typing import Any
 import jax
 
 from pathways_plugin.client import monitor, servers
-from pathways_plugin.client.patches import table
+from pathways_plugin.client.patches import installing, table
 from pathways_plugin.common import config
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.logs import logger
-from pathways_plugin.compat import imports, passes, proxy
+from pathways_plugin.compat import imports, passes, proxy, sources
 
 
 def switch_on(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> None:
@@ -27,13 +27,16 @@ def switch_on(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> No
     if server:
         _warn_of_trouble(server)
         monitor.start(server)
+        sources.watch()
         if features.persistence:
             # Before Orbax's import, since importing pathwaysutils may be what causes that.
-            table.install([table.KEEP_OUR_ORBAX_HANDLER], required=True)
+            installing.install([table.KEEP_OUR_ORBAX_HANDLER], required=True)
             imports.when_imported("orbax.checkpoint", _register_orbax_handler)
         if features.profiler_hook:
-            table.install(table.FOR_PROFILES)
-    table.install(table.FOR_EVERY_PROGRAM)
+            installing.install(table.FOR_PROFILES)
+    installing.install(table.FOR_EVERY_PROGRAM)
+    if features.speed_patches:
+        installing.install(table.FOR_SPEED)
     if server and embedded_cache is None:
         table.QUIET_AT_THE_END.attempt()
     table.SERVERS_LIBRARIES.attempt(client)

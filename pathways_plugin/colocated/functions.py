@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pathways_plugin.client.patches import table
+from pathways_plugin.client.patches import installing, table
 from pathways_plugin.colocated.modules import ClientModules, Modules
 from pathways_plugin.colocated.process_state import ProcessState, adopt
 from pathways_plugin.common.errors import Code, StatusError, not_as_slice_loss
@@ -64,7 +64,7 @@ class Functions:
         from pathways_plugin.compat import colocated
 
         colocated.number_devices(devices)
-        table.install(table.FOR_COLOCATED_SERVERS, required=True)
+        installing.install(table.FOR_COLOCATED_SERVERS, required=True)
         self.unpickle = functools.partial(
             colocated.Function,
             stores=colocated.Stores(lambda uid: before_making(uid, None)),

@@ -1,31 +1,27 @@
 """Keeps colocated functions from running a module that is stale, or differs from their client's.
 
-All sessions share `sys.modules`. So an outdated module is imported again if no other session uses
-its package, and otherwise a function that needs it fails.
+Python does not say which of the loaded modules some code uses. So a package counts as used once a
+function or --preload has imported it. In a process with several sessions, an outdated module is
+imported again if no other session has it, and otherwise functions fail.
 """
 
 import contextlib
 import dataclasses
-import functools
 import importlib
 import sys
 import threading
-import time
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from absl import logging
 
-from pathways_plugin.colocated import used_packages
-from pathways_plugin.colocated.used_packages import package_of
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.compat import sources
 from pathways_plugin.compat.sources import UNKNOWN, Source
 
-_STARTED_NS = time.time_ns()  # Before --preload, so a newer file may have changed since its import.
-
 _lock = threading.RLock()
 _sessions = weakref.WeakSet["Modules"]()
+_in_use = set[str]()  # The top-level packages that any function or --preload has imported.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +42,9 @@ class Modules:
         self._client = ClientModules()
         self._used = set[str]()
         self._checked: object = None
+        self._loaded: Collection[str] = ()  # The modules at the last check.
         with _lock:
-            _watch()
+            sources.watch()
             importlib.invalidate_caches()
             # Checked once: like any Python program, a session ignores edits made while it runs.
             self._stale = {source for source in sources.loaded().values() if source.has_changed()}
@@ -57,18 +54,19 @@ class Modules:
     def checked(self, client: ClientModules) -> Iterator[None]:
         """Checks the modules before and after the client's code runs. If that code raises and a
         module is wrong, the module's error is raised, since it is the likely cause."""
-        with used_packages.recording() as used:
+        with _lock:
+            self._client = max(self._client, client, key=lambda modules: modules.number)
+            if self._checked != self._state():
+                self._refresh()
+                self._check()
+            before = self._loaded
+        try:
+            yield
+        finally:
             with _lock:
-                self._client = max(self._client, client, key=lambda modules: modules.number)
-                if self._checked != self._state():
-                    self._refresh()
-                    self._check(set())
-            try:
-                yield
-            finally:
-                with _lock:
-                    if self._checked != self._state() or not used <= self._used:
-                        self._check(used)
+                if self._checked != self._state() or self._loaded is not before:
+                    count_as_used(sources.loaded().keys() - before)
+                    self._check()
 
     def _state(self) -> object:
         return sources.version(), self._client.number
@@ -83,25 +81,25 @@ class Modules:
             if source.is_python
             and not source.is_early
             and self._is_own(name, source)
-            and package_of(name) not in in_use
+            and _package_of(name) not in in_use
         }
         outdated = [name for name, source in replaceable.items() if self._is_outdated(name, source)]
         for name in outdated:
             # The client has reloaded it. So do we, in place, as loaded functions refer to it.
-            if package_of(name) in self._used and replaceable[name].has_changed():
-                with used_packages.importing(name):
-                    importlib.reload(sys.modules[name])
-        if any(package_of(name) not in self._used for name in outdated):
+            if _package_of(name) in self._used and replaceable[name].has_changed():
+                importlib.reload(sys.modules[name])
+        if any(_package_of(name) not in self._used for name in outdated):
             # Up-to-date modules go too, as they may hold objects from the outdated ones.
             for name in replaceable:
-                if package_of(name) not in self._used:
+                if _package_of(name) not in self._used:
                     _forget(name)
 
-    def _check(self, used: set[str]) -> None:
-        """Raises if a module of a package that this session uses is outdated."""
-        state, used = self._state(), used_packages.with_their_needs(used | self._used)
-        for name, source in sources.loaded().items():
-            if (package := package_of(name)) not in used:
+    def _check(self) -> None:
+        """Raises if a module that functions may use is outdated."""
+        state, loaded = self._state(), sources.loaded()
+        used = _in_use & set(map(_package_of, loaded))
+        for name, source in loaded.items():
+            if (package := _package_of(name)) not in used:
                 continue
             if self._is_outdated(name, source):
                 self._checked = None
@@ -113,7 +111,7 @@ class Modules:
             ):
                 self.other_versions.add(package)
                 logging.warning("A client has another version of the package %s.", package)
-        self._used, self._checked = used, state
+        self._used, self._checked, self._loaded = used, state, loaded
 
     def _is_own(self, name: str, source: Source) -> bool:
         return name in self._client.own or not source.is_installed
@@ -137,7 +135,7 @@ class Modules:
                 "program imported. Give the server the same file. If it was edited while this "
                 "program ran, reload the module or restart the program."
             )
-        in_use = package_of(name) in self._used_by_others()
+        in_use = not source.is_early and _package_of(name) in self._used_by_others()
         return (
             f"The module {name} ({source.path}) has changed since the server imported it, and "
             + (
@@ -148,11 +146,12 @@ class Modules:
         )
 
 
-@functools.cache
-def _watch() -> None:
-    sources.watch(_STARTED_NS)
-    preloaded = [name for name, source in sources.loaded().items() if not source.is_installed]
-    used_packages.tie_together(set(map(package_of, preloaded)))
+def count_as_used(modules: Iterable[str]) -> None:
+    _in_use.update(map(_package_of, modules))
+
+
+def _package_of(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def _forget(name: str) -> None:

@@ -23,6 +23,7 @@ INSECURE = "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"
 UPLOAD_FOLDER = "IFRT_PROXY_GRPC_LARGE_TRANSFER_OPTIMIZATION_DIRECTORY"
 PERSISTENCE = "ENABLE_PATHWAYS_PERSISTENCE"
 PROFILER_HOOK = "PATHWAYS_PROFILER_HOOK"
+SPEED_PATCHES = "PATHWAYS_SPEED_PATCHES"
 CLOUD_LOGGING = "PATHWAYS_CLOUD_LOGGING"
 PROFILING_TOKEN = "PATHWAYS_PROFILING_AUTH_TOKEN"
 PROFILING_HOST = "PATHWAYS_PROFILING_SERVER_HOST"
@@ -198,10 +199,16 @@ class Features:
     persistence: bool
     profiler_hook: bool
     cloud_logging: bool
+    speed_patches: bool
 
 
 def features() -> Features:
-    return Features(_switch(PERSISTENCE), _switch(PROFILER_HOOK, "1"), _switch(CLOUD_LOGGING))
+    return Features(
+        _switch(PERSISTENCE),
+        _switch(PROFILER_HOOK, "1"),
+        _switch(CLOUD_LOGGING),
+        _switch(SPEED_PATCHES, "1"),
+    )
 
 
 def _switch(name: str, default: str = "0") -> bool:

@@ -29,8 +29,11 @@ def names() -> list[str]:
 
 
 def started_ns() -> int:
-    """When this process started, by the clock that stamps files."""
-    start = _start(psutil.Process())
+    """When this process started, by the clock that stamps files. 0 if a sandbox hides that."""
+    try:
+        start = _start(psutil.Process())
+    except (psutil.Error, OSError):
+        return 0
     if sys.platform == "linux":
         start += _TICK_SECONDS + time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     return int(start * 1e9)

@@ -19,6 +19,8 @@ Thread = threading.Thread
 Timer = threading.Timer
 OnFailure = Callable[[], object]
 
+_PREFIX = "pathways-"  # Of the name of every thread that is ours.
+
 
 def exit_process() -> NoReturn:
     """The `on_failure` of a thread that a server or a worker cannot do without."""
@@ -31,9 +33,15 @@ def carry_on() -> None:
 
 def start(name: str, work: Callable[..., object], *arguments: Any, on_failure: OnFailure) -> Thread:
     """The thread does not keep the process alive."""
+    name = _PREFIX + name.removeprefix(_PREFIX)
     thread = Thread(target=_run, args=[name, work, arguments, on_failure], name=name, daemon=True)
     thread.start()
     return thread
+
+
+def is_ours() -> bool:
+    """Whether this module started the calling thread."""
+    return threading.current_thread().name.startswith(_PREFIX)
 
 
 def are_green() -> bool:
@@ -45,7 +53,7 @@ def are_green() -> bool:
 
 def call_later(seconds: float, work: Callable[[], object], on_failure: OnFailure) -> Timer:
     timer = Timer(seconds, _run, ["timer", work, (), on_failure])
-    timer.daemon = True
+    timer.daemon, timer.name = True, _PREFIX + "timer"
     timer.start()
     return timer
 
@@ -81,7 +89,7 @@ class Pool:
 
     def __init__(self, name: str, size: int, on_failure: OnFailure) -> None:
         self._name, self._on_failure = name, on_failure
-        self._executor = concurrent.futures.ThreadPoolExecutor(size, name)
+        self._executor = concurrent.futures.ThreadPoolExecutor(size, _PREFIX + name)
         self._takes_volunteers = False
 
     def owned_by(self, on_failure: OnFailure) -> "Pool":

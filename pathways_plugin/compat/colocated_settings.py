@@ -1,7 +1,7 @@
 """Carries a client's JAX settings to its colocated functions.
 
 The client calls `capture`. On the server, `applied` puts them in force for one call and the threads
-that it starts, and for nothing else in that process.
+that it starts, and not for the server's own work.
 """
 
 import contextlib
@@ -10,11 +10,14 @@ import dataclasses
 import enum
 import functools
 import re
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jax._src import config, mesh
+
+from pathways_plugin.common import threads
 
 # These describe a process's own backend, files and peers, so the server keeps its own.
 _KEPT_BY_THE_SERVER = re.compile(
@@ -95,6 +98,11 @@ class _Scope:
         self.settings, self.updates, self._undo = settings, updates, undo
         self.flags: dict[str, Any] = {}
 
+    def enter(self) -> None:
+        self._undo.callback(_scope.reset, _scope.set(self))
+        for name, holder in config.config._value_holders.copy().items():
+            self.take_from_client(name, holder)
+
     def take_from_client(self, name: str, holder: Any) -> None:
         everywhere, in_this_thread = self.settings.everywhere, self.settings.in_this_thread
         update = self.updates.get(name)
@@ -118,11 +126,10 @@ _scope = contextvars.ContextVar[_Scope | None]("settings", default=None)
 
 @contextlib.contextmanager
 def applied(settings: Settings, updates: Updates) -> Iterator[None]:
+    # A new thread cannot tell which thread started it, so it follows the call that began last.
+    threading.setprofile(functools.partial(_start_with_settings, settings, updates))
     with contextlib.ExitStack() as undo:
-        scope = _Scope(settings, updates, undo)
-        undo.callback(_scope.reset, _scope.set(scope))
-        for name, holder in config.config._value_holders.copy().items():
-            scope.take_from_client(name, holder)
+        _Scope(settings, updates, undo).enter()
         yield
 
 
@@ -173,15 +180,9 @@ def _cover_settings_defined_later() -> None:
     config.Config.add_option = add
 
 
-def install_inheritance() -> None:
-    """As on plain JAX, a new thread has the program's settings without its context managers."""
-    start = threading.Thread.start
-
-    def start_in_scope(thread: Any) -> None:
-        if scope := _scope.get():
-            settings, updates = Settings(scope.settings.everywhere, {}), scope.updates
-            run = applied(settings, updates)(thread.run)
-            thread.run = functools.partial(contextvars.copy_context().run, run)
-        start(thread)
-
-    threading.Thread.start = start_in_scope  # type: ignore[method-assign, assignment]
+def _start_with_settings(settings: Settings, updates: Updates, *event: object) -> None:
+    """A profile function, which Python calls first thing in each new thread. As on plain JAX, the
+    thread has the program's settings without its context managers. They go when it ends."""
+    sys.setprofile(None)
+    if not threads.is_ours():
+        _Scope(Settings(settings.everywhere, {}), updates, contextlib.ExitStack()).enter()

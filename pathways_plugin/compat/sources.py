@@ -76,6 +76,8 @@ class _Recorder(importlib.abc.MetaPathFinder):
         return None
 
     def note(self, name: str, spec: Any, is_early: bool, edits_since_ns: int = 0) -> None:
+        if name.startswith("_sysconfigdata"):  # Python's own, though its list leaves it out.
+            return
         if not (spec.has_location and spec.origin and (stamp := _stamp(spec.origin))):
             return
         is_recent = edits_since_ns and edits_since_ns < stamp[0] <= time.time_ns()
@@ -89,17 +91,14 @@ class _Recorder(importlib.abc.MetaPathFinder):
 _recorder = _Recorder()
 
 
-def watch(edits_since_ns: int) -> None:
-    """Starts recording. A module that is imported already, and whose file is newer than
-    `edits_since_ns`, may have been edited after its import, so its digest is UNKNOWN."""
+def watch() -> None:
+    """Starts recording. A module that is imported already, and whose file is newer than this
+    process, may have been edited after its import, so its digest is UNKNOWN."""
     if _recorder not in sys.meta_path:
+        started_ns = lineage.started_ns()
         for name, spec in _specs().items():
-            _recorder.note(name, spec, True, edits_since_ns)
+            _recorder.note(name, spec, True, started_ns)
         sys.meta_path.insert(0, _recorder)
-
-
-def watch_in_the_program() -> None:
-    watch(lineage.started_ns())
 
 
 def version() -> tuple[int, int]:

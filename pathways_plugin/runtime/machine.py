@@ -6,12 +6,14 @@ import gc
 import hashlib
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from pathways_plugin.callbacks.stubs import CallbackStubs, ClientFunctions
 from pathways_plugin.colocated.functions import BeforeMaking, Functions
+from pathways_plugin.colocated.modules import count_as_used
 from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, SetupError, StatusError, as_status
 from pathways_plugin.common.specs import DType, Shape
@@ -162,6 +164,7 @@ class Machine:
 
 def preload(modules: Sequence[str]) -> None:
     """Imports the modules of --preload, which register custom calls."""
+    before = set(sys.modules)
     for module in modules:
         try:
             importlib.import_module(module)
@@ -170,6 +173,7 @@ def preload(modules: Sequence[str]) -> None:
                 f"Cannot preload the module {module!r}: {type(error).__name__}: {error}. "
                 "It has to be installed for the server, or on its PYTHONPATH."
             ) from None
+    count_as_used(sys.modules.keys() - before)
 
 
 def release_memory_soon() -> None:

@@ -101,7 +101,7 @@ def test_the_servers_xla_flags_apply_and_the_clients_get_a_warning(launch, tmp_p
     client = launch.program(
         "jnp.sin(1.0).block_until_ready()", target=server.target, XLA_FLAGS=flags
     )
-    _, warning = client.succeeds().stderr.splitlines()
+    warning, _ = client.succeeds().stderr.splitlines()
     assert "XLA_FLAGS (--xla_dump_to, --xla_force_host_platform_device_count)" in warning
     assert list(tmp_path.glob("server/*jit_sin*"))
     assert not list(tmp_path.glob("client/*"))

@@ -119,7 +119,7 @@ leave.set()
 def test_ctrl_c_as_jax_starts_leaves_nothing_half_done(launch):
     program = launch.program("""
         import gc, psutil
-        from pathways_plugin.client.patches.table import Patch
+        from pathways_plugin.client.patches.installing import Patch
         def interrupt(patch, *arguments, stock=Patch.run):
             if patch.installer.startswith("moves"):
                 Patch.run = stock

@@ -188,10 +188,11 @@ CLIENT = """
 
 
 @pytest.mark.parametrize(
-    "workers", [[], pytest.param(["--local-workers", 2], marks=pytest.mark.slow)]
+    "shape",
+    [[], ["--single-process"], pytest.param(["--local-workers", 2], marks=pytest.mark.slow)],
 )
 @pytest.mark.any_jax
-def test_a_lasting_server_runs_no_stale_or_different_module(launch, tmp_path, workers):
+def test_a_lasting_server_runs_no_stale_or_different_module(launch, tmp_path, shape):
     files = {
         "shared/space/base.py": "FACTOR = 2",
         "shared/model.py": "from space import base\nFACTOR = base.FACTOR",
@@ -207,7 +208,7 @@ def test_a_lasting_server_runs_no_stale_or_different_module(launch, tmp_path, wo
         (tmp_path / name).write_text(text)
     shared = [f"{tmp_path}/shared", f"{tmp_path}/shared/site-packages"]
     path = ":".join([*shared, *sys.path])
-    server = launch.server("--allow-python", "--preload", "preloaded", *workers, PYTHONPATH=path)
+    server = launch.server("--allow-python", "--preload", "preloaded", *shape, PYTHONPATH=path)
     code = CLIENT.format(path=[f"{tmp_path}/mine", f"{tmp_path}/mine/site-packages", *shared])
 
     def ask(client, line):
@@ -221,12 +222,17 @@ def test_a_lasting_server_runs_no_stale_or_different_module(launch, tmp_path, wo
     assert "the package library, of which" in old.stderr
 
     (tmp_path / "shared/space/base.py").write_text("FACTOR = 20")
-    (tmp_path / "shared/preloaded.py").write_text("FACTOR = 30")
     new = launch.program(code, target=server.target)
-    assert ask(new, "other here") == "4.0"
-    assert "another client still uses the old code" in ask(new, "model")
-    assert "cannot be imported again. Restart the server" in ask(new, "preloaded")
+    is_shared = "--single-process" in shape
+    if is_shared:
+        assert "another client still uses the old code" in ask(new, "model")
+    else:
+        assert ask(new, "model") == "20.0"
     assert ask(old, "model") == "2.0"
     old.close()
     wait_until(lambda: len(server.status()["sessions"]) == 1)
-    assert ask(new, "model") == "20.0"
+    assert (ask(new, "model"), ask(new, "other here")) == ("20.0", "4.0")
+
+    (tmp_path / "shared/preloaded.py").write_text("FACTOR = 30")
+    answer = ask(launch.program(code, target=server.target), "preloaded")
+    assert ("cannot be imported again. Restart the server" if is_shared else "30.0") in answer

@@ -55,4 +55,4 @@ def test_a_thread_gets_its_arguments_and_keeps_no_process_alive():
     seen = []
     thread = threads.start("mine", seen.append, 7, on_failure=threads.carry_on)
     thread.join()
-    assert (seen, thread.name, thread.daemon) == ([7], "mine", True)
+    assert (seen, thread.name, thread.daemon) == ([7], "pathways-mine", True)

@@ -10,7 +10,7 @@ import types
 
 import jax
 
-from pathways_plugin.client.patches import table
+from pathways_plugin.client.patches import installing, table
 
 WATCHED = ("jax", "jaxlib", "orbax", "pathwaysutils")
 
@@ -60,5 +60,5 @@ for module in ("orbax.checkpoint", "pathwaysutils.jax", "jax.experimental.coloca
 OWNERS, by_installer = owners(), {}
 table.Patch.run, at_start = run_and_record, snapshot()
 jax.devices()
-table.install(table.FOR_COLOCATED_SERVERS, required=True)
+installing.install(table.FOR_COLOCATED_SERVERS, required=True)
 print(json.dumps({"by_installer": by_installer, "all": sorted(replaced_since(at_start))}))

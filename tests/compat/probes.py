@@ -1,4 +1,4 @@
-"""A probe for each row of pathways_plugin/client/patches/table.py, run by test_patches.py.
+"""A probe for each upstream limit in patches.toml, run by test_patches.py.
 
 A probe is what a user would like to work. Without the patches it fails, with the text that its
 decorator names. So it starts to pass when upstream lifts the limit, and a probe that breaks for
@@ -8,11 +8,8 @@ This is a program: `python probes.py patched|unpatched [all]` prints each probe'
 """
 
 import contextlib
-import contextvars
 import dataclasses
 import gc
-import importlib
-import inspect
 import json
 import multiprocessing
 import os
@@ -21,9 +18,7 @@ import random
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-import types
 import warnings
 import weakref
 from unittest import mock
@@ -400,16 +395,6 @@ def pathwaysutils_keeps_the_orbax_handler():
 # their patches work.
 
 
-@probe("the edit shows", patch_lifts_it=False)
-def a_module_remembers_its_source():
-    file = pathlib.Path("edited.py")
-    file.write_text("VERSION = 1\n")
-    with mock.patch("sys.path", [os.getcwd()]):
-        module = importlib.import_module("edited")
-    file.write_text("VERSION = 22\n")
-    assert inspect.getsource(module) == "VERSION = 1\n", "the edit shows"
-
-
 @probe("only its id", patch_lifts_it=False)
 def a_pickle_names_a_device_by_more_than_its_id():
     from jax.experimental.colocated_python import serialization
@@ -429,25 +414,6 @@ def colocated_objects_are_not_in_one_store():
 def a_flag_can_be_set_for_one_thread():
     with jax.config._value_holders["jax_disable_most_optimizations"](True):
         pass
-
-
-@probe("the default", patch_lifts_it=False)
-def a_thread_inherits_its_parents_context():
-    variable, seen = contextvars.ContextVar("probe", default=False), []
-    variable.set(True)
-    thread = threading.Thread(target=lambda: seen.append(variable.get()))
-    thread.start()
-    thread.join()
-    assert seen == [True], "it got the default"
-
-
-@probe("heard nothing", patch_lifts_it=False)
-def an_import_hook_hears_of_loaded_modules():
-    heard = []
-    hook = types.SimpleNamespace(find_spec=lambda name, *_: heard.append(name))
-    with mock.patch("sys.meta_path", [hook, *sys.meta_path]):
-        importlib.import_module("json")
-    assert heard, "it heard nothing"
 
 
 @probe("it hung|Connection to IFRT proxy server was terminated", slow=True)

@@ -67,21 +67,3 @@ def test_orbax_may_start_jax_from_inside_its_check_for_safetensors(launch, serve
         """,
         target=server.target,
     ).succeeds()
-
-
-def test_a_package_needs_what_it_imports_by_name_as_it_loads(launch, tmp_path):
-    (tmp_path / "early.py").write_text("")
-    (tmp_path / "late.py").write_text("")
-    (tmp_path / "outer.py").write_text(
-        "import importlib\nimportlib.import_module('early')\n"
-        "def call(): importlib.import_module('late')"
-    )
-    program = launch.program("""
-        from pathways_plugin.colocated import used_packages
-        used_packages.install()
-        with used_packages.recording() as used:
-            import outer
-            outer.call()
-        print("late" in used, sorted(used_packages.with_their_needs(["outer"])))
-    """)
-    assert program.succeeds().stdout == "True ['early', 'importlib', 'outer']\n"

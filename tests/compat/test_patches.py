@@ -1,18 +1,20 @@
 """Each row of the table of patches is true, and its patch is still needed."""
 
-import collections
 import contextlib
 import json
 import pathlib
 import re
 import sys
+import tomllib
+import types
 
 import jax
 import pytest
 from compat.probes import PROBES
 from processes import Launcher
 
-from pathways_plugin.client.patches import table
+from pathways_plugin.client.patches import table, wrap
+from pathways_plugin.common.logs import logger
 
 HERE = pathlib.Path(__file__).parent
 PERSISTENCE = {"ENABLE_PATHWAYS_PERSISTENCE": 1}
@@ -22,10 +24,12 @@ ROWS = [
     table.SERVERS_LIBRARIES,
     table.PLATFORM_NAMES,
     *table.FOR_EVERY_PROGRAM,
+    *table.FOR_SPEED,
     *table.FOR_PROFILES,
     *table.FOR_CHECKPOINTS,
     *table.FOR_COLOCATED_SERVERS,
 ]
+FACTS = tomllib.loads((HERE / "patches.toml").read_text())
 IMPORT_PROBES = f"sys.path.append({str(HERE)!r}); import probes\n"
 
 
@@ -49,12 +53,14 @@ def unpatched(server, tmp_path_factory):
 
 
 def test_every_row_has_a_probe_and_every_probe_a_row():
-    assert {row.probe for row in ROWS} == PROBES.keys()
+    assert sorted(row.installer for row in ROWS) == sorted(FACTS)
+    assert all(facts["probes"] for facts in FACTS.values())
+    assert {name for facts in FACTS.values() for name in facts["probes"]} == PROBES.keys()
 
 
 @pytest.mark.parametrize("name", [name for name, probe in PROBES.items() if probe.applies])
 def test_the_upstream_limit_is_still_there(unpatched, name):
-    error, installers = unpatched[0][name], [row.installer for row in ROWS if row.probe == name]
+    error, installers = unpatched[0][name], [key for key in FACTS if name in FACTS[key]["probes"]]
     assert error, f"Upstream has lifted this limit. Retire that part of {installers}."
     assert re.search(PROBES[name].fails_with, error), "The probe fails for another reason."
 
@@ -83,9 +89,7 @@ def test_every_patch_lifts_its_limit(launch, server, pytestconfig):
 @pytest.mark.timeout(240)  # It compares all of JAX and Orbax before and after each patch.
 def test_each_function_is_replaced_once_and_as_its_row_says(launch, server):
     found = printed_by(launch.script(HERE / "audit.py", target=server.target, **PERSISTENCE))
-    expected = collections.defaultdict(list)
-    for row in ROWS:
-        expected[row.installer] += row.replaces
+    expected = {installer: list(facts["replaces"]) for installer, facts in FACTS.items()}
     if sys.version_info < (3, 12):
         expected["interchange.py:install_buffer_protocol"] = []
     if jax.__version_info__ < (0, 11):
@@ -110,6 +114,61 @@ def test_a_patch_that_cannot_be_installed_costs_only_its_feature(launch, server)
     )
     assert list(failures(program)) == ["a_lowered_program_has_a_cost_analysis"]
     assert program.stderr.count("Lowered.cost_analysis will not work with jax 0.") == 1
+
+
+def test_a_wrapper_survives_a_changed_signature(monkeypatch, caplog):
+    def wrapped(function):
+        wrap(owner := types.SimpleNamespace(f=function), "f")(
+            lambda original, x, y, z=0: original(-x, y, z=z)
+        )
+        return owner.f
+
+    monkeypatch.setattr(logger, "propagate", True)
+    assert wrapped(lambda x, y, z, new: (x, y, z, new))(1, 2, z=3, new=4) == (-1, 2, 3, 4)
+    with pytest.raises(TypeError, match="new"):  # The caller's own mistake.
+        wrapped(lambda x, y, z: x)(1, 2, new=4)
+    with pytest.raises(TypeError, match="parameter y of <lambda> has moved"):
+        wrapped(lambda x, new, y: x)
+    assert not caplog.text
+    assert wrapped(lambda x: x)(1) == wrapped(lambda x, renamed: x)(1, renamed=2) == 1
+    assert "its patch is left out" in caplog.text
+
+    calls = []
+    with pytest.raises(TypeError, match="not iterable"):
+        wrapped(lambda x, y, z: list(calls.append(x)))(1, 2)
+    assert calls == [-1]
+
+
+def test_patches_work_on_a_jax_whose_functions_take_more(launch, server):
+    """As a new JAX would, callers pass an argument that our wrappers have never heard of."""
+    code = """
+        from jax._src import compiler
+        from jax._src.interpreters import pxla
+        places = [(compiler, "backend_compile_and_load")]
+        places += [(pxla.ExecuteReplicated, "_handle_token_bufs")]
+        seen = set()
+        def replace(owner, name, function):
+            stock = getattr(owner, name)
+            setattr(owner, name, lambda *args, **kwargs: function(stock, *args, **kwargs))
+        def takes_more(stock, *args, by_name):
+            seen.add((stock.__name__, args[-1], by_name))
+            return stock(*args[:-1])
+        for place in places: replace(*place, takes_more)
+        jax.devices()
+        for place in places: replace(*place, lambda ours, *args: ours(*args, "last", by_name=1))
+        jax.jit(lambda x: jax.debug.print("{}", x + 1, ordered=True))(1)
+        print(sorted(seen))
+    """
+    program = launch.program(code, target=server.target).succeeds()
+    seen = [("_handle_token_bufs", "last", 1), ("backend_compile_and_load", "last", 1)]
+    assert (program.stdout, program.stderr.count("\n")) == (f"2\n{seen}\n", 1)
+
+
+def test_without_the_patches_for_speed_only_speed_is_lost(launch, server):
+    code = IMPORT_PROBES + "probes.main('patched')"
+    program = launch.program(code, target=server.target, PATHWAYS_SPEED_PATCHES=0)
+    lost = {name for row in table.FOR_SPEED for name in FACTS[row.installer]["probes"]}
+    assert failures(program).keys() - {"an_upload_takes_no_call_of_its_own"} == lost
 
 
 def test_another_makers_server_is_sent_no_extensions(launch):

@@ -21,7 +21,7 @@ from orbax.checkpoint.experimental.v1._src.serialization import registration
 from pathways_plugin.checkpoints.client import Workers
 from pathways_plugin.client.orbax.conversions import is_remote
 from pathways_plugin.client.orbax.handler import CloudPathwaysArrayHandler, WorkerArrayHandler
-from pathways_plugin.client.patches import table, wrap
+from pathways_plugin.client.patches import installing, table, wrap
 from pathways_plugin.common import storage
 from pathways_plugin.common.logs import logger
 
@@ -49,7 +49,7 @@ def register(timeout: float, replace_any: bool) -> None:
         type_handler_registry.GLOBAL_TYPE_HANDLER_REGISTRY.add(
             jax.Array, handler, override=True, ignore_warnings=True
         )
-    table.install(table.FOR_CHECKPOINTS, required=True)
+    installing.install(table.FOR_CHECKPOINTS, required=True)
 
 
 def install_choice_of_handler() -> None:
@@ -70,9 +70,9 @@ def install_choice_of_handler() -> None:
         return original(use_single_replica_array_handler, checkpointing_impl, **options)
 
     # v1's own default is PERSISTENCE, but only programs that ask for it may get Google's name.
-    registration.resolve_pathways_checkpointing_impl = lambda context: (
-        context.pathways_options.checkpointing_impl or CheckpointingImpl.NO_DISPATCHER
-    )
+    @wrap(registration, "resolve_pathways_checkpointing_impl")
+    def resolve(original: Any, context: Any) -> Any:
+        return context.pathways_options.checkpointing_impl or CheckpointingImpl.NO_DISPATCHER
 
 
 def _stock_handler(options: dict[str, Any]) -> Any:

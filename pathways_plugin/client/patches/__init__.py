@@ -5,26 +5,11 @@ the replacements, which use the tools below. Nothing is installed until our back
 """
 
 import contextlib
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
-
-def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replaces `owner.name` with the decorated function, which gets the original first."""
-
-    def decorate(wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
-        @functools.wraps(original, assigned=("__name__", "__doc__"))
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
-
-        setattr(owner, name, patched)
-
-    return decorate
+from pathways_plugin.client.patches.wrapping import wrap as wrap
 
 
 def is_proxy(client: Any) -> bool:

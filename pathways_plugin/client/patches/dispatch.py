@@ -14,6 +14,7 @@ from pathways_plugin.client import servers
 from pathways_plugin.client.patches import wait_ignoring_errors, wrap
 from pathways_plugin.client.patches.prefetching import read_ahead
 from pathways_plugin.client.throttle import Throttle
+from pathways_plugin.common import config
 from pathways_plugin.compat import proxy
 from pathways_plugin.compat.plugin_executable import PluginExecutable, cache_programs
 from pathways_plugin.protocol import extensions
@@ -33,7 +34,7 @@ class _DeferredFrees(list[Any]):
     cache_clear = list.clear
 
 
-_deferred = _DeferredFrees()
+_deferred, _defers_frees = _DeferredFrees(), config.features().speed_patches
 
 
 def install() -> None:
@@ -65,7 +66,7 @@ def _after_fast_path(function: Any, args: Any, kwargs: Any, outputs: Any) -> Non
         # The shape is in the key because one function's step time varies with its arrays' size.
         if throttle.count_step((id(function), leaves[0].shape)):
             _wait_for_room(client, throttle)
-        elif throttle.steps_are_short and len(leaves) <= _MAX_DEFERRED_OUTPUTS:
+        elif _defers_frees and throttle.steps_are_short and len(leaves) <= _MAX_DEFERRED_OUTPUTS:
             _deferred.extend([x for x in leaves if math.prod(x.shape) <= _MAX_DEFERRED_ELEMENTS])
 
 

@@ -51,8 +51,8 @@ def install_copies_between_backends() -> None:
         return [
             xla_client.batched_device_put(x.aval, sharding, x._arrays, list(devices), x._committed)
             if crosses
-            else original([x], [devices], [sharding], [semantics])[0]
-            for crosses, x, devices, sharding, semantics in zip(crossing, *columns, strict=True)
+            else original([x], [devices], [sharding], *([each] for each in rest))[0]
+            for crosses, x, devices, sharding, *rest in zip(crossing, *columns, strict=True)
         ]
 
 

@@ -72,4 +72,4 @@ def _register_caches_of(module: str) -> None:
 def keep_our_handler() -> None:
     """Makes `pathwaysutils.initialize()` skip registering Google's handler."""
     initializer: Any = sys.modules["pathwaysutils._initialize"]
-    initializer._is_persistence_enabled = lambda: False
+    initializer._is_persistence_enabled = lambda *args, **kwargs: False
