@@ -40,7 +40,7 @@ def fetch_program(session, fields):
     def run(handles, thread):
         data = zeros(session.last.outputs[0].shard_bytes)
         only_the_first = b"\1".ljust(len(handles), b"\0")
-        if len(data) <= wire_format.MAX_INLINE_BYTES:
+        if len(data) <= wire_format.MAX_SMALL_BYTES:
             stream.answer(only_the_first + data)
         else:
             stream.answer(only_the_first)

@@ -155,7 +155,7 @@ class Cluster:
         )
         if error := ended.result(60):
             raise error
-        (shards,) = fetched
+        shards = [np.frombuffer(shard, of.dtype) for shard in fetched[0]]
         if of.tiling:
             return np.concatenate(shards).tolist()
         assert len({shard.tobytes() for shard in shards}) == 1

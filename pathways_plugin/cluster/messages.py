@@ -114,13 +114,6 @@ class Move:
 
 
 @dataclass
-class AllocateStaged:
-    session: int
-    staged: int
-    size: int
-
-
-@dataclass
 class LoadProgram:
     """For a worker that may not have it yet. It is compiled when it is first needed."""
 
@@ -202,11 +195,11 @@ class Wait(Call[None]):
 
 
 @dataclass
-class Fetch(Call[Sequence[Sequence[HostArray | tuple[str, int]] | None]]):
+class Fetch(Call[Sequence[Sequence[bytes | HostArray | tuple[str, int]] | None]]):
     """Waits for the first array. Gives some shards of it, and of each other that is ready by then.
 
-    A shard that `staged` names stays in the worker's host memory, for `ReadStaged`. In its place
-    come the worker's `shared_memory.challenge()` and the shard's address.
+    A shard comes as its dense bytes, unless it has strings. One that `staged` names stays in host
+    memory, and in its place come the process's `shared_memory.challenge()` and its address.
     """
 
     session: int
@@ -216,7 +209,9 @@ class Fetch(Call[Sequence[Sequence[HostArray | tuple[str, int]] | None]]):
 
 
 @dataclass
-class ReadStaged(Call[HostArray]):
+class ReadStaged(Call[Any]):
+    """Gives a buffer."""
+
     session: int
     staged: int
     start: int
@@ -224,25 +219,24 @@ class ReadStaged(Call[HostArray]):
 
 
 @dataclass
-class WriteStaged(Call[None]):
-    session: int
-    staged: int
-    offset: int
-    data: Any  # Any buffer.
+class InMemory:
+    """Where some bytes are, in the head or in a client on its machine."""
+
+    head: str  # Its `shared_memory.challenge()`. Where that fails, `pid` means another process.
+    pid: int
+    address: int
+    size: int
 
 
 @dataclass
-class CopyStaged(Call[bool]):
-    """Writes to it from the memory of a client or of the head, if this worker is on the head's
-    machine and may read that."""
+class WriteStaged(Call[bool]):
+    """The first, at offset 0, allocates `size` bytes. False if the memory cannot be read."""
 
     session: int
     staged: int
-    head: str  # Its `shared_memory.challenge()`.
-    pid: int
-    address: int
-    offset: int
     size: int
+    offset: int
+    source: Any  # A buffer, or an `InMemory`.
 
 
 @dataclass
@@ -334,9 +328,9 @@ class StopTrace(Call[tuple[int, list[Trace]]]):
 
 
 ToWorker = (
-    Execute | Put | Rearrange | Copy | Reshard | Move | AllocateStaged | LoadProgram | LoadFunction
+    Execute | Put | Rearrange | Copy | Reshard | Move | LoadProgram | LoadFunction
     | Fail | Free | CloseSession | Lost | Spill | JobOpened | Reply
-    | Wait | Fetch | ReadStaged | WriteStaged | CopyStaged | RunTask | Compile | GetCostAnalysis
+    | Wait | Fetch | ReadStaged | WriteStaged | RunTask | Compile | GetCostAnalysis
     | GetProgramText | CheckFunction | GetDefaultLayout | GetMemoryStats | StartTrace | StopTrace
     | GetDefaultOptions | Drain | Settle | GetActivity
 )  # fmt: skip

@@ -6,10 +6,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from pathways_plugin.common.errors import Code, StatusError, invalid
-from pathways_plugin.common.specs import STRING, TOKEN, DType, HostArray, Shape
+from pathways_plugin.common.specs import STRING, TOKEN, DType, HostArray, Shape, aligned_bytes
 from pathways_plugin.protocol import messages
 
 Bytes = bytes | memoryview
+
+_SMALL_BYTES = 2**12  # Copying so few takes less time than aligning them.
+
+
+def new_buffer(size: int) -> memoryview:
+    try:
+        return aligned_bytes(size) if size > _SMALL_BYTES else memoryview(bytearray(size))
+    except (MemoryError, ValueError):
+        message = f"The server has no host memory for an upload of {size} bytes."
+        raise StatusError(Code.RESOURCE_EXHAUSTED, message) from None
 
 
 def from_buffer(data: Bytes, dtype: DType, shape: Shape, strides: Sequence[int] = ()) -> HostArray:

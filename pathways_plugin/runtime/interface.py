@@ -51,34 +51,34 @@ class Executable(Launchable, Protocol):
 
 
 class Staged(Protocol):
-    """The dense bytes of one shard, held in workers' host memory and moved a chunk at a time."""
+    """The bytes of one shard in a device process's host memory, as a head sees them."""
 
     def __len__(self) -> int: ...
 
     def write(self, offset: int, data: memoryview, then: Callable[[], None]) -> None:
-        """Calls `then` on a thread that may wait, once the data has left. It raises nothing."""
+        """Neither waits nor raises. At the write's end it calls `then`, which must not wait."""
 
     def copy_from(self, pid: int, address: int) -> bool:
-        """Has the workers read it all from a process on this machine. False if they cannot."""
+        """Has them all copied from a process on this machine. False if that cannot be done."""
 
-    def find_in_memory(self) -> tuple[int, int] | None:
-        """The process and the address that hold it, if that is a worker which this head started."""
+    def locate(self) -> tuple[int, int] | None:
+        """The process and the address that hold them, if this head has started that process."""
 
     def chunks(self) -> Iterator[memoryview]:
         """Waits for each, and raises if the worker is lost."""
 
 
 class Staging(Protocol):
-    """Lets a head pass on shards that it has no memory for."""
+    """Lets a head pass shards on without holding them."""
 
     def suits(self, spec: ArraySpec) -> bool:
         """Whether `Driver.fetch` gives a shard of such an array as `Staged`."""
 
     def allocate(self, devices: tuple[int, ...], size: int) -> Staged:
-        """Once it is written, `Driver.put` takes it as the shard for those devices."""
+        """`Driver.put` takes it as the shard for those devices, once every write has begun."""
 
 
-Shard = HostArray | Staged
+Shard = HostArray | bytes | Staged  # A head fetches a small one as its dense bytes.
 Fetched = Sequence[Sequence[Shard] | None]  # For each array, its shards or None if it was left out.
 
 

@@ -9,8 +9,8 @@ from pathways_plugin.protocol import extensions, plugin_text
 from pathways_plugin.server import queries, reshard
 from pathways_plugin.server.plugins import PluginProgram
 from pathways_plugin.server.session import Session
-from pathways_plugin.transfers import download_programs, wire_format
-from pathways_plugin.transfers import server as transfers
+from pathways_plugin.transfers import programs as transfers
+from pathways_plugin.transfers import wire_format
 
 PROGRAMS: dict[str, Callable[[Session, plugin_text.Fields], PluginProgram]] = {
     # What Orbax and pathwaysutils send to Google's server.
@@ -28,7 +28,7 @@ PROGRAMS: dict[str, Callable[[Session, plugin_text.Fields], PluginProgram]] = {
     extensions.MOVE_REQUEST: reshard.move,
     extensions.MEMORY_STATS_REQUEST: queries.memory_stats,
     extensions.LIVENESS_REQUEST: queries.liveness,
-    wire_format.FETCH_REQUEST: download_programs.fetch_program,
+    wire_format.FETCH_REQUEST: transfers.fetch_program,
     wire_format.UPLOAD_REQUEST: transfers.upload_program,
     extensions.MARKER_REQUEST: queries.progress_marker,
 }

@@ -1,8 +1,7 @@
 """The client's end of transfer streams, which carry arrays' bytes beside the session's requests.
 
 A transfer has two halves. A plugin program, sent through jaxlib's client, names the array and keeps
-the transfer in order with other requests. The bytes go inline, streamed or through shared memory,
-as transfers/wire_format.py describes.
+the transfer in order with other requests. The bytes travel as wire_format.py describes.
 """
 
 import contextlib
@@ -64,23 +63,16 @@ class TransferStreams:
         while self._idle:
             self._idle.pop().close()
 
-    def streams_upload(self, size: int) -> bool:
-        if size < wire_format.MIN_STREAMED_BYTES:
-            return False
-        with self.borrow() as stream:
-            return bool(stream.server_wants_streamed)
-
     def carries_upload(self, size: int) -> bool:
-        """Whether one of our three ways suits that many bytes. If not, jaxlib sends them."""
-        if size <= wire_format.MAX_INLINE_BYTES or self.streams_upload(size):
+        """If not, jaxlib sends it, which makes the program wait for no round trip."""
+        if size <= wire_format.MAX_SMALL_BYTES:
             return True
-        return size >= wire_format.MIN_SHARED_BYTES and self._is_read_by_server()
-
-    def _is_read_by_server(self) -> bool:
-        if not self._server.is_on_this_machine:
+        is_near = self._server.is_on_this_machine and size >= wire_format.MIN_SHARED_BYTES
+        is_huge = size >= wire_format.MIN_CLUSTER_BYTES
+        if not (is_near or is_huge):
             return False
         with self.borrow() as stream:
-            return bool(stream.server_reads_our_memory)
+            return bool(stream.server_reads_our_memory or (is_huge and stream.server_is_cluster))
 
 
 class TransferStream:
@@ -98,25 +90,20 @@ class TransferStream:
         self._unread = memoryview(b"")
         greeting = self.next_answer()
         fields = wire_format.GREETING.unpack_from(greeting)
-        self.number, self.server_reads_our_memory, self.server_wants_streamed = fields
+        self.number, self.server_reads_our_memory, self.server_is_cluster = fields
         challenge = greeting[wire_format.GREETING.size :].decode()
-        self._server_process = shared_memory.readable_peer(self._call.socket, challenge)
-        # A server in a container may know its workers by other ids than we do.
-        self._has_our_process_ids = challenge.startswith(f"{self._server_process}:")
-        self._workers_read_our_memory = self.server_reads_our_memory
+        pid = shared_memory.readable_peer(self._call.socket, challenge)
+        # A server in a container knows its processes by other ids than we do.
+        self._server_process = pid if challenge.startswith(f"{pid}:") else None
         self.is_reusable = True  # False while an answer is outstanding.
 
     def fetch_program(self, devices: Sequence[int], shards: Sequence[int]) -> dict[str, Any]:
-        fields = {"devices": {"device_ids": devices}, "reads_server": bool(self._server_process)}
-        fields["reads_workers"] = self._has_our_process_ids
+        fields = {"devices": {"device_ids": devices}, "may_share": bool(self._server_process)}
         return {wire_format.FETCH_REQUEST: {"stream": self.number, "shards": shards, **fields}}
 
-    def upload_program(
-        self, array: dict[str, Any], parts: Sequence[int], streamed: bool
-    ) -> dict[str, Any]:
+    def upload_program(self, array: dict[str, Any], parts: Sequence[int]) -> dict[str, Any]:
         """`parts` says, for each device, which of the uploaded parts is its shard."""
-        fields = {"stream": self.number, "parts": parts, "streamed": streamed}
-        return {wire_format.UPLOAD_REQUEST: {**fields, **array}}
+        return {wire_format.UPLOAD_REQUEST: {"stream": self.number, "parts": parts, **array}}
 
     def fetch(
         self,
@@ -135,13 +122,13 @@ class TransferStream:
             if not inline[index]:
                 continue
             size = array.shard_bytes
-            if size <= wire_format.MAX_INLINE_BYTES and len(array.tiles) == 1:
+            if size <= wire_format.MAX_SMALL_BYTES and len(array.tiles) == 1:
                 results[index] = np.ndarray(array.shape, array.dtype, inline[start : start + size])
                 start += size
                 continue
             results[index] = whole = np.empty(array.shape, array.dtype)
             for tile in array.tiles:
-                if size <= wire_format.MAX_INLINE_BYTES:
+                if size <= wire_format.MAX_SMALL_BYTES:
                     whole[tile] = np.ndarray(array.shard_shape, array.dtype, inline, start)
                     start += size
                 else:
@@ -156,40 +143,16 @@ class TransferStream:
         return results
 
     def upload(self, parts: Sequence[HostArray], run_program: Callable[[], T]) -> T:
-        """Inline or through shared memory. The caller may reuse the parts once this returns."""
+        """The caller may reuse the parts once this returns."""
         self.is_reusable = False
-        if len(parts) * parts[0].nbytes <= wire_format.MAX_INLINE_BYTES:
-            self._call.send(b"".join([wire_format.INLINE, *[part.tobytes() for part in parts]]))
+        if len(parts) * parts[0].nbytes <= wire_format.MAX_SMALL_BYTES:
+            self._call.send(b"".join([wire_format.CHUNK, *[part.tobytes() for part in parts]]))
+            result = run_program()
         else:
-            self._share(wire_format.SHARED_UPLOAD, parts)
-        result = run_program()
-        self.is_reusable = True
-        return result
-
-    def upload_streamed(self, parts: Sequence[HostArray], run_program: Callable[[], T]) -> T:
-        """In chunks, with a sliding window. The program goes first, so that a head knows which
-        workers to forward each chunk to."""
-        self.is_reusable = False
-        result = run_program()
-        try:
-            self._read_header()
-        except StatusError:
-            if self.is_reusable:  # The server refused it. Reading the array raises the reason.
-                return result
-            raise
-        if self._workers_read_our_memory:
-            self._workers_read_our_memory = any(self._share(wire_format.SHARED_SHARDS, parts))
-        unanswered = 0
-        for part in () if self._workers_read_our_memory else parts:
-            dense = _bytes_of(np.ascontiguousarray(part))
-            for start in range(0, len(dense), wire_format.CHUNK_BYTES):
-                if unanswered == wire_format.MAX_UNANSWERED_CHUNKS:
-                    self._read_header()
-                else:
-                    unanswered += 1
-                self._call.send(wire_format.CHUNK + dense[start : start + wire_format.CHUNK_BYTES])
-        for _ in range(unanswered):
-            self._read_header()
+            result = run_program()  # First, as it tells a head where to pass each chunk on to.
+            self.server_reads_our_memory = self.server_reads_our_memory and self._share(parts)
+            if not self.server_reads_our_memory:
+                self._send_chunks(parts)
         self.is_reusable = True
         return result
 
@@ -202,28 +165,32 @@ class TransferStream:
     def next_answer(self) -> bytearray:
         return self._take(self._read_header()[1])
 
-    def _share(self, kind: bytes, parts: Sequence[HostArray]) -> bytearray:
-        """Says where the parts are, and gives the answer that comes once they are copied."""
-        dense = [_bytes_of(np.ascontiguousarray(part)) for part in parts]
-        spans = [wire_format.SPAN.pack(shared_memory.address_of(part), len(part)) for part in dense]
-        self._call.send(b"".join([kind, *spans]))
-        return self.next_answer()
+    def _share(self, parts: Sequence[HostArray]) -> bool:
+        """Says where the parts are, and gives whether they could be copied from there."""
+        dense = [np.ascontiguousarray(part) for part in parts]
+        addresses = [wire_format.ADDRESS.pack(part.ctypes.data) for part in dense]
+        self._call.send(b"".join([wire_format.ADDRESSES, *addresses]))
+        return self.next_answer() == wire_format.DONE
+
+    def _send_chunks(self, parts: Sequence[HostArray]) -> None:
+        for part in parts:
+            dense = _bytes_of(np.ascontiguousarray(part))
+            for start in range(0, len(dense), wire_format.CHUNK_BYTES):
+                self._call.send(wire_format.CHUNK + dense[start : start + wire_format.CHUNK_BYTES])
+        self.next_answer()
 
     def _download(self, into: HostArray) -> bool:
         """Gives whether it came through shared memory, which then has to be released."""
         dense = into if into.flags.c_contiguous else np.empty(into.shape, into.dtype)
         target, (code, size) = _bytes_of(dense), self._read_header()
-        process = server = self._server_process or 0
-        if code == wire_format.SHARED_DOWNLOAD:
-            address, size = wire_format.SPAN.unpack(self._take(size))
-        elif code == wire_format.WORKER_DOWNLOAD:
-            process, address, size = wire_format.WORKER_SPAN.unpack(self._take(size))
+        if code == wire_format.SHARED:
+            process, address, size = wire_format.SPAN.unpack(self._take(size))
         if size != len(target):
             raise StatusError(Code.UNKNOWN, f"A shard has {size} bytes, not {len(target)}.")
         if code == Code.OK:
             self._fill(target)
         else:
-            _copy_from(process, server, address, target)
+            _copy_from(process, self._server_process, address, target)
         if dense is not into:
             into[...] = dense
         return code != Code.OK
@@ -231,7 +198,7 @@ class TransferStream:
     def _read_header(self) -> tuple[int, int]:
         """The next answer's code and size. Raises if the answer is an error."""
         code, size = wire_format.HEADER.unpack(self._take(wire_format.HEADER.size))
-        if code not in (Code.OK, wire_format.SHARED_DOWNLOAD, wire_format.WORKER_DOWNLOAD):
+        if code not in (Code.OK, wire_format.SHARED):
             error = StatusError(Code(code), self._take(size).decode())
             self.is_reusable = True
             raise error
@@ -249,8 +216,8 @@ class TransferStream:
             target, self._unread = target[size:], chunk[size:]
 
 
-def _copy_from(process: int, server: int, address: int, target: memoryview) -> None:
-    """The process is the server or one of its workers. A server cannot have us read any other."""
+def _copy_from(process: int, server: int | None, address: int, target: memoryview) -> None:
+    """The process is the server or a device process of its own. It cannot have us read another."""
     try:
         if not server or not (process == server or shared_memory.is_descendant(process, server)):
             raise ProcessLookupError(f"it has no process {process}")

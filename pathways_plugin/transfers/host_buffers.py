@@ -1,4 +1,4 @@
-"""A session's uploads and downloads, while they wait in host memory.
+"""jaxlib's uploads and downloads of one session, while they wait in host memory.
 
 They travel beside its requests, on other connections, so either may arrive first.
 """
@@ -11,7 +11,7 @@ import numpy as np
 
 from pathways_plugin.common import sizes, threads
 from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
-from pathways_plugin.common.specs import ArraySpec, aligned_bytes
+from pathways_plugin.common.specs import ArraySpec
 from pathways_plugin.protocol import host_data
 from pathways_plugin.protocol.host_data import Bytes
 from pathways_plugin.rpc import framing
@@ -21,7 +21,6 @@ from pathways_plugin.runtime.operations import SESSION_ENDED, Operation, Operati
 from pathways_plugin.server.activity import Meter
 from pathways_plugin.server.limits import Limits
 
-_SMALL_BYTES = 4096
 _DOWNLOAD_CHUNK_BYTES = 2**18
 
 
@@ -97,14 +96,9 @@ class HostBuffers:
                 what = f"An upload has {sizes.show(size)}"
                 raise self._limits.refusal("session_memory", what, "Use a smaller array")
             self.reserve(handle, size)
-            upload.data = (
-                memoryview(bytearray(size)) if size <= _SMALL_BYTES else aligned_bytes(size)
-            )
+            upload.data = host_data.new_buffer(size)
         except StatusError as refusal:
             self.end(handle, upload, refusal)
-        except (MemoryError, ValueError):
-            message = f"The server has no host memory for an upload of {size} bytes."
-            self.end(handle, upload, StatusError(Code.RESOURCE_EXHAUSTED, message))
         return upload
 
     def reserve(self, handle: int, size: int) -> None:
@@ -206,7 +200,8 @@ def as_download(
     if not isinstance(shard, np.ndarray):
         if not (spec and strides):
             return shard
-        shard = host_data.from_buffer(b"".join(shard.chunks()), spec.dtype, spec.shard_shape)
+        data = shard if isinstance(shard, bytes) else b"".join(shard.chunks())
+        shard = host_data.from_buffer(data, spec.dtype, spec.shard_shape)
     return host_data.to_buffer(shard, strides)
 
 

@@ -1,13 +1,17 @@
-"""The server's end of transfer streams, and the plugin program that makes an upload an array."""
+"""The server's end of a transfer stream. programs.py has the plugin programs that use it.
 
+An upload's program and its bytes come on different connections, in either order, and are paired in
+the order of their coming. HTTP/2's flow control bounds the bytes that wait here.
+"""
+
+import collections
+import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError, invalid
-from pathways_plugin.common.specs import ArraySpec, HostArray
 from pathways_plugin.protocol import host_data
 from pathways_plugin.protocol.host_data import Bytes
 from pathways_plugin.protocol.plugin_text import Fields
@@ -16,40 +20,73 @@ from pathways_plugin.rpc.connection import Call
 from pathways_plugin.rpc.handlers import Streaming
 from pathways_plugin.runtime.interface import Staged
 from pathways_plugin.runtime.operations import Operation
-from pathways_plugin.server.plugins import Outcome, PluginProgram
 from pathways_plugin.server.session import Session
 from pathways_plugin.transfers import host_buffers, shared_memory, wire_format
+
+_ADDRESS_BYTES = wire_format.ADDRESS.size
+_CUT_SHORT = StatusError(Code.ABORTED, "The array's upload was cut short.")
 
 
 class _Streams(dict[int, "TransferStream"]):
     """A session's, by number."""
 
 
+class Block:
+    """A shard's bytes in this process. It takes an upload as `Staged` does."""
+
+    def __init__(self, size: int) -> None:
+        self.data = host_data.new_buffer(size)
+
+    def write(self, offset: int, data: memoryview, then: Callable[[], None]) -> None:
+        self.data[offset : offset + len(data)] = data
+        then()
+
+    def copy_from(self, pid: int, address: int) -> bool:
+        return shared_memory.try_to_read(pid, address, self.data)
+
+
+class Upload:
+    """The distinct shards of one array. `operation` ends once all their bytes have come."""
+
+    def __init__(self, count: int, shard_bytes: int) -> None:
+        self.count, self.size, self._shard_bytes = count, count * shard_bytes, shard_bytes
+        self.shards: list[Block | Staged] = []  # A refused upload has none, and its bytes are lost.
+        self.operation, self.received = Operation(), 0
+
+    def write(self, chunk: memoryview, begin_write: Callable[[], Callable[[], None]]) -> None:
+        """`begin_write` gives the function to call when that write has ended."""
+        while chunk:
+            index, offset = divmod(self.received, self._shard_bytes)
+            part = chunk[: self._shard_bytes - offset]
+            self.received, chunk = self.received + len(part), chunk[len(part) :]
+            if self.shards:
+                self.shards[index].write(offset, part, begin_write())
+
+
 class TransferStream(Streaming):
     def __init__(self, session: Session, call: Call) -> None:
-        can_stream = session.dispatcher.driver.staging is not None
-        largest = wire_format.CHUNK_BYTES if can_stream else wire_format.MAX_INLINE_BYTES
-        super().__init__(call, framing.MessageReader(self._receive, 1 + largest))
-        self._session, self._buffers = session, session.host_buffers
+        super().__init__(call, framing.MessageReader(self._receive, 1 + wire_format.CHUNK_BYTES))
+        self._session, self._queue = session, session.dispatcher.queue
+        self._meter = session.host_buffers.uploading
         challenge = call.header(wire_format.CHALLENGE_HEADER).decode(errors="replace")
         if call.connection.link:  # The socket's other end is in this very process.
             challenge = ""
         self._client = shared_memory.readable_peer(call.connection.socket, challenge)
         (number,) = session.new_handles(1)
-        # Uploads and their programs arrive on different connections, and are paired by count. The
-        # shift keeps these handles apart from jaxlib's, and from other streams'.
-        self._arrived, self._claimed = (itertools.count(number << 64) for _ in range(2))
         self.marker_numbers = itertools.count(1)
         self._shared: list[Bytes | Staged] = []  # Kept alive while the client copies them.
-        self._streamed: _StreamedUpload | None = None
-        self._lock = threading.Lock()  # Guards _streamed.
+        self._lock = threading.Lock()  # Guards the next three.
+        self._uploads = collections.deque[Upload]()
+        self._messages = collections.deque[bytes]()
+        self._is_closed = False
+        self._writes: list[None] = []  # An item for each that has not reached its device process.
+        self._wanting_credit: list[Callable[[], None]] = []
         self.cleanup.callback(self._close)
-        call.connection.widen(call, largest * wire_format.MAX_UNANSWERED_CHUNKS)
+        call.connection.widen(call, wire_format.WINDOW_BYTES)
         # It stays there after it has closed, as a program on its way may yet claim an upload.
         session.state(_Streams)[number] = self
-        is_near = self._client is not None
-        wants_streamed = can_stream and (is_near or session.server.allotments.has_workers)
-        greeting = wire_format.GREETING.pack(number, is_near, wants_streamed)
+        is_cluster = session.server.allotments.has_workers
+        greeting = wire_format.GREETING.pack(number, self._client is not None, is_cluster)
         self.answer(greeting + (shared_memory.challenge().encode() if challenge else b""))
 
     def answer(self, data: Bytes | Staged = b"", code: int = Code.OK) -> None:
@@ -61,150 +98,96 @@ class TransferStream(Streaming):
             self.answer(error.message.encode(errors="replace"), error.code)
 
     def answer_download(self, data: Bytes | Staged, may_share: bool) -> None:
-        may_share &= len(data) >= wire_format.MIN_SHARED_BYTES
-        if may_share and isinstance(data, Bytes):
+        found = None
+        if may_share and len(data) >= wire_format.MIN_SHARED_BYTES:
+            found = shared_memory.locate(data) if isinstance(data, Bytes) else data.locate()
+        if found:
             self._shared.append(data)
-            span = wire_format.SPAN.pack(shared_memory.address_of(data), len(data))
-            self.answer(span, wire_format.SHARED_DOWNLOAD)
-        elif may_share and not isinstance(data, Bytes) and (found := data.find_in_memory()):
-            self._shared.append(data)
-            self.answer(
-                wire_format.WORKER_SPAN.pack(*found, len(data)), wire_format.WORKER_DOWNLOAD
-            )
+            self.answer(wire_format.SPAN.pack(*found, len(data)), wire_format.SHARED)
         else:
             self.answer(data)
 
-    def claim_upload(self) -> host_buffers.Upload:
-        return self._buffers.claim(next(self._claimed))
+    def expect(self, upload: Upload) -> None:
+        self._meter.begin(upload.size)
+        self._uploads.append(upload)
+        self._pair()
 
-    def begin_streamed(self, upload: "_StreamedUpload") -> None:
-        with self._lock:
-            if self._streamed:
-                self._streamed.abort()
-            self._streamed = upload
-            if self._call.finished:
-                upload.abort()
-        self.answer()
+    def when_ready_for_more(self, callback: Callable[[], None]) -> None:
+        self._wanting_credit.append(callback)
+        self._give_credit()
 
     def _receive(self, message: bytes) -> None:
-        kind, contents = message[:1], memoryview(message)[1:]
-        work: Callable[[], None] = self._session.run
-        if kind == wire_format.INLINE and len(contents) <= wire_format.MAX_INLINE_BYTES:
-            upload = self._buffers.begin(handle := next(self._arrived), len(contents))
-            self._buffers.write(upload, contents)
-            self._buffers.end(handle, upload, None)
-        elif kind == wire_format.SHARED_UPLOAD and self._client:
-            spans = _read_spans(contents)
-            work = functools.partial(self._copy_upload, self._client, next(self._arrived), spans)
-        elif kind == wire_format.SHARED_SHARDS and self._client and self._streamed:
-            self._streamed.copy_from(self._client, _read_spans(contents), self.answer, self._lock)
-        elif kind == wire_format.CHUNK:
-            with self._lock:
-                if not self._streamed or self._streamed.is_over:
-                    raise invalid("A chunk came, but no upload is being streamed.")
-                self._streamed.write(contents, self.answer)
-        elif kind == wire_format.RELEASE:
+        if message == wire_format.RELEASE:
             self._shared.clear()
             self.answer()
+        elif message[:1] == wire_format.CHUNK or (
+            message[:1] == wire_format.ADDRESSES and self._client
+        ):
+            self._messages.append(message)
+            self._pair()
+            self._call.connection.after_batch(self._session.run)
         else:
             raise invalid(f"A transfer stream takes no message that starts with {message[:8]!r}.")
-        self._call.connection.after_batch(work)
 
-    def _copy_upload(self, client: int, handle: int, spans: list[tuple[int, ...]]) -> None:
-        upload = self._buffers.begin(handle, sum(size for _, size in spans))
-        rest, error = upload.data, None
-        try:
-            for address, size in spans:
-                shared_memory.read(client, address, rest[:size])
-                rest = rest[size:]
-        except OSError as failure:
-            error = StatusError(Code.ABORTED, f"Cannot read the upload from the client: {failure}")
-        self._buffers.end(handle, upload, error)
-        self._session.dispatcher.queue.when_there_is_room(self.answer)
-        self._session.run()
+    def _pair(self) -> None:
+        with self._lock:
+            while self._uploads and self._messages:
+                self._take(self._uploads[0], self._messages.popleft())
+            while self._uploads and self._is_closed:
+                self._end(self._uploads.popleft(), _CUT_SHORT)
+        self._give_credit()
+
+    def _take(self, upload: Upload, message: bytes) -> None:
+        kind, contents = message[:1], memoryview(message)[1:]
+        if kind == wire_format.CHUNK and len(contents) <= upload.size - upload.received:
+            self._meter.done += len(contents)
+            upload.write(contents, self._begin_write)
+            if upload.received == upload.size:
+                self._end(self._uploads.popleft(), None)
+        elif kind == wire_format.ADDRESSES and len(contents) == upload.count * _ADDRESS_BYTES:
+            copying = Operation()  # A copy waits, which a handler must not.
+            copying.action = functools.partial(self._copy, self._uploads.popleft(), contents)
+            self._queue.submit(copying, ())
+        else:
+            self._messages.clear()
+            self._is_closed = True
+            self._call.abort(invalid(f"{len(contents)} bytes do not fit the stream's next upload."))
+
+    def _copy(self, upload: Upload, addresses: memoryview) -> None:
+        assert self._client
+        places = zip(upload.shards, wire_format.ADDRESS.iter_unpack(addresses), strict=False)
+        if all(shard.copy_from(self._client, address) for shard, (address,) in places):
+            self._end(upload, None)
+        else:
+            self._uploads.appendleft(upload)
+            self._pair()
+            self.answer()
+
+    def _end(self, upload: Upload, error: StatusError | None) -> None:
+        self._meter.end()
+        self._queue.finish(upload.operation, error)
+        if upload.size > wire_format.MAX_SMALL_BYTES:  # A late answer slows the client down.
+            self._queue.when_there_is_room(functools.partial(self.answer, wire_format.DONE))
+
+    def _begin_write(self) -> Callable[[], None]:
+        def end() -> None:
+            self._writes.pop()
+            self._give_credit()
+
+        self._writes.append(None)
+        return end
+
+    def _give_credit(self) -> None:
+        """It takes no lock, as a write may end on any thread."""
+        if self._wanting_credit and not (self._messages or self._writes):
+            with contextlib.suppress(IndexError):  # Another thread came first.
+                self._wanting_credit.pop()()
 
     def _close(self) -> None:
         self._shared.clear()
-        with self._lock:
-            if self._streamed:
-                self._streamed.abort()
+        self._is_closed = True
+        self._pair()
         self._call.connection.after_batch(self._session.run)
-
-
-def _read_spans(contents: memoryview) -> list[tuple[int, ...]]:
-    if len(contents) % wire_format.SPAN.size:
-        raise invalid(f"{len(contents)} bytes are no list of spans.")
-    return list(wire_format.SPAN.iter_unpack(contents))
-
-
-class _StreamedUpload:
-    """Passes chunks on to the workers. `operation` ends with the last, or when it is aborted."""
-
-    def __init__(self, session: Session, shards: Sequence[Staged], operation: Operation) -> None:
-        self._shards, self._offset, self._operation = list(shards), 0, operation
-        self._queue, self._meter = session.dispatcher.queue, session.host_buffers.uploading
-        self._window = threading.Semaphore(wire_format.MAX_UNANSWERED_CHUNKS)
-        self._on_failure = session.fail
-        self._meter.begin(sum(map(len, shards)))
-
-    @property
-    def is_over(self) -> bool:
-        return not self._shards
-
-    def write(self, chunk: memoryview, answer: Callable[[], None]) -> None:
-        shard, offset = self._shards[0], self._offset
-        if not 0 < len(chunk) <= len(shard) - offset:
-            raise invalid(f"{len(chunk)} bytes do not fit at {offset} in a shard of {len(shard)}.")
-        if not self._window.acquire(blocking=False):
-            raise invalid(f"More than {wire_format.MAX_UNANSWERED_CHUNKS} chunks are unanswered.")
-        self._offset = (offset + len(chunk)) % len(shard)
-        self._meter.done += len(chunk)
-        if not self._offset:
-            del self._shards[0]
-
-        def after_chunk() -> None:
-            self._window.release()
-            answer()
-
-        def after_last_chunk() -> None:
-            self._end(None)
-            self._queue.when_there_is_room(answer)
-            self._queue.run()
-
-        shard.write(offset, chunk, after_last_chunk if self.is_over else after_chunk)
-
-    def copy_from(
-        self,
-        pid: int,
-        spans: list[tuple[int, ...]],
-        answer: Callable[[bytes], None],
-        lock: threading.Lock,
-    ) -> None:
-        """Does not wait. `lock` is the one under which the other methods are called."""
-        shards = list(self._shards)
-        if self._offset or not shards or [size for _, size in spans] != list(map(len, shards)):
-            raise invalid(f"{len(spans)} spans do not match the shards of the upload.")
-
-        def copy() -> None:
-            is_copied = all(s.copy_from(pid, at) for s, (at, _) in zip(shards, spans, strict=True))
-            with lock:
-                # After an abort, the client may have reused its memory during the copy.
-                if is_copied and not self.is_over:
-                    self._shards.clear()
-                    self._end(None)
-            self._queue.when_there_is_room(functools.partial(answer, bytes([is_copied])))
-            self._queue.run()
-
-        threads.start("upload", copy, on_failure=self._on_failure)
-
-    def abort(self) -> None:
-        if not self.is_over:
-            self._shards.clear()
-            self._end(StatusError(Code.ABORTED, "The array's upload was cut short."))
-
-    def _end(self, error: StatusError | None) -> None:
-        self._meter.end()
-        self._queue.finish(self._operation, error)
 
 
 def find_stream(session: Session, fields: Fields) -> TransferStream:
@@ -212,54 +195,3 @@ def find_stream(session: Session, fields: Fields) -> TransferStream:
     if number not in streams:
         raise invalid(f"{fields.path}.stream is {number}, and this session has no such stream.")
     return streams[number]
-
-
-def upload_program(session: Session, fields: Fields) -> PluginProgram:
-    """An upload is the array's distinct shards, end to end. `parts` gives each device's index."""
-    stream, spec = find_stream(session, fields), fields.array(session.allotment.specs)
-    parts = fields.integers("parts")
-    count = len(set(parts))
-    if len(parts) != len(spec.devices) or set(parts) != set(range(count)):
-        raise invalid(f"{fields.path}.parts does not give each shard of {spec} a part.")
-    if fields.get("streamed", bool):
-        return _streamed_upload_program(session, stream, spec, parts)
-
-    def run(handles: list[int], thread: int) -> Outcome:
-        upload = stream.claim_upload()
-
-        def shards() -> list[HostArray]:
-            whole = host_data.from_buffer(upload.data, spec.dtype, (count, *spec.shard_shape))
-            distinct = [whole[index, ...] for index in range(count)]
-            return [distinct[part] for part in parts]
-
-        return [session.dispatcher.put(spec, [upload.operation] * count, shards)], []
-
-    return PluginProgram(spec.devices, run)
-
-
-def _streamed_upload_program(
-    session: Session, stream: TransferStream, spec: ArraySpec, parts: Sequence[int]
-) -> PluginProgram:
-    dispatcher, staging = session.dispatcher, session.dispatcher.driver.staging
-    if not staging or not spec.shard_bytes or spec.dtype.hasobject:
-        raise invalid(f"This server cannot take a streamed upload of {spec}.")
-    holders = [list[int]() for _ in set(parts)]  # The devices that get each distinct shard.
-    for device, part in zip(spec.devices, parts, strict=True):
-        holders[part].append(device)
-
-    def run(handles: list[int], thread: int) -> Outcome:
-        written, staged = Operation(), list[Staged]()
-        try:
-            if not session.server.allotments.has_workers:  # Then this machine holds it all.
-                session.host_buffers.check_room(spec.shard_bytes * len(holders))
-            array = dispatcher.put(
-                spec, [written] * len(holders), lambda: [staged[part] for part in parts]
-            )
-        except StatusError as refusal:
-            stream.answer_error(refusal)
-            raise
-        staged += [staging.allocate(tuple(devices), spec.shard_bytes) for devices in holders]
-        stream.begin_streamed(_StreamedUpload(session, staged, written))
-        return [array], []
-
-    return PluginProgram(spec.devices, run)

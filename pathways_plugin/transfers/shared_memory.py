@@ -19,16 +19,28 @@ _PR_SET_PTRACER = 0x59616D61
 _libc = ctypes.CDLL(None, use_errno=True)
 _Span = ctypes.c_size_t * 2
 
-_SAMPLE = secrets.token_hex(16).encode()
+_SAMPLE = bytearray(16)
+
+
+def _draw_sample() -> None:
+    _SAMPLE[:] = secrets.token_bytes(len(_SAMPLE))
+
+
+_draw_sample()
+os.register_at_fork(after_in_child=_draw_sample)  # A challenge has to tell forks apart.
 
 
 def address_of(data: bytes | memoryview) -> int:
     return int(np.frombuffer(data, np.uint8).ctypes.data)
 
 
+def locate(data: bytes | memoryview) -> tuple[int, int]:
+    return os.getpid(), address_of(data)
+
+
 def challenge() -> str:
     """Says where this process keeps some random bytes, so that a peer can try to read them."""
-    return f"{os.getpid()}:{address_of(_SAMPLE)}:{_SAMPLE.decode()}"
+    return f"{os.getpid()}:{address_of(memoryview(_SAMPLE))}:{_SAMPLE.hex()}"
 
 
 def readable_peer(sock: object, their_challenge: str) -> int | None:
@@ -52,7 +64,7 @@ def readable(their_challenge: str, pid: int | None = None) -> int | None:
         read(pid, int(address), memoryview(found := bytearray(len(_SAMPLE))))
     except (AttributeError, ValueError, OverflowError, OSError, ctypes.ArgumentError):
         return None
-    return pid if found == sample.encode() else None
+    return pid if found.hex() == sample else None
 
 
 def is_descendant(pid: int, ancestor: int) -> bool:
@@ -76,6 +88,14 @@ def read(pid: int, address: int, into: memoryview) -> None:
         if count <= 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         into, address = into[count:], address + count
+
+
+def try_to_read(pid: int, address: int, into: memoryview) -> bool:
+    try:
+        read(pid, address, into)
+    except OSError:
+        return False
+    return True
 
 
 def allow_child(pid: int) -> None:

@@ -150,21 +150,20 @@ def test_the_spill_file_outlasts_a_job_that_never_opens(simulate, monkeypatch):
     assert cluster.read(array, whole) == VALUES.tolist()
 
 
-@pytest.mark.parametrize("is_whole", [True, False])
-def test_a_streamed_upload_goes_on_in_the_next_job(simulate, is_whole):
+@pytest.mark.parametrize("lost", [None, 1])
+def test_an_upload_goes_on_in_the_next_job_unless_its_worker_was_lost(simulate, lost):
     staged = (cluster := simulate()).driver.staging.allocate((2,), VALUES.nbytes)
     data, half = VALUES.view(np.uint8).data, VALUES.nbytes // 2
     staged.write(0, data[:half], lambda: None)
-    cluster.spill()
+    staged.wait()
+    cluster.spill(lost)
     cluster.open()
-    if is_whole:
-        staged.write(half, data[half:], lambda: None)
-    array = cluster.driver.put(spec((2,)), [staged])
-    if is_whole:
-        assert cluster.read(array, spec((2,))) == VALUES.tolist()
+    staged.write(half, data[half:], lambda: None)
+    if lost:
+        with pytest.raises(StatusError, match="gone"):
+            cluster.driver.put(spec((2,)), [staged])
     else:
-        with pytest.raises(StatusError, match="cut short"):
-            cluster.read(array, spec((2,)))
+        assert cluster.read(cluster.driver.put(spec((2,)), [staged]), spec((2,))) == VALUES.tolist()
 
 
 @pytest.fixture

@@ -193,7 +193,7 @@ def test_an_upload_that_begins_before_its_slice_is_back_is_lost(launch):
     wait_until(lambda: head.states() == ["absent", "ready"], 60)
     os.kill(workers[1].pid, signal.SIGSTOP)  # So that the head holds back what is sent next.
     launch.worker(head, "--rank", 0)
-    wait_until(lambda: head.states() == ["waiting", "regrouping"])
+    wait_until(lambda: (states := head.states())[0] != "absent" and states[1] == "regrouping")
     client.resume()
     assert client.read_line() == "half way"
     os.kill(workers[1].pid, signal.SIGCONT)
@@ -207,14 +207,14 @@ def test_a_loss_half_way_through_jaxlibs_download_spares_the_session(launch):
     kill_at_the_tenth_piece = """
         import itertools, os
         from pathways_plugin.transfers.staging import StagedBytes
-        from pathways_plugin.cluster.head.membership_service import MembershipService
+        from pathways_plugin.cluster.head.hosts import Hosts
         def pieces(self, original=StagedBytes.chunks):
             yield from itertools.islice(rest := original(self), 10)
-            os.kill(services[0].report()[0]["pid"], 9)
+            os.kill(hosts[0].report()[0]["pid"], 9)
             yield from rest
-        def start(self, *arguments, original=MembershipService.__init__):
-            original(self, *arguments); services.append(self)
-        services, StagedBytes.chunks, MembershipService.__init__ = [], pieces, start
+        def start(self, *arguments, original=Hosts.__init__):
+            original(self, *arguments); hosts.append(self)
+        hosts, StagedBytes.chunks, Hosts.__init__ = [], pieces, start
     """
     head = launch.server("--local-workers", 2, "--slices", 2, setup=kill_at_the_tenth_piece)
     code = """

@@ -35,3 +35,14 @@ def test_the_process_is_the_sockets_peer_whatever_it_claims(launch, family, monk
             assert shared_memory.readable_peer(sock, shared_memory.challenge()) is None
             for malformed in ("", "1:2", "-1:0:x", f"{2**70}:0:x", honest + "x"):
                 assert shared_memory.readable_peer(sock, malformed) is None
+
+
+def test_a_forks_challenge_is_not_its_parents(launch):
+    code = """
+        from pathways_plugin.transfers import shared_memory
+        parents = shared_memory.challenge()
+        if not os.fork():
+            print(shared_memory.readable(parents, os.getpid()), flush=True); os._exit(0)
+        os.wait()
+    """
+    assert launch.program(code).succeeds().stdout == "None\n"

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from oracle import assert_same, split
 
+from pathways_plugin.common.errors import StatusError
 from pathways_plugin.transfers import client as transfers
 
 REPEATS = 36  # Enough for small uploads to move to a transfer stream.
@@ -74,6 +75,37 @@ def test_threads_that_refill_their_buffers_each_get_their_own_values(remote, siz
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         results = list(pool.map(fill_and_send, range(0, 4 * REPEATS, REPEATS)))
     assert np.ravel(results).tolist() == list(range(4 * REPEATS))
+
+
+def test_chunks_follow_an_address_that_cannot_be_read(launch, server):
+    launch.program(
+        """
+        from pathways_plugin.transfers import wire_format
+        class Wrong:
+            def pack(address): Wrong.is_used = True; return bytes(8)
+        wire_format.ADDRESS, values = Wrong, np.arange(2**20, dtype=np.int32)
+        assert (np.asarray(sharded(values)) == values).all() and Wrong.is_used
+        """,
+        target=server.target,
+    ).succeeds()
+
+
+@pytest.mark.parametrize("wrong", [b"C" + bytes(9), b"A" + bytes(9), b"?"])
+def test_a_message_that_fits_no_upload_fails_only_its_array(remote, monkeypatch, wrong):
+    def upload(self, parts, run_program):
+        self.is_reusable, result = False, run_program()
+        self._call.send(wrong)
+        with pytest.raises(StatusError, match="INVALID_ARGUMENT"):
+            self.next_answer()
+        return result
+
+    for _ in range(REPEATS):
+        jax.device_put(values := np.int32([1, 2]), remote[0])
+    with monkeypatch.context() as patch:
+        patch.setattr(transfers.TransferStream, "upload", upload)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="cut short"):
+            np.asarray(jax.device_put(values, remote[0]))
+    assert jax.device_put(values, remote[0]).tolist() == [1, 2]
 
 
 def test_the_transfer_guard_still_applies(remote):

@@ -133,18 +133,16 @@ class _Kind:
 
     def send(self, streams: TransferStreams, parts: Sequence[Any]) -> Any:
         aval, sharding = self._output
-        streamed = streams.streams_upload(aval.size * aval.dtype.itemsize)
         with streams.borrow() as stream:
             if stream.number not in self._programs:
                 array = describe_array(aval.shape, aval.dtype, sharding)
                 self._programs[stream.number] = PluginExecutable(
                     client_of(sharding),
-                    stream.upload_program(array, self._part_of_device, streamed),
+                    stream.upload_program(array, self._part_of_device),
                     [self._output],
                     self._committed,
                 )
-            upload = stream.upload_streamed if streamed else stream.upload
-            return upload(parts, self._programs[stream.number].start)[0]
+            return stream.upload(parts, self._programs[stream.number].start)[0]
 
 
 _kind_of = cache_programs(_Kind)

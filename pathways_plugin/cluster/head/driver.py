@@ -18,12 +18,12 @@ from pathways_plugin.cluster.head.sequencer import Answers, Sends, Work
 from pathways_plugin.cluster.head.workers import Remote, T, Workers, when_ready
 from pathways_plugin.colocated.functions import Differences, FunctionSource
 from pathways_plugin.common import threads
-from pathways_plugin.common.errors import as_status, invalid
+from pathways_plugin.common.errors import invalid
 from pathways_plugin.common.specs import ArraySpec, HostArray
 from pathways_plugin.runtime.interface import Executable, Fetched, Shard, Source
 from pathways_plugin.runtime.operations import OnEnd, run_on
 from pathways_plugin.runtime.tasks import Task, TaskContext
-from pathways_plugin.transfers.staging import StagedBytes, Staging
+from pathways_plugin.transfers.staging import ClusterStaging, StagedBytes
 
 _LARGE_UPLOAD_BYTES = 2**20
 
@@ -32,13 +32,12 @@ class ClusterDriver:
     def __init__(self, workers: Workers, on_failure: threads.OnFailure) -> None:
         self._workers, self._sequencer, self._layout = workers, workers.sequencer, workers.layout
         self._session, self._window = next(workers.sequencer.ids), LaunchWindow()
-        self._pool = workers.pool.owned_by(on_failure)
-        self._after_answers = self._pool.with_volunteers()
+        self._after_answers = workers.pool.owned_by(on_failure).with_volunteers()
         # With many workers a write to each costs most, so a step lingers to go with its `Wait`.
         is_small = len(workers.all_ranks) <= messages.FAN_IN
         self.after_operations = workers.sequencer.flush if is_small else None
         self._device_copies = DeviceCopies(workers, self._session, self._window)
-        self.staging = Staging(workers, self._session, self._pool)
+        self.staging = ClusterStaging(workers, self._session)
         workers.python_states[self._session] = PythonState()
 
     def compile(self, source: Source, client: ClientFunctions) -> Executable:
@@ -48,14 +47,10 @@ class ClusterDriver:
         pass
 
     def put(self, spec: ArraySpec, shards: Sequence[HostArray | StagedBytes]) -> Remote:
-        shards = [
-            shard if isinstance(shard, StagedBytes) else self.staging.by_memory(device, shard)
-            for device, shard in zip(spec.devices, shards, strict=True)
-        ]
+        shards = list(map(self.staging.offer, spec.devices, shards))
         staged = [shard for shard in shards if isinstance(shard, StagedBytes)]
         for shard in staged:
-            if shard.failure:
-                raise as_status(shard.failure)
+            shard.wait()
         sent = [shard.id if isinstance(shard, StagedBytes) else shard for shard in shards]
         result = self._new_array(spec)
         sends = [

@@ -9,6 +9,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from pickle import PickleBuffer
 from typing import Any, TypeVar, assert_never
 
 from pathways_plugin.callbacks.stubs import Posted, Values
@@ -26,7 +27,6 @@ from pathways_plugin.runtime.interface import Source
 from pathways_plugin.runtime.machine import Machine, release_memory_soon
 from pathways_plugin.runtime.operations import OnEnd
 from pathways_plugin.runtime.program import Program
-from pathways_plugin.transfers.wire_format import CHUNK_BYTES
 
 T = TypeVar("T")
 
@@ -89,18 +89,11 @@ class Executor:
                 self.session(m.session).reshard(m)
             case messages.Move():
                 self.session(m.session).move(m)
-            case messages.AllocateStaged():
-                self.session(m.session).staging.allocate(m.staged, m.size)
             case messages.WriteStaged():
-                self.session(m.session).staging.write(m.staged, m.offset, m.data)
-                self._answer_later(m, lambda: None)
-            case messages.CopyStaged() if m.size <= CHUNK_BYTES:  # Chunks have to stay in order.
-                self.tell_head(Answer(m.call, self.session(m.session).staging.copy(m)))
-            case messages.CopyStaged():
-                self._answer_later(m, functools.partial(self.session(m.session).staging.copy, m))
+                self._write_staged(m)
             case messages.ReadStaged():
-                staging = self.session(m.session).staging
-                self._answer_later(m, lambda: staging.get(m.staged)[m.start : m.stop])
+                staged = self.session(m.session).staged
+                self._answer_later(m, lambda: PickleBuffer(staged[m.staged][m.start : m.stop]))
             case messages.Reply():
                 self.network.inbox.deliver(m.number, m.outcome)
             case messages.Compile():
@@ -224,6 +217,12 @@ class Executor:
                 self.tell_head(Answer(message.call, error=error))
 
         self.session(message.session).fetch(message, send, end)
+
+    def _write_staged(self, message: messages.WriteStaged) -> None:
+        try:
+            self._answer_later(message, self.session(message.session).staged.prepare_write(message))
+        except StatusError as error:
+            self.tell_head(Answer(message.call, error=as_status(error)))
 
     def _compile(self, message: messages.Compile) -> tuple[ProgramFacts | None, dict[str, int]]:
         id, source = message.program, message.source

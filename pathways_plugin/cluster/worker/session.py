@@ -10,6 +10,7 @@ import numpy as np
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.worker.in_flight import InFlight
 from pathways_plugin.cluster.worker.launches import LaunchQueues, VotedLaunch, WorkerProgram
+from pathways_plugin.cluster.worker.staged import StagedBlocks
 from pathways_plugin.colocated.functions import BeforeMaking, FunctionSource
 from pathways_plugin.common import threads
 from pathways_plugin.common.errors import StatusError, as_status
@@ -19,7 +20,6 @@ from pathways_plugin.runtime.dispatcher import COMPLETION, Array, Dispatcher
 from pathways_plugin.runtime.machine import Machine
 from pathways_plugin.runtime.operations import SESSION_ENDED, OnEnd, Operation
 from pathways_plugin.runtime.tasks import Task, TaskContext
-from pathways_plugin.transfers.staging import StagingArea
 
 
 class _Piece(NamedTuple):
@@ -51,7 +51,7 @@ class WorkerSession:
         # Nothing here waits for room in the backlog, as the head does the flow control.
         self.dispatcher = Dispatcher(driver, queued_steps=1)
         self._runners, self._run_is_due = pool.with_volunteers(), False
-        self.arrays, self.staging = _Arrays(), StagingArea()
+        self.arrays, self.staged = _Arrays(), StagedBlocks()
         self.devices: set[int] = set()  # Where it has run programs.
         self.functions: dict[int, tuple[FunctionSource, Lazy[Task]]] = {}
         self.in_flight = InFlight(self.dispatcher.queue, pool)
@@ -86,9 +86,9 @@ class WorkerSession:
         self.arrays.update(zip(message.results, results, strict=False))
 
     def put(self, message: messages.Put) -> None:
-        spec, staging = message.spec, self.staging
+        spec, staged = message.spec, self.staged
         try:
-            data = [staging.as_shard(s, spec) if isinstance(s, int) else s for s in message.shards]
+            data = [staged.as_shard(s, spec) if isinstance(s, int) else s for s in message.shards]
         except StatusError as error:
             self.fail([message.result], as_status(error))
             return
@@ -120,14 +120,16 @@ class WorkerSession:
         self.dispatcher.when_ready([self.arrays[id] for id in ids], end)
 
     def fetch(self, message: messages.Fetch, send: Callable[[object], None], end: OnEnd) -> None:
-        def stage_and_send(fetched: Sequence[Any]) -> None:
-            for place, ids in message.staged.items():
-                for index, shard in enumerate(fetched[place] or ()):
-                    fetched[place][index] = self.staging.keep(ids[index], shard)
-            send(fetched)
+        def pack(place: int, shards: Sequence[HostArray]) -> list[Any]:
+            if ids := message.staged.get(place):
+                return list(map(self.staged.keep, ids, shards))
+            return [shard if shard.dtype.hasobject else shard.tobytes() for shard in shards]
+
+        def pack_and_send(fetched: Sequence[Any]) -> None:
+            send([shards and pack(place, shards) for place, shards in enumerate(fetched)])
 
         arrays = [self.arrays[id] for id in message.arrays]
-        self.dispatcher.fetch_ready(arrays, message.shards, stage_and_send, end)
+        self.dispatcher.fetch_ready(arrays, message.shards, pack_and_send, end)
 
     def load_function(self, message: messages.LoadFunction) -> None:
         load = functools.partial(self.dispatcher.driver.load_function, message.source)
@@ -165,7 +167,7 @@ class WorkerSession:
     def free(self, id: int) -> None:
         self.arrays.pop(id, None)
         self.functions.pop(id, None)
-        self.staging.blocks.pop(id, None)
+        self.staged.pop(id, None)
 
     def close(self) -> None:
         self.is_closed = True

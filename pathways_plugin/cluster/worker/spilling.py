@@ -24,7 +24,6 @@ from pathways_plugin.compat.shards import NO_DATA
 from pathways_plugin.runtime.dispatcher import COMPLETION, Array, Buffer
 from pathways_plugin.runtime.operations import Operation
 from pathways_plugin.runtime.tasks import Done
-from pathways_plugin.transfers.staging import Block
 
 _STUCK_PATIENCE_SECONDS = 1.0  # Work behind a stuck program may never end.
 _POLL_SECONDS = 0.01
@@ -66,7 +65,7 @@ class _HostValue:
 class _Staged:
     session: int
     id: int
-    block: Block | StatusError
+    block: HostArray  # Of bytes.
 
 
 _Record = _Memory | _HostValue | _Staged | messages.ToWorker
@@ -141,8 +140,8 @@ class SpillWriter:
         for session_id, session in self._sessions.items():
             for id, (source, _) in session.functions.items():
                 yield messages.LoadFunction(session_id, id, source)
-            for id, block in session.staging.blocks.copy().items():
-                yield _Staged(session_id, id, block)
+            for id, block in session.staged.copy().items():
+                yield _Staged(session_id, id, np.asarray(block))
             for id, array in session.arrays.items():
                 if error := self._outcomes.get(id, abandoned):
                     yield messages.Fail(session_id, [id], error)
@@ -183,12 +182,9 @@ class SpillWriter:
         """From the highest address down, destroying each that no later one overlaps."""
         shards = self._executor.machine.shards
         # A client may be copying from staged bytes, which can be views of the devices' memory.
-        blocks = [
-            b
-            for s in self._executor.sessions.copy().values()
-            for b in s.staging.blocks.copy().values()
-        ]
-        staged = [np.lib.array_utils.byte_bounds(b.data) for b in blocks if isinstance(b, Block)]
+        sessions = self._executor.sessions.copy().values()
+        blocks = [block for session in sessions for block in session.staged.copy().values()]
+        staged = [np.lib.array_utils.byte_bounds(np.asarray(block)) for block in blocks]
         reaches = [0, *itertools.accumulate((source.stop for source in sources), max)]
         while sources:
             source = sources.pop()
@@ -245,7 +241,7 @@ def restore(executor: Executor, descriptor: int) -> None:
                 array.value = value
                 session.dispatcher.queue.finish(array.operation)
             case _Staged(session_id, id, block):
-                executor.session(session_id).staging.blocks[id] = block
+                executor.session(session_id).staged[id] = block.data
             case _:
                 executor.handle([record])
 
