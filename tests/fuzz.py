@@ -184,7 +184,7 @@ def fuzz_link(randomness, server):
     def sometimes(data):
         return damage(randomness, data) if randomness.random() < 0.2 else data
 
-    request = vars(link_format.Request("open", TOKEN, "s" * 32, 3.0))
+    request = vars(link_format.LinkRequest("open", TOKEN, "s" * 32, 3.0))
     if randomness.random() < 0.2:
         request = damage_json(randomness, request)
     body = json.dumps(request).encode()

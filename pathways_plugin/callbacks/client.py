@@ -56,7 +56,7 @@ class CallbackChannel:
         # Posted calls, of which the first is running. A call that is not posted puts an event in
         # the line, and runs on its own thread once that is set.
         self._line = collections.deque[Any]()
-        self._failures: dict[int, str] = {}  # Of posted calls, by execution.
+        self._failures: dict[int, str] = {}  # Posted calls' errors, by execution.
         self._running: dict[int, RunningCall] = {}  # By the call's id.
         with self._lock:
             self._add_thread()

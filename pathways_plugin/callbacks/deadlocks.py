@@ -9,7 +9,7 @@ import sys
 import types
 
 _WAITING_SECONDS = 10
-_LONGEST_SECONDS = 300  # For a wait that does not show, such as a loop that polls.
+_LONGEST_SECONDS = 300  # The limit for a wait that does not show, such as a loop that polls.
 # What is on top of a thread's stack while it waits for another thread, or for the server.
 _WAITING_IN = "threading", "pathways_plugin"
 
@@ -20,7 +20,7 @@ class RunningCall:
     waiting_seconds: int = 0
 
     def count_a_second(self) -> str:
-        """For each second that it is in another thread's way. Gives its error, once it has one."""
+        """Notes a second that the call was in another thread's way. Gives its error, if any."""
         frames = sys._current_frames()
         is_stuck = all(map(_is_waiting, frames.values()))
         self.seconds += 1

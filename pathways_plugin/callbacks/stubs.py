@@ -94,7 +94,7 @@ class CallbackStubs:
             raise self._failure[0]
 
     def failure_older_than(self, seconds: float) -> StatusError | None:
-        """Of the execution that is under way in `failing_at_the_end`."""
+        """The failure of the execution that is under way in `failing_at_the_end`."""
         failure = self._failure if self._deferring else None
         return failure[0] if failure and time.monotonic() - failure[1] > seconds else None
 

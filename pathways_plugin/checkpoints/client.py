@@ -34,7 +34,7 @@ _DISTINCTIVE = ("manifest.ocdbt", "_CHECKPOINT_METADATA", "../_CHECKPOINT_METADA
 _snapshot_numbers = itertools.count(1)
 
 
-class Workers:
+class WorkerStorage:
     """Writing and reading raise a `StorageFault` if TensorStore fails on a worker."""
 
     def __init__(self, timeout: float) -> None:
@@ -152,7 +152,7 @@ def _let_through(denial: Denial, folder: pathlib.Path) -> bool:
 
 
 def _refused(denial: Denial) -> ValueError:
-    """Of the type that Orbax raises for a missing permission."""
+    """An error of the type that Orbax raises for a missing permission."""
     return ValueError(
         f"PERMISSION_DENIED: {denial.text} Without ENABLE_PATHWAYS_PERSISTENCE, arrays go through "
         "the client and the server needs no access."
@@ -182,6 +182,6 @@ def _fresh_sentinel(folder: str) -> Iterator[pathlib.Path | None]:
 
 
 def _existing_sentinel(folder: str) -> pathlib.Path | None:
-    """For a restore: the folder may be read-only, so one of the checkpoint's own files serves."""
+    """A restore's sentinel is one of the checkpoint's own files, as the folder may be read-only."""
     files = [] if storage.is_url(folder) else [pathlib.Path(folder, n) for n in _DISTINCTIVE]
     return next((file for file in files if file.is_file()), None)

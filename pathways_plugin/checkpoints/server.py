@@ -22,13 +22,13 @@ _OCDBT_OPTIONS = {"config": dict, "assume_config": bool, "target_data_file_size"
 
 
 @dataclasses.dataclass
-class Snapshot:
+class HeldSnapshot:
     """Arrays' values in host memory, waiting to be saved."""
 
     arrays: Sequence[Array]
 
 
-class _Snapshots(weakref.WeakValueDictionary[int, Snapshot]):
+class _Snapshots(weakref.WeakValueDictionary[int, HeldSnapshot]):
     """A session's, by the number that its client gave each."""
 
 
@@ -39,11 +39,13 @@ def _run_task(
     return results, [completion]
 
 
-def _capture(session: Session, name: str, handles: list[int], wanted: list[ArraySpec]) -> Snapshot:
+def _capture(
+    session: Session, name: str, handles: list[int], wanted: list[ArraySpec]
+) -> HeldSnapshot:
     arguments = session.arrays.get(handles)
     check_arguments(name, arguments, wanted)
     specs = [want.with_dtype(got.spec.dtype) for want, got in zip(wanted, arguments, strict=True)]
-    return Snapshot(_run_task(session, tasks.Snapshot(specs), arguments, specs)[0])
+    return HeldSnapshot(_run_task(session, tasks.Snapshot(specs), arguments, specs)[0])
 
 
 def _location(fields: Fields, name: str, read: Callable[[], str]) -> str:
@@ -111,12 +113,12 @@ def _array_to_read(session: Session, fields: Fields) -> ArraySpec:
     return fields.placed(session.allotment.specs, shape, dtype, _TILING)
 
 
-def _shortest_timeout(requests: list[Fields]) -> tasks.Options:
-    return tasks.Options(min(map(Fields.timeout, requests), default=1))
+def _shortest_timeout(requests: list[Fields]) -> tasks.StorageOptions:
+    return tasks.StorageOptions(min(map(Fields.timeout, requests), default=1))
 
 
 def _reader(
-    session: Session, items: list[tuple[ArraySpec, StoredArray]], options: tasks.Options
+    session: Session, items: list[tuple[ArraySpec, StoredArray]], options: tasks.StorageOptions
 ) -> PluginProgram:
     task, specs = tasks.Read(items, options), [spec for spec, _ in items]
     return PluginProgram(run=lambda handles, thread: _run_task(session, task, outputs=specs))
@@ -143,7 +145,7 @@ def _access(fields: Fields) -> int:
 def snapshot(session: Session, fields: Fields) -> PluginProgram:
     """Copies its arguments to host memory, and keeps them until the client drops this program."""
     specs = [array.array(session.allotment.specs) for array in fields.children("arrays")]
-    held = session.state(_Snapshots)[fields.get("number", int)] = Snapshot(())
+    held = session.state(_Snapshots)[fields.get("number", int)] = HeldSnapshot(())
 
     def run(handles: list[int], thread: int) -> Outcome:
         held.arrays = _capture(session, fields.path, handles, specs).arrays
@@ -175,11 +177,11 @@ def restore(session: Session, fields: Fields) -> PluginProgram:
     return _reader(session, items, _options(fields))
 
 
-def _options(fields: Fields) -> tasks.Options:
+def _options(fields: Fields) -> tasks.StorageOptions:
     if (max_bytes := fields.get("max_bytes", float, math.inf)) <= 0:
         raise invalid(f"{fields.path}.max_bytes must be positive, not {max_bytes:g}.")
     original_errors = fields.get("original_errors", bool, False)
-    return tasks.Options(fields.timeout(), max_bytes, original_errors)
+    return tasks.StorageOptions(fields.timeout(), max_bytes, original_errors)
 
 
 def _stored(fields: Fields) -> StoredArray:

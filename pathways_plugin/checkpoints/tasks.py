@@ -24,7 +24,8 @@ from pathways_plugin.runtime.operations import SESSION_ENDED
 from pathways_plugin.runtime.tasks import Done, TaskContext
 
 _CONTEXT = {"file_io_concurrency": {"limit": 128}, "cache_pool#ocdbt": {"total_bytes_limit": 10**8}}
-_MAX_READING_BYTES = 2**31  # Of host memory, or one shard if that is more.
+# The most host memory that a restore holds at once. A larger shard is read alone.
+_MAX_READING_BYTES = 2**31
 _POLL_SECONDS = 0.1
 
 
@@ -70,7 +71,7 @@ class CheckFolder:
         return []
 
     def _compare(self, context: TaskContext) -> None:
-        with _Operation(context, Options(self.timeout), "look at") as operation:
+        with _Operation(context, StorageOptions(self.timeout), "look at") as operation:
             operation.subject = repr(self.location)
             path = storage.kvstore(storage.resolve(self.sentinel))
             seen = operation.wait(operation.wait(operation.ts.KvStore.open(path)).read(b""))
@@ -92,11 +93,11 @@ class CheckFolder:
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class StorageOptions:
     """The options of one save or restore."""
 
     timeout: float
-    max_bytes: float = math.inf  # Of shards being written or read at once, on each worker.
+    max_bytes: float = math.inf  # The most that one worker writes or reads at once.
     original_errors: bool = False  # Whether to report a failure as a `StorageFault`.
 
 
@@ -105,7 +106,7 @@ class Write:
     """Writes snapshots, which are its arguments, to storage."""
 
     arrays: Sequence[tuple[ArraySpec, StoredArray]]
-    options: Options
+    options: StorageOptions
 
     def __call__(self, context: TaskContext, values: list[Any]) -> list[Any]:
         with profiler.Span("pathways.save"), _Operation(context, self.options, "save") as operation:
@@ -162,7 +163,7 @@ class Read:
     """Reads from storage the shards that this worker's devices need."""
 
     arrays: Sequence[tuple[ArraySpec, StoredArray]]
-    options: Options
+    options: StorageOptions
 
     def __call__(self, context: TaskContext, values: list[Any]) -> list[Any]:
         with profiler.Span("pathways.restore"), _Operation(context, self.options, "restore") as op:
@@ -264,7 +265,7 @@ class _Operation(contextlib.AbstractContextManager["_Operation"]):
     """One save or restore's use of TensorStore. It adds a deadline, cancels what is unfinished
     after a failure, and turns TensorStore's errors into ours."""
 
-    def __init__(self, context: TaskContext, options: Options, verb: str) -> None:
+    def __init__(self, context: TaskContext, options: StorageOptions, verb: str) -> None:
         import tensorstore  # A server that stores nothing starts faster without it.
 
         self.ts: Any = tensorstore
@@ -368,7 +369,7 @@ def _relative(name: str) -> str:
 
 
 def plain_zarr(location: str, name: str, shard_shape: Iterable[int], shape: Any) -> StoredArray:
-    """As Orbax describes what Google's workers write: zarr 2, with a chunk for each shard."""
+    """Orbax's description of what Google's workers write: zarr 2, with a chunk for each shard."""
     chunks = [max(size, 1) for size in shard_shape]
     metadata = {"shape": list(shape), "chunks": chunks, "compressor": {"id": "zstd"}}
     return StoredArray(location, name, metadata=metadata)

@@ -22,10 +22,10 @@ class StoredArray:
     ocdbt: bool = False
     metadata_key: str = ""
     cast: str = ""  # The dtype to store it as, or to read it as.
-    # For writing, as TensorStore takes them.
+    # The settings for writing, as TensorStore takes them.
     metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     ocdbt_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    # For reading.
+    # The settings for reading.
     strict: bool = True  # If not, an array of another shape is padded or truncated to fit.
     may_lack_chunks: bool = False  # Old checkpoints leave out chunks that are all zeros.
 
@@ -64,7 +64,7 @@ class StorageFault(Exception):
 class Denial(Exception):
     """A worker's account may not use a folder. The client may be able to let it in."""
 
-    text: str  # For the user, if it cannot.
+    text: str  # The message for the user, if the client cannot let it in.
     uid: int
     writable: str  # The nearest folder above it that the worker can write, if any.
 

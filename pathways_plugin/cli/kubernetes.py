@@ -12,8 +12,8 @@ from pathways_plugin.deploy import kubernetes
 
 def run(flags: argparse.Namespace) -> None:
     flags.drain_seconds = scheduler_flags.check_passed_on(flags).drain_seconds
-    fields = dataclasses.fields(kubernetes.Plan)
-    plan = kubernetes.Plan(**{field.name: getattr(flags, field.name) for field in fields})
+    fields = dataclasses.fields(kubernetes.JobSetPlan)
+    plan = kubernetes.JobSetPlan(**{field.name: getattr(flags, field.name) for field in fields})
     print(json.dumps(kubernetes.jobset(plan), indent=2))
     print(
         "Make its token first:\n  openssl rand -hex 24 | kubectl create secret generic "

@@ -24,7 +24,7 @@ def main() -> NoReturn:
 
 
 def _parser() -> argparse.ArgumentParser:
-    # Late: they fail to import on Windows.
+    # These modules are imported late, as they fail to import on Windows.
     from pathways_plugin.cli import scheduler_flags, serve_flags, values
 
     parser = argparse.ArgumentParser(

@@ -34,7 +34,7 @@ def add_to_serve(serve: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how long sessions may go on after SIGTERM; default: %(default)s",
     )
-    # For the private server of an ssh:// target.
+    # The client of an ssh:// target gives this flag to its private server.
     serve.add_argument("--resumable", action="store_true", help=argparse.SUPPRESS)
     _add_cluster(serve.add_argument_group("cluster"))
     _add_security(serve.add_argument_group("security"))

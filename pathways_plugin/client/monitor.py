@@ -80,7 +80,7 @@ class _Monitor:
         if is_gone:
             server.sockets.cut()
         if self.ending and server.endpoint.has_link:
-            server.endpoint.close()  # Or it would try to resume when the server stops.
+            server.endpoint.close()  # Or the link would try to resume when the server stops.
 
     def _explain(self, error: StatusError) -> str:
         """Empty if this program has ended the session itself."""

@@ -13,7 +13,7 @@ def register() -> None:
 
 
 def warn_if_bypassed() -> None:
-    """For a program that was pointed at a server, and is about to use local devices."""
+    """Warns a program that was pointed at a server, and is about to use local devices."""
     selected, target = proxy.selected_platforms(), config.target(proxy.configured_target())
     if proxy.is_server or selected[0] == proxy.NAME:
         return

@@ -30,7 +30,7 @@ from pathways_plugin.compat import colocated_settings, default_layouts, sources
 from pathways_plugin.protocol import extensions
 
 _RECENT_STATES = 4  # Cached for each function, beside its first. A miss costs a round trip.
-_MAX_UNFINISHED_CALLS = 16  # Of one thread. After Ctrl-C, the program has to wait for them.
+_MAX_UNFINISHED_CALLS = 16  # A thread's limit, kept low as Ctrl-C has to wait for those calls.
 
 _embedded = weakref.WeakSet[servers.Server]()
 _numbers = itertools.count(1)
@@ -40,7 +40,7 @@ _last_calls = collections.defaultdict[tuple[int, int, int], collections.deque[An
 )
 
 
-class Executable:
+class ColocatedExecutable:
     """Replaces jaxlib's. `compile_with` compiles the function with a suffix to its name."""
 
     def __init__(self, client: Any, compile_with: Callable[[str], Any]) -> None:

@@ -17,7 +17,7 @@ from pathways_plugin.colocated.process_state import ProcessState, adopt
 from pathways_plugin.common.errors import Code, StatusError, not_as_slice_loss
 from pathways_plugin.common.specs import ArraySpec
 from pathways_plugin.compat import colocated_settings
-from pathways_plugin.compat.colocated_settings import Settings
+from pathways_plugin.compat.colocated_settings import JaxSettings
 from pathways_plugin.runtime.tasks import TaskContext
 
 # Called before a session's first call, with its source's `seen_losses`, and with the number of each
@@ -34,7 +34,7 @@ class FunctionSource:
     pickled: bytes
     devices: tuple[int, ...]
     outputs: Sequence[ArraySpec]
-    settings: Settings
+    settings: JaxSettings
     placement: Mapping[str, Any]  # The default device and the current mesh.
     modules: ClientModules
     process_state: ProcessState | None  # Only for an embedded server.
@@ -66,7 +66,7 @@ class Functions:
         colocated.number_devices(devices)
         installing.install(table.FOR_COLOCATED_SERVERS, required=True)
         self.unpickle = functools.partial(
-            colocated.Function,
+            colocated.LoadedFunction,
             stores=colocated.Stores(lambda uid: before_making(uid, None)),
             devices=devices,
         )

@@ -17,7 +17,7 @@ from absl import logging
 
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.compat import sources
-from pathways_plugin.compat.sources import UNKNOWN, Source
+from pathways_plugin.compat.sources import UNKNOWN, ModuleFile
 
 _lock = threading.RLock()
 _sessions = weakref.WeakSet["Modules"]()
@@ -30,7 +30,7 @@ class ClientModules:
 
     number: int = 0  # Higher for a later moment.
     digests: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    own: Collection[str] = ()  # Those that are not in an installed package.
+    own: Collection[str] = ()  # The modules that are not in an installed package.
 
 
 class Modules:
@@ -113,10 +113,10 @@ class Modules:
                 logging.warning("A client has another version of the package %s.", package)
         self._used, self._checked, self._loaded = used, state, loaded
 
-    def _is_own(self, name: str, source: Source) -> bool:
+    def _is_own(self, name: str, source: ModuleFile) -> bool:
         return name in self._client.own or not source.is_installed
 
-    def _is_outdated(self, name: str, source: Source) -> bool:
+    def _is_outdated(self, name: str, source: ModuleFile) -> bool:
         theirs = self._client.digests.get(name)
         if theirs is None or not source.is_python:
             return source in self._stale
@@ -128,7 +128,7 @@ class Modules:
         others = [s for s in _sessions if s is not self and s.session_ended]
         return {p for s in others if not s.session_ended.is_set() for p in s._used}  # type: ignore[union-attr]
 
-    def _explain(self, name: str, source: Source) -> str:
+    def _explain(self, name: str, source: ModuleFile) -> str:
         if not source.has_changed():
             return (
                 f"The module {name} on the server ({source.path}) differs from the one that this "

@@ -21,7 +21,7 @@ class ProcessState:
     folder: str = ""
     environment: Mapping[str, str] | None = None
     arguments: Sequence[str] = ()
-    # Of the program's own modules.
+    # The files of the program's own modules.
     files: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 

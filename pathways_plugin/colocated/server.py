@@ -11,7 +11,7 @@ from pathways_plugin.colocated.modules import ClientModules
 from pathways_plugin.colocated.process_state import ProcessState
 from pathways_plugin.common import versions
 from pathways_plugin.common.errors import Code, StatusError, invalid
-from pathways_plugin.compat.colocated_settings import Settings
+from pathways_plugin.compat.colocated_settings import JaxSettings
 from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.protocol.plugin_text import Fields
 from pathways_plugin.server.plugins import Outcome, PluginProgram, check_arguments
@@ -48,7 +48,7 @@ def prepare(session: Session, data: bytes) -> Callable[[], PluginProgram]:
         program.serialized_program_text,
         devices,
         outputs,
-        Settings(
+        JaxSettings(
             settings.get("config", dict, {"jax_enable_x64": False}),
             settings.get("thread_config", dict, {}),
         ),

@@ -25,7 +25,7 @@ def are_supported(file: File) -> bool:
 
 
 def stored(file: File, kind: str) -> Acl:
-    """With the mask applied and left out. Empty if the file has none."""
+    """A file's ACL, with the mask applied and left out. Empty if the file has none."""
     if not hasattr(os, "getxattr"):
         return {}
     try:

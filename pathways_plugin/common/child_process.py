@@ -114,7 +114,7 @@ class ChildProcess:
         return f" (exit status {code})" * (code > 1)
 
     def _reap(self) -> int:
-        if code := self._process.wait():  # Then it may not have cleaned up.
+        if code := self._process.wait():  # A child that failed may not have cleaned up.
             shutil.rmtree(self._folder, ignore_errors=True)
         return code
 

@@ -103,7 +103,7 @@ class Record:
         fcntl.flock(self._lock, fcntl.LOCK_EX)
 
     def set_token(self, token: str) -> None:
-        """In place, as the lock is on this very file."""
+        """Rewrites the file in place, as the lock is on this very file."""
         os.ftruncate(self._lock, os.pwrite(self._lock, f"{token}\n".encode(), 0))
 
     def set_shortcut(self, socket_path: str) -> None:

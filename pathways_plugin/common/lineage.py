@@ -20,7 +20,7 @@ def ancestors() -> list[psutil.Process]:
 
 
 def names() -> list[str]:
-    """Of this process and then its ancestors. No other process, on any machine, has the same."""
+    """A name for this process and then for each ancestor. Each is unique across machines."""
     found = []
     with contextlib.suppress(psutil.Error):
         for process in (psutil.Process(), *ancestors()):
@@ -40,5 +40,5 @@ def started_ns() -> int:
 
 
 def _start(process: psutil.Process) -> float:
-    """On Linux it is counted from the boot, whose own time is known only to the second."""
+    """A process's start. On Linux it counts from the boot, which is timed only to the second."""
     return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)

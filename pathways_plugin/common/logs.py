@@ -25,7 +25,7 @@ def set_up_server(as_json: bool, level: str) -> None:
     from absl import flags
     from absl import logging as absl_logging
 
-    flags.FLAGS.mark_as_parsed()  # Or absl warns that they are not.
+    flags.FLAGS.mark_as_parsed()  # Or absl warns that its flags are not parsed.
     absl_logger = absl_logging.get_absl_logger()
     handler: logging.Handler = absl_logging.get_absl_handler()
     if as_json:
@@ -40,7 +40,7 @@ def set_up_server(as_json: bool, level: str) -> None:
 
 
 class _JsonLines(logging.Formatter):
-    """With the fields that Google Cloud Logging reads from a container's output."""
+    """Writes the fields that Google Cloud Logging reads from a container's output."""
 
     def format(self, record: logging.LogRecord) -> str:
         levels = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO)

@@ -114,7 +114,7 @@ class ParentWatch:
 
 
 def _outlive_group_signals() -> None:
-    """With empty handlers and not SIG_IGN, which processes that colocated code starts inherit."""
+    """Sets empty handlers, since processes that colocated code starts would inherit SIG_IGN."""
     before = {number: signal.signal(number, lambda *_: None) for number in GROUP_SIGNALS}
     for number in GROUP_SIGNALS:
         signal.siginterrupt(number, False)

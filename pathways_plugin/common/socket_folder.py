@@ -13,7 +13,7 @@ from pathways_plugin.common import threads
 from pathways_plugin.common.address import MAX_SOCKET_PATH_BYTES
 from pathways_plugin.common.errors import SetupError
 
-_NAME_BYTES = 38  # Of the folder and the socket in it.
+_NAME_BYTES = 38  # The length of the folder's name and its socket's together.
 _CHECK_SECONDS = 0.2
 _TOUCH_SECONDS = 60.0
 _REPAIR_SECONDS = 2.0

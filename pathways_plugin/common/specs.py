@@ -60,7 +60,7 @@ class ArraySpec:
     # A serialised xla.OpSharding (empty for replicated), or None when the client did not say
     # which part of the array each shard is.
     tiling: bytes | None
-    # Of each shard's memory, as in layouts.py. Whatever makes an array has to give it this layout.
+    # Each shard's layout in memory, as in layouts.py. Whatever makes an array has to follow it.
     layout: str = layouts.DEFAULT
 
     def shard(self, index: int) -> "ArraySpec":
@@ -104,7 +104,7 @@ class Signature:
     fingerprint: bytes | None
 
     def on(self, devices: tuple[int, ...]) -> "Signature":
-        """With the same shards on other devices."""
+        """The same signature, with its shards on other devices."""
         moved = {spec: dataclasses.replace(spec, devices=devices) for spec in set(self.outputs)}
         outputs = tuple([moved[spec] for spec in self.outputs])
         return dataclasses.replace(self, devices=devices, outputs=outputs)

@@ -92,7 +92,7 @@ class Roots:
         return resolved
 
     def admit_for_xla(self, path: str) -> None:
-        """For a path that XLA will open, which may be relative to the server's working folder."""
+        """Checks a path that XLA will open. It may be relative to the server's working folder."""
         if self.locations or not is_url(path) or path.startswith("file:"):
             place = self.admit(path if is_url(path) else os.path.join(os.getcwd(), path))
             # XLA would write a dump through a link that has its name.

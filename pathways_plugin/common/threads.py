@@ -19,7 +19,7 @@ Thread = threading.Thread
 Timer = threading.Timer
 OnFailure = Callable[[], object]
 
-_PREFIX = "pathways-"  # Of the name of every thread that is ours.
+_PREFIX = "pathways-"  # The name of each of our threads starts with it.
 
 
 def exit_process() -> NoReturn:
@@ -59,7 +59,7 @@ def call_later(seconds: float, work: Callable[[], object], on_failure: OnFailure
 
 
 class Volunteer:
-    """For a thread that reads messages. Inside its `with` block, it takes the first piece of work
+    """Inside this `with` block, a thread that reads messages takes the first piece of work
     that it would give to a pool `with_volunteers`, to `run` later. That saves waking a thread."""
 
     def __init__(self) -> None:

@@ -29,7 +29,7 @@ def revoked(user: Caller) -> str:
 
 
 def log_refusal(peer: str, error: StatusError) -> None:
-    """For an error of `Users.identify`, without its advice."""
+    """Logs an error of `Users.identify`, without its advice."""
     reason = error.message.partition(". ")[0]
     logging.log_every_n_seconds(logging.INFO, "Refused %s: %s.", _LOG_SECONDS, peer, reason)
 
@@ -40,7 +40,7 @@ class Users:
     def __init__(self, token: str = "", file: pathlib.Path | None = None) -> None:
         """Without a `token`, everyone is an admin. Without a `file`, no user can be added."""
         self.file = file
-        # For workers that the server starts, or has let in. It opens nothing else.
+        # The token of workers that the server starts, or has let in. It opens nothing else.
         self.worker_token = credentials.new_token()
         self._own = digest_of(token.encode()) if token else ""
         self._former: set[str] = set()  # What `_own` has been.
@@ -80,7 +80,7 @@ class Users:
         return bool(caller.name) and not caller.is_same_user(self._users.get(caller.digest, ADMIN))
 
     def now(self, caller: Caller) -> Caller:
-        """With the role that it has now, which an edit of the file may have changed."""
+        """The caller with its present role, which an edit of the file may have changed."""
         return self._users.get(caller.digest, caller)
 
     def watch(self, caller: Caller, on_revoked: Callable[[], None]) -> Callable[[], object]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax._src.lib import _jax, xla_client
 
-# By name with any suffix, as in `reduce-scatter-start`, or by an attribute that only they have.
+# A collective shows by its name, as in `reduce-scatter-start`, or by an attribute of its own.
 _COLLECTIVE = re.compile(
     r" (?:(?:all|collective|ragged-all)-[a-z-]+|(?:reduce-scatter|send|recv)[a-z-]*)\("
     r"|, (?:replica_groups|source_target_pairs|channel_id)="

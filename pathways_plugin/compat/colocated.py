@@ -94,7 +94,7 @@ def install_device_numbers() -> None:
     serialization._reduce_single_device_sharding = single
 
 
-class Function:
+class LoadedFunction:
     """An unpickled function. Unpickling can run any of the client's code."""
 
     def __init__(self, pickled: bytes, stores: Stores, devices: Sequence[Any]) -> None:

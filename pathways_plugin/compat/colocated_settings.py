@@ -33,7 +33,7 @@ Updates = dict[str, tuple[Any, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class JaxSettings:
     """An enum's member is given by its name."""
 
     everywhere: Mapping[str, Any]
@@ -94,7 +94,7 @@ def capture_placement(client: Any) -> dict[str, Any]:
 class _Scope:
     """The settings of one call, or of a thread that it started."""
 
-    def __init__(self, settings: Settings, updates: Updates, undo: contextlib.ExitStack) -> None:
+    def __init__(self, settings: JaxSettings, updates: Updates, undo: contextlib.ExitStack) -> None:
         self.settings, self.updates, self._undo = settings, updates, undo
         self.flags: dict[str, Any] = {}
 
@@ -125,7 +125,7 @@ _scope = contextvars.ContextVar[_Scope | None]("settings", default=None)
 
 
 @contextlib.contextmanager
-def applied(settings: Settings, updates: Updates) -> Iterator[None]:
+def applied(settings: JaxSettings, updates: Updates) -> Iterator[None]:
     # A new thread cannot tell which thread started it, so it follows the call that began last.
     threading.setprofile(functools.partial(_start_with_settings, settings, updates))
     with contextlib.ExitStack() as undo:
@@ -180,9 +180,9 @@ def _cover_settings_defined_later() -> None:
     config.Config.add_option = add
 
 
-def _start_with_settings(settings: Settings, updates: Updates, *event: object) -> None:
+def _start_with_settings(settings: JaxSettings, updates: Updates, *event: object) -> None:
     """A profile function, which Python calls first thing in each new thread. As on plain JAX, the
     thread has the program's settings without its context managers. They go when it ends."""
     sys.setprofile(None)
     if not threads.is_ours():
-        _Scope(Settings(settings.everywhere, {}), updates, contextlib.ExitStack()).enter()
+        _Scope(JaxSettings(settings.everywhere, {}), updates, contextlib.ExitStack()).enter()

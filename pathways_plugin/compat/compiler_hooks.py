@@ -21,7 +21,7 @@ inspectors = weakref.WeakValueDictionary[bytes, Callable[..., Any]]()
 
 
 def run(name: str, data: bytes) -> bytes:
-    """In the client, when the server asks."""
+    """Runs a hook in the client, when the server asks."""
     from jax._src import custom_partitioning
 
     *arguments, key = load(data)

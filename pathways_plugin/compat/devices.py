@@ -64,7 +64,7 @@ def configure(platform: str | None, cpu_devices: int | None) -> None:
 
 
 def show_only_first(count: int) -> None:
-    """Of the GPUs that JAX would open. Call it before `open_backend`."""
+    """Hides all but the first of the GPUs that JAX would open. Call it before `open_backend`."""
     for name in ("jax_cuda_visible_devices", "jax_rocm_visible_devices"):
         visible = settings.value(name)
         ids = range(count) if visible == "all" else visible.split(",")[:count]
@@ -72,7 +72,7 @@ def show_only_first(count: int) -> None:
 
 
 def show_all() -> None:
-    """For when the driver's own variable has chosen the GPUs, and so has numbered them anew."""
+    """Clears JAX's choice of GPUs, once the driver's variable has chosen and renumbered them."""
     for name in ("jax_cuda_visible_devices", "jax_rocm_visible_devices"):
         jax.config.update(name, "all")
 
@@ -154,7 +154,7 @@ def can_allocate(device: Any, sizes: tuple[int, ...]) -> bool:
     """Whether its allocator has blocks of those sizes now. This does not wait for the device."""
     try:
         for block in _allocating(device, sizes)():
-            if block.is_ready():  # As it is at once if it has failed.
+            if block.is_ready():  # A block that has failed is ready at once.
                 block.block_until_ready()
     except (RuntimeError, ValueError) as error:
         if "RESOURCE_EXHAUSTED" in str(error):

@@ -40,7 +40,7 @@ def join(coordinator: str, index: int, size: int, own_address: str) -> None:
 
 
 def count_as_a_host() -> None:
-    """After `join`. XLA would take processes of one machine to have NVLink between their GPUs."""
+    """Call it after `join`, or XLA assumes NVLink between the GPUs of one machine's processes."""
     distributed.global_state.partition_index = distributed.global_state.process_id
 
 

@@ -42,7 +42,7 @@ def while_opening(platforms: str | None) -> Iterator[None]:
 
 
 def add_to(options: Any) -> None:
-    """For a program on several GPUs. Its compile options count for more than XLA_FLAGS."""
+    """Adds our settings for a program on several GPUs. Compile options override XLA_FLAGS."""
     overrides = dict(options.env_option_overrides)
     if _is_known(_SHARD_AUTOTUNING):
         # Sharing the autotuning has each process wait for the others to compile the same program.

@@ -62,7 +62,7 @@ def reset_for_a_server() -> None:
 
 
 def process_count() -> int:
-    """As `jax.distributed.initialize` was told."""
+    """The number of processes that `jax.distributed.initialize` was given."""
     return int(distributed.global_state.num_processes)
 
 

@@ -85,7 +85,7 @@ class Shards:
         return value._arrays  # type: ignore[no-any-return]
 
     def address(self, shard: Value) -> int:
-        """Of its memory, or 0 if it has none of its own. Raises if it was donated."""
+        """A shard's address, or 0 if it has no memory of its own. Raises if it was donated."""
         shard.block_until_ready()
         if shard.dtype.hasobject or not shard.size or shard.sharding.memory_kind == _SWAP:
             return 0
@@ -153,7 +153,7 @@ class Shards:
 
     def finish_fetching(self, started: list[Value], spec: ArraySpec) -> list[HostArray]:
         if len(spec.devices) == 1 and spec.devices[0] in self._cpus and spec.dtype.isbuiltin == 1:
-            return [np.asarray(started[0])]  # By the buffer protocol, which is five times as fast.
+            return [np.asarray(started[0])]  # The buffer protocol is five times as fast.
         return [shard._single_device_array_to_np_array_did_copy()[0] for shard in started]
 
     def fetch_tiles(self, value: Value, spec: ArraySpec) -> dict[Tile, HostArray]:

@@ -25,7 +25,7 @@ _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
 @dataclasses.dataclass(eq=False)
-class Source:
+class ModuleFile:
     spec: Any
     stamp: tuple[int, int] | None  # The file's time and size at the import, if they are known.
     is_early: bool  # Imported before `watch` was called.
@@ -57,7 +57,7 @@ class _Recorder(importlib.abc.MetaPathFinder):
     """An import hook, which asks the later finders for a module and records its file."""
 
     def __init__(self) -> None:
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, ModuleFile] = {}
         self.count = 0
         self._searches = set[tuple[int, str]]()
 
@@ -82,7 +82,7 @@ class _Recorder(importlib.abc.MetaPathFinder):
             return
         is_recent = edits_since_ns and edits_since_ns < stamp[0] <= time.time_ns()
         was_edited = is_recent and not edits.came_before_import(sys.modules[name])
-        source = self.sources[name] = Source(spec, None if was_edited else stamp, is_early)
+        source = self.sources[name] = ModuleFile(spec, None if was_edited else stamp, is_early)
         self.count += 1
         if not source.is_installed:  # Users edit their own files, so hash those at once.
             _ = source.digest
@@ -106,7 +106,7 @@ def version() -> tuple[int, int]:
     return len(sys.modules), _recorder.count
 
 
-def loaded() -> dict[str, Source]:
+def loaded() -> dict[str, ModuleFile]:
     specs, sources = _specs(), _recorder.sources
     for name, spec in specs.items():
         if name not in sources or sources[name].spec is not spec:  # It bypassed our hook.

@@ -24,7 +24,7 @@ _JSON_LOGS = "--log-format", "json"
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class JobSetPlan:
     """The flags of `pathways kubernetes`, and the head's --drain-seconds."""
 
     name: str
@@ -56,7 +56,7 @@ class Plan:
         return f"grpcs://{self.host}:{_PORT}"
 
 
-def jobset(plan: Plan) -> dict[str, Any]:
+def jobset(plan: JobSetPlan) -> dict[str, Any]:
     _check(plan)
     spec: dict[str, Any] = {
         "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
@@ -73,7 +73,7 @@ def jobset(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _check(plan: Plan) -> None:
+def _check(plan: JobSetPlan) -> None:
     check_slices(plan.workers, plan.slices)
     # A pod's name is NAME-JOB-0-INDEX-xxxxx, and has to be a DNS label.
     pods = [f"worker-0-{plan.workers - 1}", "program-0-0" * bool(plan.program)]
@@ -86,7 +86,7 @@ def _check(plan: Plan) -> None:
         raise SetupError(f"--env cannot set {name}, as the manifest does. Leave it out.")
 
 
-def _head(plan: Plan) -> dict[str, Any]:
+def _head(plan: JobSetPlan) -> dict[str, Any]:
     command = ["pathways", "serve", "--listen", f"0.0.0.0:{_PORT}", "--tls-from-token", plan.host]
     command += ["--workers", str(plan.workers), "--slices", str(plan.slices), *_JSON_LOGS]
     container = _container(plan, "head", [*command, *plan.serve_flags], plan.head_resource) | {
@@ -101,7 +101,7 @@ def _head(plan: Plan) -> dict[str, Any]:
     return _job(1, _pod(plan, container) | grace)
 
 
-def _workers(plan: Plan) -> dict[str, Any]:
+def _workers(plan: JobSetPlan) -> dict[str, Any]:
     """They need no probe: the head watches them, and one that it gives up exits."""
     command = ["pathways", "worker", "--head", plan.target, *_JSON_LOGS, *plan.worker_flags]
     pod = _pod(plan, _container(plan, "worker", command, plan.resource))
@@ -112,7 +112,7 @@ def _workers(plan: Plan) -> dict[str, Any]:
     return _job(plan.workers, pod)
 
 
-def _program(plan: Plan) -> dict[str, Any]:
+def _program(plan: JobSetPlan) -> dict[str, Any]:
     defaults = {
         "JAX_PLATFORMS": "proxy",
         config.TARGET: plan.target,
@@ -133,7 +133,7 @@ def _job(count: int, pod: dict[str, Any], restarts: int = _RESTARTS) -> dict[str
     return {"name": pod["containers"][0]["name"], "replicas": 1, "template": {"spec": spec}}
 
 
-def _pod(plan: Plan, container: dict[str, Any]) -> dict[str, Any]:
+def _pod(plan: JobSetPlan, container: dict[str, Any]) -> dict[str, Any]:
     volumes: list[dict[str, Any]] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
     for claim, name in _volume_names(plan).items():
         volumes.append({"name": name, "persistentVolumeClaim": {"claimName": claim}})
@@ -153,7 +153,7 @@ def _pod(plan: Plan, container: dict[str, Any]) -> dict[str, Any]:
 
 
 def _container(
-    plan: Plan,
+    plan: JobSetPlan,
     name: str,
     command: Sequence[str],
     resources: Pairs,
@@ -182,8 +182,8 @@ def _container(
     return container
 
 
-def _volume_names(plan: Plan) -> dict[str, str]:
-    """One for each claim, as a pod that lists a claim twice never starts."""
+def _volume_names(plan: JobSetPlan) -> dict[str, str]:
+    """One volume for each claim, as a pod that lists a claim twice never starts."""
     return {claim: f"volume-{index}" for index, claim in enumerate(dict(plan.volume))}
 
 

@@ -29,7 +29,7 @@ class Restarter:
         threads.start("restarts", self._keep_running, on_failure=threads.exit_process)
 
     def kill_if_it_is(self, pid: int) -> None:
-        """For a worker that the head has given up. If it is frozen, it will not exit by itself."""
+        """Kills a worker that the head has given up, since a frozen one will not exit by itself."""
         if (process := self._process).pid == pid:
             process.kill()
 

@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from pathways_plugin.common import socket_folder, threads
 from pathways_plugin.link import endings
-from pathways_plugin.link.wire_format import Reply
+from pathways_plugin.link.wire_format import LinkReply
 
 _OUTPUT, _NEWEST_RELAY = "output", "relay"
 _OUTPUT_BYTES = 2**20  # What the server can print while no relay runs, before it has to wait.
@@ -66,7 +66,7 @@ def reach_server(socket_path: str) -> NoReturn:
                 os._exit(0)
             printing.join(_DRAIN_SECONDS)
             shutil.rmtree(folder, ignore_errors=True)
-    os.write(1, Reply(refusal=endings.STOPPED).encode())
+    os.write(1, LinkReply(refusal=endings.STOPPED).encode())
     os._exit(0)
 
 
@@ -81,13 +81,14 @@ def _connect(path: str) -> socket.socket | None:
 
 
 def _open_output(folder: pathlib.Path) -> int:
-    output = os.open(folder / _OUTPUT, os.O_RDONLY | os.O_NONBLOCK)  # Or it waits for a writer.
+    # Or opening waits for a writer.
+    output = os.open(folder / _OUTPUT, os.O_RDONLY | os.O_NONBLOCK)
     os.set_blocking(output, True)
     return output
 
 
 def _relay(sock: socket.socket, printing: threads.Thread) -> bool:
-    """Until either side closes. Gives whether the server has said anything."""
+    """Copies until either side closes. Gives whether the server has said anything."""
     answered: list[bool] = []
 
     def to_server() -> None:

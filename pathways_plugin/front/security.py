@@ -82,7 +82,7 @@ class Security:
         port.tls, self._ports[protocol] = self._tls(protocol), port
 
     def reload(self) -> None:
-        """Each of the three stays as it is if its file is bad."""
+        """Reads the token, users and certificate again. One whose file is bad is kept as it is."""
         parts: dict[str, Callable[[], None]] = {
             "token": self._reload_token,
             "users": self._reload_users,
@@ -172,7 +172,7 @@ class Security:
 
 
 def check_security(flags: argparse.Namespace, listen: Address) -> None:
-    """Before anything is bound."""
+    """Checks the flags for security, before any port is bound."""
     self_signed = flags.tls_self_signed is not None
     from_token = flags.tls_from_token is not None
     has_tls = bool(flags.tls_cert or self_signed or from_token)
@@ -213,7 +213,7 @@ def _given_token(file: pathlib.Path | None) -> str:
 
 
 def _kept_token(file: pathlib.Path) -> str:
-    """That of a server which makes its own certificate. It is made if it is not there."""
+    """The token of a server which makes its own certificate. It is made if it is not there."""
     try:
         if not file.exists():
             credentials.write_privately(file, f"{credentials.new_token()}\n")

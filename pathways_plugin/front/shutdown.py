@@ -33,14 +33,14 @@ class Shutdown:
         self._hangups = queue.SimpleQueue[int]()
         if not is_private:
             signal.signal(signal.SIGHUP, lambda number, frame: self._hangups.put(number))
-        elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored.
             self._signals.append(signal.SIGHUP)
         self._stopping = threading.RLock()
         faulthandler.enable()
         self._on_signals(lambda number: self._stop())
 
     def on_hangup(self, reload: Callable[[], None]) -> None:
-        """On a thread, so that a slow file holds up no other signal."""
+        """Reloads at each SIGHUP, on a thread, so that a slow file holds up no other signal."""
 
         def reload_each_time() -> None:
             while self._hangups.get():
@@ -49,13 +49,13 @@ class Shutdown:
         threads.start("reload", reload_each_time, on_failure=threads.exit_process)
 
     def stop_after(self, links: "Links") -> None:
-        """For a private server, which ends with its client's link, or if none comes."""
+        """Stops a private server when its client's link ends, or if none comes."""
 
         def stop_if_unused() -> None:
             if not links:
                 self._stop()
 
-        # On a thread of its own, as the link's may not wait for exit handlers.
+        # Stopping gets a thread of its own, as the link's may not wait for exit handlers.
         links.on_end = lambda: threads.call_later(0, stop_if_unused, self._stop)
         threads.call_later(_FIRST_LINK_SECONDS, stop_if_unused, self._stop)
 

@@ -46,7 +46,7 @@ class Options:
 
 def open_machine(options: Options) -> Allotments:
     """This process's devices."""
-    flags.FLAGS.mark_as_parsed()  # Or absl's logging warns that they are not.
+    flags.FLAGS.mark_as_parsed()  # Or absl warns that its flags are not parsed.
     roots, cache = options.roots(), new_cache(options.cache_dir, has_default=not options.private)
     if count := options.device_count:
         devices.show_only_first(count)

@@ -29,7 +29,7 @@ class Channel:
         self._owner, self._number, self._socket, self._skip = owner, number, sock, skip
         self._credit = WINDOW_BYTES  # How much more we may send.
         self._in_window = 0  # Bytes that have come, and have not been credited back.
-        self._delivered = 0  # Of those, the ones that the socket has taken.
+        self._delivered = 0  # How many of those bytes the socket has taken.
         self._backlog = collections.deque[memoryview]()
         self._is_closing = False
         sock.setblocking(False)

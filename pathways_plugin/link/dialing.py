@@ -7,7 +7,7 @@ from typing import Protocol
 from pathways_plugin.common.address import TcpAddress
 from pathways_plugin.link import tls
 from pathways_plugin.link.transport import Transport
-from pathways_plugin.link.wire_format import ProtocolError, Reply, Request
+from pathways_plugin.link.wire_format import LinkReply, LinkRequest, ProtocolError
 from pathways_plugin.rpc import sockets
 from pathways_plugin.rpc.tls import TlsSocket
 
@@ -19,7 +19,7 @@ class LoginRefused(OSError):
 
 
 class Route(Protocol):
-    def dial(self, request: Request, seconds: float) -> tuple[Transport, Reply]:
+    def dial(self, request: LinkRequest, seconds: float) -> tuple[Transport, LinkReply]:
         """Raises OSError or ProtocolError. `seconds` is for reaching the other machine."""
 
     def means_server_has_stopped(self, error: Exception) -> bool: ...
@@ -36,7 +36,7 @@ class TcpRoute:
     # Whether it is a local port that leads elsewhere. That is closed while its tunnel is down.
     is_forwarded: bool = False
 
-    def dial(self, request: Request, seconds: float) -> tuple[Transport, Reply]:
+    def dial(self, request: LinkRequest, seconds: float) -> tuple[Transport, LinkReply]:
         return self._greet(self._connect(seconds), request, seconds)
 
     def means_server_has_stopped(self, error: Exception) -> bool:
@@ -50,7 +50,7 @@ class TcpRoute:
         with self._connect(seconds) as sock:
             ours, theirs = map(sockets.host_and_port, (sock.getsockname(), sock.getpeername()))
             try:
-                _, reply = self._greet(sock, Request(), seconds)
+                _, reply = self._greet(sock, LinkRequest(), seconds)
             except (OSError, ProtocolError):
                 return None
         return ours[0] == theirs[0] and reply.peer == str(TcpAddress(*ours))
@@ -59,8 +59,8 @@ class TcpRoute:
         return sockets.connect(TcpAddress(self.host, self.port), seconds)
 
     def _greet(
-        self, sock: socket.socket, request: Request, seconds: float
-    ) -> tuple[Transport, Reply]:
+        self, sock: socket.socket, request: LinkRequest, seconds: float
+    ) -> tuple[Transport, LinkReply]:
         try:
             sock.settimeout(max(seconds, _MIN_GREETING_SECONDS))
             transport = Transport(
@@ -69,7 +69,7 @@ class TcpRoute:
                 else sock
             )
             transport.stream.sendall(request.encode())
-            return transport, transport.read_greeting(Reply)
+            return transport, transport.read_greeting(LinkReply)
         except BaseException:
             sock.close()
             raise

@@ -8,17 +8,17 @@ from pathways_plugin.protocol import early_replies, messages
 from pathways_plugin.protocol.early_replies import ANSWERED, OURS
 
 
-class EarlyReplies:
+class EarlyReplier:
     def __init__(self) -> None:
         self._by_digest: dict[bytes, Any] = {}
-        # By the program's handle, until jaxlib has asked for them.
+        # Replies that jaxlib has yet to ask for, by the program's handle.
         self._metadata: dict[int, Any] = {}
         self._first_executes: dict[int, Any] = {}
         self._row_major_dtypes = set[int]()
         self._handles = itertools.count(early_replies.FIRST_HANDLE)
 
     def learn(self, message: bytes) -> None:
-        """From one of the server's messages that start with `OURS`."""
+        """Takes in one of the server's messages that start with `OURS`."""
         news = messages.EarlyReplies.FromString(message[len(OURS) :])
         self._row_major_dtypes.update(news.row_major_dtypes)
         for program in news.programs:

@@ -40,7 +40,7 @@ def write(folder: pathlib.Path, reason: str) -> None:
 
 
 def read(server: Endpoint) -> str:
-    """Empty while the link lasts, or if there is none."""
+    """Why the link has ended. Empty while it lasts, or if there is none."""
     if server.has_link and isinstance(server.address, UnixAddress):
         try:
             return pathlib.Path(os.path.dirname(server.address.path), _FILE).read_text()

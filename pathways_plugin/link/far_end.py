@@ -19,21 +19,21 @@ from pathways_plugin.link import endings, wire_format
 from pathways_plugin.link.channel import Channel
 from pathways_plugin.link.multiplexer import Multiplexer
 from pathways_plugin.link.transport import Transport
-from pathways_plugin.link.wire_format import Intent, Kind, ProtocolError, Reply, Request
+from pathways_plugin.link.wire_format import Intent, Kind, LinkReply, LinkRequest, ProtocolError
 from pathways_plugin.rpc import connection, sockets
 from pathways_plugin.rpc.listener import Listener
 
 _REMEMBERED_ENDINGS = 4096
 _NO_SESSION_SECONDS = 30.0  # How long a link that is down is kept if it has no session.
 _MIN_SECRET_CHARACTERS = 32
-_MARGIN_SECONDS = 2.0  # So that the near end, which knows why, is the first to time out.
-_NOTICE_SECONDS = 2.0  # For a user who is revoked to hear of it through the link's channels.
+_MARGIN_SECONDS = 2.0  # The near end knows why the link is down, so it should time out first.
+_NOTICE_SECONDS = 2.0  # The time that a revoked user has to hear of it through the channels.
 
 
 class Links:
     def __init__(self, listener: Listener, users: Users, timeout: float) -> None:
         self.listener, self.users, self._timeout = listener, users, timeout
-        self.on_end: Callable[[], object] = lambda: None  # Of any link.
+        self.on_end: Callable[[], object] = lambda: None  # Called when any link ends.
         self._instance = secrets.token_hex(8)
         self._lock = threading.Lock()
         self._links: dict[str, FarEnd] = {}  # By secret, as is the next.
@@ -49,7 +49,7 @@ class Links:
         transport = Transport(candidate.socket)
         transport.unread = first
         with contextlib.suppress(OSError, ProtocolError):
-            if not (reply := self._answer(transport, transport.read_greeting(Request))):
+            if not (reply := self._answer(transport, transport.read_greeting(LinkRequest))):
                 return True
             transport.stream.sendall(reply.encode())
         transport.close()
@@ -63,13 +63,15 @@ class Links:
                 del self._endings[next(iter(self._endings))]
         self.on_end()
 
-    def _answer(self, transport: Transport, request: Request) -> Reply | None:
+    def _answer(self, transport: Transport, request: LinkRequest) -> LinkReply | None:
         """None if a link has taken the connection, and will reply itself."""
         if request.intent == Intent.ASK:
             peer = transport.socket.getpeername()
-            return Reply(peer=str(TcpAddress(*sockets.host_and_port(peer))) if peer else "")
+            return LinkReply(peer=str(TcpAddress(*sockets.host_and_port(peer))) if peer else "")
         if request.intent != Intent.OPEN and request.instance != self._instance:
-            return Reply(refusal=endings.RESTARTED)  # Before the token, which a restart may change.
+            return LinkReply(
+                refusal=endings.RESTARTED
+            )  # Before the token, which a restart may change.
         link = self._links.get(request.secret)
         origin = sockets.describe_peer(transport.socket.getpeername())
         try:
@@ -78,7 +80,7 @@ class Links:
         except StatusError as error:
             log_refusal(origin, error)
             # Whoever knows the secret of a link that has ended may know why, whatever the token.
-            return Reply(refusal=self._endings.get(request.secret) or error.message)
+            return LinkReply(refusal=self._endings.get(request.secret) or error.message)
         with self._lock:
             link = self._links.get(request.secret)
             if request.intent == Intent.OPEN:
@@ -89,13 +91,13 @@ class Links:
                 link = FarEnd(self, request.secret, min(self._timeout, request.timeout), caller)
                 self._links[request.secret] = link
         if not link:
-            return Reply(refusal=self._endings.get(request.secret) or endings.UNKNOWN)
+            return LinkReply(refusal=self._endings.get(request.secret) or endings.UNKNOWN)
         if not caller.is_same_user(link.caller):
             logging.info("Refused to let %s from %s use another user's link.", caller, origin)
-            return Reply(refusal="This link is another user's.")
+            return LinkReply(refusal="This link is another user's.")
         if request.intent == Intent.END:
             link.call(link.end, "")
-            return Reply()
+            return LinkReply()
         link.call(link.resume, transport, origin, request, self._instance)
         return None
 
@@ -130,7 +132,7 @@ class FarEnd(Multiplexer):
         if not self.transport:
             self.end(self._ending)
 
-    def resume(self, transport: Transport, peer: str, request: Request, instance: str) -> None:
+    def resume(self, transport: Transport, peer: str, request: LinkRequest, instance: str) -> None:
         if self._ending:  # The near end dials again, and is then told why.
             self.end(self._ending)
         if self._ending or request.attempt <= self._attempt:
@@ -139,7 +141,7 @@ class FarEnd(Multiplexer):
         if self._session:
             logging.info("Session %d has resumed, from %s.", self._session, peer)
         self._attempt, self.peer = request.attempt, peer
-        reply = Reply(
+        reply = LinkReply(
             timeout=float(self.timeout),
             instance=instance,
             preface=connection.preface().hex(),

@@ -16,13 +16,13 @@ import time
 from pathways_plugin.common import child_process
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.link.dialing import LoginRefused, Route
-from pathways_plugin.link.wire_format import Intent, ProtocolError, Request
+from pathways_plugin.link.wire_format import Intent, LinkRequest, ProtocolError
 
 _TRY_SECONDS, _DIAL_SECONDS, _PAUSE_SECONDS = 10.0, 3.0, 1.0
 
 
 class InCaseOfDeath:
-    def __init__(self, route: Route, request: Request, folder: str) -> None:
+    def __init__(self, route: Route, request: LinkRequest, folder: str) -> None:
         self._process = subprocess.Popen(
             child_process.python_command("link.goodbye"),
             stdin=subprocess.PIPE,

@@ -17,7 +17,7 @@ from pathways_plugin.link.resend_buffer import ResendBuffer
 from pathways_plugin.link.transport import Transport
 from pathways_plugin.link.wire_format import Kind, ProtocolError
 
-_TICK_SECONDS = 1.0  # Between heartbeats.
+_TICK_SECONDS = 1.0  # The time between heartbeats.
 # A connection that is silent for this long is given up. A shorter time would make people who log
 # in with a password do so at every hiccup of their network.
 _SILENCE_SECONDS = 10.0
@@ -37,10 +37,10 @@ class Multiplexer:
         self.transport: Transport | None = None
         self.has_ended = False
         self.received = 0
-        # On the wall clock, which unlike the monotonic one runs while a laptop sleeps.
+        # These use the wall clock, since the monotonic one stops while a laptop sleeps.
         self.last_heard = self._last_tick = time.time()
         self._acknowledged = 0
-        self._outbox, self._frames = ResendBuffer(), wire_format.FrameReader()
+        self._outbox, self._frames = ResendBuffer(), wire_format.LinkFrameReader()
         self._unwritten = memoryview(b"")  # Encrypted, for this connection alone.
         self._buffer = memoryview(bytearray(2 * READ_BYTES))
         self.loop.set_exception_handler(self._on_exception)
@@ -54,13 +54,13 @@ class Multiplexer:
         """The connection has broken: it was closed or reset, or else it fell silent."""
 
     def on_tick(self) -> None:
-        """Each second."""
+        """Called each second."""
 
     def on_end(self, reason: str) -> None:
         """The link is over. The reason is empty if the program has ended."""
 
     def call(self, work: Callable[..., object], *arguments: Any) -> None:
-        """From any thread. It does nothing once the link has ended."""
+        """Any thread may have `work` run on the link's, until the link has ended."""
         with contextlib.suppress(RuntimeError):
             self.loop.call_soon_threadsafe(lambda: self.has_ended or work(*arguments))
 

@@ -25,9 +25,9 @@ from pathways_plugin.link.channel import Channel
 from pathways_plugin.link.dialing import LoginRefused, Route, TcpRoute
 from pathways_plugin.link.multiplexer import Multiplexer
 from pathways_plugin.link.transport import Transport
-from pathways_plugin.link.wire_format import Intent, Kind, ProtocolError, Reply, Request
+from pathways_plugin.link.wire_format import Intent, Kind, LinkReply, LinkRequest, ProtocolError
 
-# To reach the server's machine. Mostly short, so as to go on soon after the network does.
+# The time for each try to reach the server. Most are short, to resume soon after the network does.
 _DIAL_SECONDS = 3, 3, 3, 20
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
 _PAUSE_AFTER_REFUSED_LOGIN = 30.0  # Hosts ban an address that keeps failing to log in.
@@ -40,7 +40,7 @@ _NOTICE_SECONDS = 2.0  # For the program to find the reason for the end, before 
 
 class NearEnd(Multiplexer):
     def __init__(
-        self, parent: ParentWatch, name: str, route: Route, request: Request, first: Reply
+        self, parent: ParentWatch, name: str, route: Route, request: LinkRequest, first: LinkReply
     ) -> None:
         self._parent, self._name, self._route = parent, name, route
         self._request = dataclasses.replace(request, instance=first.instance)
@@ -85,7 +85,7 @@ class NearEnd(Multiplexer):
         )
 
     def on_tick(self) -> None:
-        # Here and not in `_redial`, which may be waiting for a login.
+        # The timeout is checked here and not in `_redial`, which may be waiting for a login.
         if not self.transport and time.time() - self.last_heard > self.timeout:
             self.end(endings.timed_out(self.timeout, self._problem))
 
@@ -148,7 +148,7 @@ class NearEnd(Multiplexer):
                 time.sleep(_PAUSE_AFTER_REFUSED_LOGIN if is_refused_login else pause)
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    def _resume(self, transport: Transport, reply: Reply) -> None:
+    def _resume(self, transport: Transport, reply: LinkReply) -> None:
         if reply.refusal:
             transport.close()
             self.end(reply.refusal)
@@ -162,7 +162,7 @@ def _start(parent: ParentWatch) -> None:
     signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # The link stays up through Ctrl-Z.
     plan = json.loads(parent.arguments[0])
     timeout = float(config.link_timeout() or config.TIMEOUT_TO_RESUME)
-    request = Request(Intent.OPEN.value, config.token(), secrets.token_hex(16), timeout)
+    request = LinkRequest(Intent.OPEN.value, config.token(), secrets.token_hex(16), timeout)
     on_stop = contextlib.ExitStack()
     parent.before_stopping = on_stop.close
     route: Route

@@ -55,7 +55,7 @@ def to_running_server(
 
 
 def with_link(server: Endpoint, timeout: float) -> Endpoint:
-    """For our own server in plaintext. A program on its machine needs no link."""
+    """Adds a link to our own server in plaintext, unless it is on this machine."""
     if not isinstance(at := server.address, TcpAddress):
         return server
     if (is_here := _ask(route := TcpRoute(at.host, at.port, False), timeout)) is False:
@@ -117,7 +117,7 @@ def _link(what: str, name: str, token: str, **plan: Any) -> Endpoint:
         [json.dumps({"name": name, **plan})],
         {**os.environ, config.TOKEN: token},
     )
-    # On the terminal, for Ctrl-C and for ssh's questions.
+    # The near end stays on the terminal, for Ctrl-C and for ssh's questions.
     child = ChildProcess(what, "link.near_end", arguments, environment, needs_terminal=True)
     at = child.wait_until_ready()
     return Endpoint(at, token, name, child.release, is_private=True, has_link=True)

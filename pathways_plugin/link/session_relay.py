@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathways_plugin.common import threads
 from pathways_plugin.common.address import Endpoint, UnixAddress
 from pathways_plugin.common.errors import Code, StatusError
-from pathways_plugin.link.early_replies import EarlyReplies
+from pathways_plugin.link.early_replies import EarlyReplier
 from pathways_plugin.protocol import early_replies, messages
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.client import SharedStream
@@ -23,11 +23,11 @@ def start(sock: socket.socket, near_end: str) -> None:
 
 
 class _Relay(Handler):
-    """Of one call."""
+    """Relays one call."""
 
     def __init__(self, server: Endpoint, call: Call) -> None:
         self._call, metadata = call, call.metadata()
-        self._replies = EarlyReplies() if call.method == messages.SESSION else None
+        self._replies = EarlyReplier() if call.method == messages.SESSION else None
         if self._replies:
             metadata[early_replies.HEADER] = "1"
         self._stream = SharedStream(server, call.method, metadata)

@@ -24,7 +24,7 @@ from pathways_plugin.common.parent_watch import GROUP_SIGNALS
 from pathways_plugin.link import install
 from pathways_plugin.link.dialing import LoginRefused
 from pathways_plugin.link.transport import Transport
-from pathways_plugin.link.wire_format import ProtocolError, Reply, Request
+from pathways_plugin.link.wire_format import LinkReply, LinkRequest, ProtocolError
 
 _EXIT_SECONDS = 2.0
 _REMEMBERED_LINES = 20
@@ -45,7 +45,7 @@ class Ssh:
     def __init__(self, arguments: Sequence[str], show_at: int, is_quiet: bool = False) -> None:
         """What it prints goes to the descriptor `show_at`."""
         self._show_at, self.is_quiet = show_at, is_quiet
-        self.is_serving = False  # Then it gets a moment to end by itself.
+        self.is_serving = False  # An ssh that is serving gets a moment to end by itself.
         self._last_lines = collections.deque[bytes](maxlen=_REMEMBERED_LINES)
         self.socket, theirs = socket.socketpair()
         try:
@@ -113,7 +113,7 @@ class SshRoute:
     def __reduce__(self) -> tuple[object, ...]:
         return SshRoute, (self.target, self.cpu_devices, 2, self.command, self.far_socket)
 
-    def start(self, request: Request) -> tuple[Transport, Reply]:
+    def start(self, request: LinkRequest) -> tuple[Transport, LinkReply]:
         """Starts the server, and first installs it if need be."""
         serve = self._serve_arguments(request.timeout)
         is_named, timeout = config.names_ssh_command(), config.connection_timeout()
@@ -128,7 +128,7 @@ class SshRoute:
         except (OSError, EOFError, ProtocolError) as error:
             raise self._failure(ssh, error, is_named) from None
 
-    def dial(self, request: Request, seconds: float) -> tuple[Transport, Reply]:
+    def dial(self, request: LinkRequest, seconds: float) -> tuple[Transport, LinkReply]:
         options = {**_OPTIONS_TO_RESUME, "ConnectTimeout": round(seconds)}
         ssh = self._run(f"{self.command} relay {self.far_socket}", options, is_quiet=True)
         try:
@@ -196,10 +196,10 @@ class SshRoute:
         user, port = self.target.user, self.target.port
         return [*(["-l", user] if user else []), *(["-p", str(port)] if port else [])]
 
-    def _greet(self, ssh: Ssh, request: Request) -> tuple[Transport, Reply]:
+    def _greet(self, ssh: Ssh, request: LinkRequest) -> tuple[Transport, LinkReply]:
         ssh.socket.settimeout(config.connection_timeout())  # It may be asking for a password.
         ssh.socket.sendall(request.encode())
         transport = ssh.as_transport()
-        reply = transport.read_greeting(Reply, after_noise=True)
+        reply = transport.read_greeting(LinkReply, after_noise=True)
         ssh.is_quiet, ssh.is_serving = False, True
         return transport, reply

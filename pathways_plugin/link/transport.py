@@ -4,10 +4,10 @@ import socket
 from collections.abc import Callable
 from typing import TypeVar
 
-from pathways_plugin.link.wire_format import MAGIC, Reply, Request
+from pathways_plugin.link.wire_format import MAGIC, LinkReply, LinkRequest
 from pathways_plugin.rpc.tls import TlsSocket
 
-Greeting = TypeVar("Greeting", Request, Reply)
+Greeting = TypeVar("Greeting", LinkRequest, LinkReply)
 
 _READ_BYTES = 2**16
 
@@ -21,7 +21,7 @@ class Transport:
         self.unread = b""  # Taken from the stream, but not yet used.
 
     def encrypt(self, data: bytes) -> bytes:
-        """For writing straight to `socket`, which unlike `stream.sendall` need not wait."""
+        """The bytes to write straight to `socket`, which unlike `stream.sendall` need not wait."""
         return self.stream.encrypt(data) if isinstance(self.stream, TlsSocket) else data
 
     def read_greeting(self, kind: type[Greeting], after_noise: bool = False) -> Greeting:

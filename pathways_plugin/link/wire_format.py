@@ -1,7 +1,7 @@
 """What the two ends of a link send. There is no I/O here.
 
-A connection starts with a `Request` from the near end and a `Reply`, each as MAGIC, a length and
-JSON. The server's port also serves HTTP/2, and tells the two apart by the first byte.
+A connection starts with a `LinkRequest` from the near end and a `LinkReply`, each as MAGIC, a
+length and JSON. The server's port also serves HTTP/2, and tells the two apart by the first byte.
 
 Frames follow, both ways. They form one stream of bytes that outlasts the connection: on resuming,
 each end says how many it has received, and the other goes on from there, even within a frame.
@@ -69,18 +69,18 @@ class _Greeting:
 
 
 @dataclasses.dataclass(frozen=True)
-class Request(_Greeting):
+class LinkRequest(_Greeting):
     intent: str = Intent.ASK.value
     token: str = dataclasses.field(default="", repr=False)
     secret: str = dataclasses.field(default="", repr=False)  # The near end picks it, as its name.
     timeout: float = 0.0  # How long the near end would wait to resume.
-    instance: str = ""  # From the first reply.
+    instance: str = ""  # The server's, from its first reply.
     attempt: int = 0  # It counts up, so that a request which was held up displaces no later one.
     received: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
-class Reply(_Greeting):
+class LinkReply(_Greeting):
     refusal: str = ""  # A sentence for the user. The connection then closes.
     peer: str = ""  # For ASK: the address that the request came from.
     timeout: float = 0.0  # The shorter of the two ends'.
@@ -103,7 +103,7 @@ _NO_DATA = memoryview(b"")
 frame = _HEADER.pack
 
 
-class FrameReader:
+class LinkFrameReader:
     def __init__(self) -> None:
         self._header = b""
         self._channel = self._data_left = 0

@@ -56,7 +56,7 @@ class _Server(socketserver.ThreadingTCPServer):
             )
         self.address_family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
         try:
-            super().__init__((settings.host, port), _Handler)
+            super().__init__((settings.host, port), _HttpHandler)
         except (OSError, OverflowError) as error:
             raise SetupError(f"Cannot serve profiles on {address}: {error}") from None
 
@@ -138,7 +138,7 @@ class _Refusal(Exception):
         self.status, self.detail = status, detail
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
+class _HttpHandler(http.server.BaseHTTPRequestHandler):
     server: _Server
     timeout = _PEER_PATIENCE_SECONDS
 

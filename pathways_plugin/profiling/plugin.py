@@ -45,7 +45,7 @@ class _Trace:
         self._options = _read_options(xprof)
         self._seconds = fields.seconds("maxDurationSecs")
         self._names_its_folder = "xprofTraceOptions" in fields
-        self._folder = self._last = ""  # Of the current trace, if any, and of the latest.
+        self._folder = self._last = ""  # The folders of the current trace and of the latest.
         self._timer: threads.Timer | None = None
         self._captured: list[traces.Trace] = []
         self._trace = PrivateTrace(session.server, session.caller, f"session {session.number}")

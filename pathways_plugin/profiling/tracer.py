@@ -19,7 +19,7 @@ ALREADY_TRACING = StatusError(
 
 @dataclasses.dataclass(frozen=True)
 class TraceOptions:
-    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Of a ProfileOptions.
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # A ProfileOptions' fields.
     may_chunk: bool = False  # Whether its reader can take a trace in chunks.
 
 

@@ -68,7 +68,7 @@ def dtype_with_name(name: str) -> DType:
 
 
 def dtype_with_xla_name(name: str) -> DType:
-    """From XLA's name for it, such as PRED, S32 or BF16."""
+    """The dtype that XLA gives a name such as PRED, S32 or BF16."""
     for kind, known in DTYPE_NAMES.items():
         for long, short in _XLA_ABBREVIATIONS:
             known = known.replace(long, short)
@@ -78,7 +78,7 @@ def dtype_with_xla_name(name: str) -> DType:
 
 
 def dtype_of_primitive(number: int) -> DType:
-    """From XLA's PrimitiveType, whose numbers match IFRT's only as far as the 4-bit types."""
+    """The dtype of an XLA PrimitiveType. Those numbers match IFRT's only up to the 4-bit types."""
     if number > _LAST_SHARED_KIND:
         raise invalid(f"Name XLA's type {number} in `shape.xla_primitive_type_str` instead.")
     return dtype_of_kind(number)

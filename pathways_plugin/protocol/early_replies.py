@@ -14,15 +14,15 @@ from typing import Any
 
 from pathways_plugin.protocol import messages
 
-HEADER = "pathways-early-replies"  # On the session's call, from a near end that gives them.
+HEADER = "pathways-early-replies"  # A near end that gives them sets it on the session's call.
 OURS = b"\0"
 # Added to an op_id. The server sends no reply, and takes a compile's op_id as the program's handle.
 ANSWERED = 2**63
-FIRST_HANDLE = 2**56  # Of those that the near end gives to results.
+FIRST_HANDLE = 2**56  # The near end numbers results from here.
 
 
 def digest(request: Any) -> bytes:
-    """Of all that a server reads in a request to compile for XLA."""
+    """A digest of all that a server reads in a request to compile for XLA."""
     options = messages.XlaCompileOptions.FromString(request.compile_options.data).compile_options
     build = options.executable_build_options
     # The rest of these has maps, whose order changes from run to run.

@@ -114,7 +114,7 @@ class Fields:
         )
 
     def array(self, specs: arrays.SpecReader) -> ArraySpec:
-        """As `describe_array` in compat/plugin_executable.py writes one."""
+        """Reads an array's spec, as `describe_array` in compat/plugin_executable.py writes it."""
         shape = self.shape("shape")
         dtype = self.check("dtype", lambda: arrays.dtype_with_name(self.get("dtype", str)))
         return self.placed(specs, shape, dtype)

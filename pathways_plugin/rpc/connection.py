@@ -30,7 +30,7 @@ from pathways_plugin.rpc.watchdog import Reader, Watchdog
 _READ_BYTES = 2**18
 # Flow control: how far a peer may send ahead of what handlers have accepted.
 _CALL_WINDOW, _CONNECTION_WINDOW = 2**20, 2**30
-BULK_WINDOW = 2**26  # For calls that carry arrays. Enough for 3 GB/s over a 20 ms round trip.
+BULK_WINDOW = 2**26  # The window of calls that carry arrays: 3 GB/s over a 20 ms round trip.
 _ACKNOWLEDGE_BYTES = 2**16
 _MAX_CALLS = 1024  # jaxlib's client keeps at most 128 transfers going.
 _MAX_UNREAD_REPLY_BYTES = 2**22
@@ -75,7 +75,7 @@ class Call:
 
     @property
     def who(self) -> str:
-        """For the log."""
+        """The caller and its address, for the log."""
         return f"{self.caller} from {self.connection.peer}"
 
     def header(self, name: str, required: bool = True) -> bytes:
@@ -166,7 +166,7 @@ class Connection:
         self._h2 = _new_state_machine()
         self._send = (sock.socket if isinstance(sock, TlsSocket) else sock).send
         self._encrypt = sock.encrypt if isinstance(sock, TlsSocket) else None
-        self._has_writer = False  # While it has one, no other thread writes.
+        self._has_writer = False  # While a thread is in `_keep_writing`, no other writes.
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
@@ -174,9 +174,9 @@ class Connection:
         self._lazy: Call | None = None  # The call that has replies waiting to be batched.
         self._not_reading_replies: set[Call] = set()
         self._work: set[Callable[[], None]] = set()
-        self.after_batch = self._work.add  # For a handler's work that may block.
+        self.after_batch = self._work.add  # Takes a handler's work that may block.
         self._reader = Reader(watchdog, self.serve, self._close)
-        self.on_close: Callable[[], object] = lambda: None  # Also if a diverter takes the socket.
+        self.on_close: Callable[[], object] = lambda: None  # A diverter's taking counts too.
         if watchdog:
             watchdog.readers.add(self._reader)
         self._shares_reader = False
@@ -198,7 +198,7 @@ class Connection:
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def serve(self, divert: Diverter | None = None) -> None:
-        """Until the connection ends, or another thread takes over."""
+        """Reads until the connection ends, or another thread takes over."""
         with _peer_may_be_gone:
             size = self.socket.recv_into(self._buffer) if divert else 0
             if divert and size and divert(self, bytes(self._buffer[:size])):
@@ -332,7 +332,7 @@ class Connection:
                 self._h2.set_local_window_size(window, stream_id=call.id)
 
     def flush_soon(self, call: Call) -> None:
-        """Only for the reading thread."""
+        """Sends the call's messages with the next batch. Only the reading thread may call it."""
         if self._lazy is not call:
             if self._lazy:
                 self.flush(self._lazy)

@@ -19,7 +19,7 @@ from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.rpc import sockets
 
 _CONNECT_SECONDS = 10.0
-_CLOSE_SECONDS = 1.0  # For the last messages to reach a server that is still there.
+_CLOSE_SECONDS = 1.0  # The time for the last messages to reach a server that is still there.
 _NUMERIC = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
 _OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
 

@@ -65,19 +65,19 @@ def enable_keepalive(sock: socket.socket, seconds: float) -> None:
         ("TCP_KEEPALIVE", interval),  # macOS's name for the one above.
         ("TCP_KEEPINTVL", interval),
         ("TCP_KEEPCNT", _KEEPALIVE_PROBES),
-        ("TCP_USER_TIMEOUT", int(seconds * 1000)),  # For when data is waiting to be acknowledged.
+        ("TCP_USER_TIMEOUT", int(seconds * 1000)),  # Keepalive stops while data is unanswered.
     ):
         if hasattr(socket, name):
             set_option(sock, socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def host_and_port(name: tuple[Any, ...]) -> tuple[str, int]:
-    """Of one end of a TCP socket. An IPv6 socket may carry IPv4, as gRPC's do."""
+    """The address of one end of a TCP socket. An IPv6 socket may carry IPv4, as gRPC's do."""
     return name[0].removeprefix("::ffff:"), name[1]
 
 
 def describe_peer(name: tuple[Any, ...] | str | bytes) -> str:
-    """For the log, from what `accept` or `getpeername` gave."""
+    """A peer's address for the log, from what `accept` or `getpeername` gave."""
     return str(TcpAddress(*host_and_port(name))) if isinstance(name, tuple) else "a Unix socket"
 
 
@@ -114,6 +114,6 @@ def has_room(sock: Any) -> bool:
 
 
 def listen_anywhere(host: str) -> socket.socket:
-    """On a free port."""
+    """Listens on a free port."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)

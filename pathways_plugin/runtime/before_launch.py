@@ -9,7 +9,7 @@ from pathways_plugin.common.specs import Signature
 from pathways_plugin.compat import collectives, devices
 
 _OUTPUT_BLOCKS = 8
-_SURELY_FITS = 2**-10  # Of an allocator's free memory, however that is broken up.
+_SURELY_FITS = 2**-10  # This part of an allocator's free memory fits, however that is broken up.
 
 
 class GlooGroups:

@@ -11,7 +11,7 @@ from pathways_plugin.compat.shards import Shards
 
 @dataclasses.dataclass(frozen=True)
 class TaskContext:
-    name: str  # Of the worker, such as "worker0".
+    name: str  # The worker's name, such as "worker0".
     shards: Shards
     roots: Roots
     session_ended: threading.Event

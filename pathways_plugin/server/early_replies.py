@@ -67,12 +67,12 @@ class RecentPrograms:
 
 
 class EarlyReplies:
-    """One session's, if its near end gives them."""
+    """Tells one session's near end what it needs to reply early."""
 
     def __init__(
         self, recent: RecentPrograms, user: str, runtime: Runtime, send: Callable[[bytes], None]
     ) -> None:
-        self.next_digest = b""  # Of the compile request that comes next.
+        self.next_digest = b""  # The digest of the compile request that comes next.
         self._recent, self._scope, self._send = recent, _scope(user, runtime), send
         self._known, self._added_bytes = recent.of(self._scope), 0  # The near end has these too.
         dtypes = arrays.row_major_kinds(runtime.platform.name)
@@ -103,7 +103,7 @@ class EarlyReplies:
         self._send(OURS + _one_program(handle=handle, **replies))
 
     def promised(self, digest: bytes, compile_now: Callable[[], Executable]) -> "PromisedProgram":
-        """For a compile request that the near end has answered."""
+        """The program of a compile request that the near end has answered."""
         if not (known := self._known.get(digest)):
             raise invalid("A compile request was answered early, but this server never had it.")
         signature: Signature = pickle.loads(known.signature)
@@ -135,7 +135,7 @@ class PromisedProgram:
     compiled: Lazy[Executable]
 
     def prepare(self) -> bytes:
-        """In place of making the reply, which the client has had."""
+        """Compiles the program. It makes no reply, as the client has had one."""
         self.compiled.get()
         return b""
 
@@ -154,5 +154,5 @@ def _one_program(**fields: Any) -> bytes:
 
 
 def _essence(signature: Signature) -> Signature:
-    """Without what the autotuner may change."""
+    """The signature without what the autotuner may change."""
     return dataclasses.replace(signature, memory_stats=None, code_bytes=0, fingerprint=None)

@@ -17,11 +17,11 @@ from pathways_plugin.link.channel import Channel
 from pathways_plugin.link.far_end import Links
 from pathways_plugin.link.resend_buffer import ResendBuffer
 from pathways_plugin.link.transport import Transport
-from pathways_plugin.link.wire_format import Kind, ProtocolError, Reply, Request
+from pathways_plugin.link.wire_format import Kind, LinkReply, LinkRequest, ProtocolError
 
 pytestmark = [pytest.mark.any_server, pytest.mark.any_jax]
 
-OPEN = Request("open", "sesame", "s" * 32, 60.0)
+OPEN = LinkRequest("open", "sesame", "s" * 32, 60.0)
 
 
 class Server:
@@ -40,7 +40,7 @@ class Server:
         self._stack.enter_context(near).settimeout(30)
         assert self.links.take(types.SimpleNamespace(socket=far), request.encode())
         transport = Transport(near)
-        return transport, transport.read_greeting(Reply)
+        return transport, transport.read_greeting(LinkReply)
 
 
 class Client(multiplexer.Multiplexer):

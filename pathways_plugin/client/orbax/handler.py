@@ -8,7 +8,7 @@ from orbax.checkpoint._src.path import async_path
 from orbax.checkpoint._src.serialization import jax_array_handlers as stock
 from orbax.checkpoint._src.serialization import types
 
-from pathways_plugin.checkpoints.client import Workers
+from pathways_plugin.checkpoints.client import WorkerStorage
 from pathways_plugin.client.orbax import restoring, saving
 from pathways_plugin.client.orbax.conversions import is_remote
 
@@ -16,7 +16,7 @@ from pathways_plugin.client.orbax.conversions import is_remote
 class WorkerArrayHandler(stock.ArrayHandler):  # type: ignore[misc]
     """Arrays on this process's own devices are left to Orbax."""
 
-    def __init__(self, workers: Workers, like: Any) -> None:
+    def __init__(self, workers: WorkerStorage, like: Any) -> None:
         """`like` is one of Orbax's handlers, whose options this one takes."""
         self.__dict__ = dict(vars(like))
         self._workers = workers

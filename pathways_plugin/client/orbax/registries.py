@@ -18,7 +18,7 @@ from orbax.checkpoint._src.serialization.pathways_types import CheckpointingImpl
 from orbax.checkpoint.experimental.v1._src.layout import safetensors_layout
 from orbax.checkpoint.experimental.v1._src.serialization import registration
 
-from pathways_plugin.checkpoints.client import Workers
+from pathways_plugin.checkpoints.client import WorkerStorage
 from pathways_plugin.client.orbax.conversions import is_remote
 from pathways_plugin.client.orbax.handler import CloudPathwaysArrayHandler, WorkerArrayHandler
 from pathways_plugin.client.patches import installing, table, wrap
@@ -30,18 +30,18 @@ _S3 = "s3://"
 # Options that only other handlers take: Google's, and the one that reads once and broadcasts.
 _UNNEEDED = ("timeout", "use_ocdbt", "replica_axis_index", "primary_replica_id", "broadcast_")
 
-_workers: Workers | None = None  # From the latest registration.
+_workers: WorkerStorage | None = None  # The latest registration sets it.
 
 
 def register_by_default() -> None:
-    """For ENABLE_PATHWAYS_PERSISTENCE, which yields to a handler that the program chose itself."""
+    """Carries out ENABLE_PATHWAYS_PERSISTENCE, unless the program chose a handler itself."""
     if _workers is None:
         register(_DEFAULT_TIMEOUT_SECONDS, replace_any=False)
 
 
 def register(timeout: float, replace_any: bool) -> None:
     global _workers
-    _workers = Workers(timeout)
+    _workers = WorkerStorage(timeout)
     present = type_handler_registry.get_type_handler(jax.Array)
     if replace_any or not _was_chosen_by_hand(present):
         keeps_options = _is_stock(present) or isinstance(present, WorkerArrayHandler)
@@ -53,7 +53,7 @@ def register(timeout: float, replace_any: bool) -> None:
 
 
 def install_choice_of_handler() -> None:
-    """For Orbax v1, which builds a registry of its own, and `pathways.register_type_handlers`."""
+    """Gives our handler to Orbax v1's own registry, and to `pathways.register_type_handlers`."""
 
     @wrap(pathways_handler_registry, "get_pathways_array_handler")
     def choose(
@@ -93,7 +93,7 @@ def _was_chosen_by_hand(handler: Any) -> bool:
 
 
 def install_warnings() -> None:
-    """For the ways in which Orbax still moves the workers' arrays through the client."""
+    """Warns whenever Orbax still moves the workers' arrays through the client."""
 
     @functools.cache
     def warn(reason: str) -> None:

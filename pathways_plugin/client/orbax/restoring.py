@@ -19,7 +19,7 @@ from orbax.checkpoint._src.arrays import numpy_utils
 from orbax.checkpoint._src.serialization import jax_array_handlers as stock
 from orbax.checkpoint._src.serialization import serialization, tensorstore_utils, types
 
-from pathways_plugin.checkpoints.client import Workers
+from pathways_plugin.checkpoints.client import WorkerStorage
 from pathways_plugin.checkpoints.wire_format import StorageFault, StoredArray
 from pathways_plugin.client.orbax import conversions
 
@@ -33,7 +33,7 @@ class _Plan:
     store: Any
 
 
-async def restore(handler: Any, workers: Workers, items: Sequence[Item]) -> list[Any]:
+async def restore(handler: Any, workers: WorkerStorage, items: Sequence[Item]) -> list[Any]:
     infos, start = [info for info, _, _ in items], time.time()
     if not stock._validate_ocdbt_settings(infos):
         await stock._validate_non_ocdbt_files(infos, handler._metadata_key)

@@ -19,7 +19,7 @@ from orbax.checkpoint._src.metadata import array_metadata
 from orbax.checkpoint._src.serialization import jax_array_handlers as stock
 from orbax.checkpoint._src.serialization import replica_slices, tensorstore_utils, types
 
-from pathways_plugin.checkpoints.client import Workers, Write
+from pathways_plugin.checkpoints.client import WorkerStorage, Write
 from pathways_plugin.checkpoints.wire_format import StorageFault, StoredArray
 from pathways_plugin.client.orbax import conversions
 
@@ -42,7 +42,7 @@ class Save:
     """The constructor snapshots the arrays that Orbax would copy to the host before `save` returns.
     `commit` writes them in the background, and then the arrays that Orbax defers, in batches."""
 
-    def __init__(self, handler: Any, workers: Workers, items: Sequence[Item]) -> None:
+    def __init__(self, handler: Any, workers: WorkerStorage, items: Sequence[Item]) -> None:
         self._handler, self._workers = handler, workers
         values, self._infos, args = zip(*items, strict=True)
         stock.check_array_values(values, self._infos)

@@ -22,6 +22,6 @@ def is_proxy_array(array: Any) -> bool:
 
 
 def wait_ignoring_errors(array_or_token: Any) -> None:
-    """For backpressure. A failure is left for whoever reads the program's results."""
+    """Waits only for backpressure. A failure is left for whoever reads the program's results."""
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         array_or_token.block_until_ready()

@@ -11,7 +11,7 @@ from jax._src.lib import _jax
 
 from pathways_plugin.client import servers
 from pathways_plugin.client.patches import wrap
-from pathways_plugin.colocated.client import Executable
+from pathways_plugin.colocated.client import ColocatedExecutable
 
 
 @dataclasses.dataclass
@@ -40,7 +40,7 @@ def install() -> None:
             options = _jax.ifrt_programs.make_colocated_python_compile_options()
             return original(client, make_program(program.name + suffix, *program.rest), options)
 
-        return Executable(client, compile_with)
+        return ColocatedExecutable(client, compile_with)
 
 
 def install_unique_numbers() -> None:

@@ -19,8 +19,8 @@ from pathways_plugin.compat import proxy
 from pathways_plugin.compat.plugin_executable import PluginExecutable, cache_programs
 from pathways_plugin.protocol import extensions
 
-_MAX_DEFERRED_OUTPUTS = 8  # Of one step.
-_MAX_DEFERRED_ELEMENTS = 2**14  # Of one output.
+_MAX_DEFERRED_OUTPUTS = 8  # A step with more outputs has them freed at once.
+_MAX_DEFERRED_ELEMENTS = 2**14  # A larger output is freed at once.
 
 _flatten = tree_util.dispatch_registry.flatten
 

@@ -34,7 +34,7 @@ def install_memory_stats() -> None:
         return query and query.cost_analysis()  # JAX gives None for any device without figures.
 
 
-class _ThisThread(threading.local):
+class _FormatReader(threading.local):
     is_reading_format = False
 
 
@@ -47,7 +47,7 @@ def install_is_deleted() -> None:
     """
     stock_is_deleted, stock_check = ArrayImpl.is_deleted, ArrayImpl._check_if_deleted
     stock_format = ArrayImpl.format.fget
-    cached_query, this_thread = cache_programs(_query), _ThisThread()
+    cached_query, this_thread = cache_programs(_query), _FormatReader()
 
     def is_deleted(self: Any) -> bool:
         if not stock_is_deleted(self) and not this_thread.is_reading_format:

@@ -103,7 +103,7 @@ class _ProfileData(_profile_data.ProfileData):  # type: ignore[misc]
 
 
 def _current_server() -> tuple[Endpoint, int] | None:
-    """With the session's id. It starts no backend, so it is None after `clear_backends`."""
+    """The server and the session's id. It starts no backend, so `clear_backends` makes it None."""
     server = servers.of(xla_bridge._backends.get(proxy.NAME))
     return (server.endpoint, server.session_id) if server else None
 

@@ -23,7 +23,7 @@ SERVERS_LIBRARIES = Patch("cuSOLVER's eig", "libraries.py:use_the_servers")
 # JAX finds a backend only by its registered name, so "gpu" and "cpu" miss "proxy".
 PLATFORM_NAMES = Patch("platforms by name", "platforms.py:add_names")
 
-# Those that add a step to the wrapper in compiling.py run in this order.
+# The patches that add a step to the wrapper in compiling.py run in this order.
 FOR_EVERY_PROGRAM = [
     # The proxy client refuses to compile a program with CPU or GPU host callbacks. A program names
     # compiler hooks by their addresses in this process.
@@ -103,7 +103,7 @@ FOR_EVERY_PROGRAM = [
     Patch("clear_backends after a checkpoint", "orbax.py:register_caches"),
 ]
 
-# Unless PATHWAYS_SPEED_PATCHES=0. No result depends on them.
+# PATHWAYS_SPEED_PATCHES=0 turns these off. No result depends on them.
 FOR_SPEED = [
     # Each shard's read takes a request, and two calls to fetch and delete a host buffer.
     Patch("fast reads", "reads.py:install"),
@@ -111,7 +111,7 @@ FOR_SPEED = [
     Patch("resharding on the server", "moves.py:install_resharding"),
 ]
 
-# Unless PATHWAYS_PROFILER_HOOK=0.
+# PATHWAYS_PROFILER_HOOK=0 turns these off.
 FOR_PROFILES = [
     # jax.profiler traces only this process.
     Patch("profiles of the workers", "profiler.py:install"),
@@ -131,7 +131,7 @@ KEEP_OUR_ORBAX_HANDLER = Patch(
     "orbax.py:keep_our_handler",
     "pathwaysutils._initialize",
 )
-# When the workers write checkpoints. These are required, or arrays would quietly go another way.
+# These let the workers write checkpoints. They are required, or arrays would go another way.
 FOR_CHECKPOINTS = [
     KEEP_OUR_ORBAX_HANDLER,
     # On Pathways, Orbax picks from its own handlers and ignores the registered one.
@@ -145,7 +145,7 @@ FOR_CHECKPOINTS = [
     Patch("checkpoints in S3", "../orbax/registries.py:install_s3"),
 ]
 
-# In a server or worker, before its first colocated function. These are required too.
+# A server or worker installs these before its first colocated function. They are required too.
 FOR_COLOCATED_SERVERS = [
     # A pickle names a device by its id in the pickling process, and a server's differ.
     Patch("devices in pickles", "../../compat/colocated.py:install_device_numbers"),

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from pathways_plugin.link.install.host import console
 
-_KEPT = 2  # Beside a new one. With CUDA, each takes gigabytes.
+_KEPT = 2  # The old environments kept beside a new one. With CUDA, each takes gigabytes.
 _KEPT_SECONDS = 30 * 86400
 
 
@@ -91,7 +91,7 @@ def _last_use(environment: pathlib.Path) -> float:
 
 
 def _remove(environment: pathlib.Path) -> bool:
-    """Unless it is in use."""
+    """Removes an environment unless it is in use, and gives whether it did."""
     with contextlib.suppress(FileNotFoundError), open(environment / "ready", "r+") as ready:
         if not _try_lock(ready.fileno()):
             return False

@@ -48,7 +48,7 @@ def ask(*command: str, **variables: str) -> str:
 
 
 def versions_of(pathways: str) -> "str | None":
-    """As in "jax 0.12.2 and protocol 2". None if it is broken, or another program."""
+    """Its versions, as in "jax 0.12.2 and protocol 2". None if it is broken, or not ours."""
     python = _interpreter(pathways)
     if python:
         answer = ask(*python, "-c", f"import pathways_plugin{_PRINT_VERSIONS}")
@@ -61,7 +61,7 @@ def versions_of(pathways: str) -> "str | None":
 
 
 def _ask_wrapper(pathways: str) -> str:
-    """For the likes of pyenv's shims. Whichever Python it starts imports `sitecustomize`."""
+    """Asks through a wrapper such as pyenv's shim, whose Python will import `sitecustomize`."""
     with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as folder:
         pathlib.Path(folder, "sitecustomize.py").write_text(_PRINT_VERSIONS)
         folders = filter(None, [folder, os.environ.get("PYTHONPATH")])
@@ -70,7 +70,7 @@ def _ask_wrapper(pathways: str) -> str:
 
 
 def _interpreter(script: str) -> "list[str]":
-    """From the first line, or from the second, where pip puts a path that is long or has spaces."""
+    """A script's Python. pip puts a path that is long or has spaces on the second line."""
     with contextlib.suppress(OSError, ValueError), open(script, "rb") as file:
         head = os.fsdecode(file.read(4096))
         found = re.match(r"#!/bin/sh\n'''exec' (.*) \"\$0\"|#!(.*python.*)", head)
