@@ -24,8 +24,12 @@ def run(arguments: argparse.Namespace) -> None:
                 os.makedirs(location, exist_ok=True)
             workers = WorkerTraces(grpcio_client.Stream(server, extensions.PROFILE_METHOD), {})
             time.sleep(arguments.seconds)
-            folder = traces.run_folder(location, "")
-            traces.write_run(folder, workers.stop())
+            if not (captured := workers.stop()):
+                raise SetupError(
+                    f"The server at {server} ran no program of yours during those "
+                    f"{arguments.seconds:g} s, so there is no trace. Start one first."
+                )
+            traces.write_run(folder := traces.run_folder(location, ""), captured)
         except StatusError as error:
             raise SetupError(f"Cannot profile the server at {server}: {error.message}") from None
         except (OSError, ValueError) as error:

@@ -1,6 +1,7 @@
 """Warns, once each, of the settings that plain JAX would honour and that have no effect here."""
 
 import functools
+import re
 from typing import Any
 
 from pathways_plugin.common import config
@@ -58,9 +59,13 @@ def _check_devices_of_a_running_server(client: Any) -> None:
     if client.platform != "cpu":
         for name in (*changed, *config.accelerator_variables()):
             warn(name, "the server opened its own devices. Set it where `pathways serve` runs")
-    elif wanted not in (None, count) and not proxy.cpu_is_local(client):
-        reason = f"this session has {count}, from the server's --cpu-devices or {config.DEVICES}"
+        return
+    reason = f"this session has {count}, from the server's --cpu-devices or {config.DEVICES}"
+    if wanted not in (None, count) and not proxy.cpu_is_local(client):
         warn(f"jax_num_cpu_devices={wanted}", reason)
+    forced = re.search(r"--xla_force_host_platform_device_count=(\d+)", config.xla_flags_text())
+    if forced and int(forced[1]) != count and not proxy.cpu_is_local(client):
+        warn(forced[0], reason)
 
 
 def check_at_compile(cache_in_use: str | None) -> None:

@@ -146,11 +146,13 @@ def test_a_session_has_its_tokens_name_and_only_its_owner_or_an_admin_kills_it(l
         assert f"Session {program.number} is being killed by '{killer.name}' from" in team.stderr
 
 
-def test_a_trace_never_shows_another_users_work(launch, team, tmp_path):
-    ann, bob = User(team), User(team)
+@pytest.mark.parametrize("flags", [[], ["--single-process"]])
+def test_a_trace_never_shows_another_users_work(launch, team, tmp_path, flags):
+    server = launch.server("--users-file", "users", *flags) if flags else team
+    ann, bob = User(server), User(server)
     code = """
         for folder in ("alone", "together"):
-            jax.devices(); print(); input()
+            jnp.ones(3).block_until_ready(); print(); input()
             with jax.profiler.trace(folder): jnp.ones(3).block_until_ready()
         print(); input()
     """
@@ -161,14 +163,17 @@ def test_a_trace_never_shows_another_users_work(launch, team, tmp_path):
         bob.trace()
     under_way = ann.trace()
     bob.start(launch)
-    with pytest.raises(StatusError, match="dropped, as a session began meanwhile"):
-        under_way.stop()
+    if flags:
+        with pytest.raises(StatusError, match="dropped, as a session began meanwhile"):
+            under_way.stop()
+    else:
+        assert len(under_way.stop()) == 1
     program.resume()
     program.read_line()
-    assert "this profile will lack the workers' traces" in program.stderr
+    assert ("this profile will lack the workers' traces" in program.stderr) == bool(flags)
     counts = [len(list((tmp_path / name).rglob("*.xplane.pb"))) for name in ("alone", "together")]
-    assert counts == [2, 1]
-    assert len(User(team, is_admin=True).trace().stop()) == 1
+    assert counts == [2, 1 if flags else 2]
+    assert len(User(server, is_admin=True).trace().stop()) == (1 if flags else 2)
 
 
 def test_a_share_over_the_limit_is_refused(launch, team):

@@ -98,8 +98,14 @@ def test_one_trace_at_a_time_and_a_dead_client_ends_its_own(launch, alone, tmp_p
     assert "The server is already being traced" in launch.pathways(*command).fails().stderr
     os.kill(tracing.pid, signal.SIGKILL)
     wait_until(lambda: not alone.status()["sessions"])
-    folder = launch.pathways(*command).succeeds().stdout.strip()
-    run = files(tmp_path / "b")
+    assert "ran no program of yours during those 0.2 s" in launch.pathways(*command).fails().stderr
+
+    # A program that begins and ends during the trace is in it.
+    started = alone.stderr.count("A trace was started")
+    profile = launch.pathways(*command[:3], 3, *command[4:])
+    wait_until(lambda: alone.stderr.count("A trace was started") > started)
+    launch.program("jnp.ones(1).item(); time.sleep(0.2)", target=alone.target).succeeds()
+    folder, run = profile.succeeds().stdout.strip(), files(tmp_path / "b")
     assert sorted(run) == ["worker0-host.trace.json.gz", "worker0-host.xplane.pb"]
     assert str(run["worker0-host.xplane.pb"].parent) == folder
 
@@ -146,8 +152,6 @@ os._exit(0)
     launch.program(WORK + code, target=alone.target).succeeds()
     assert "worker0-host.xplane.pb" in files(tmp_path / "old")
     assert files(tmp_path / "new")["worker0-host.xplane.pb"].parent.name == "named"
-    wait_until(lambda: not alone.status()["sessions"])
-    launch.pathways("profile", alone.target, "--seconds", 0.1, "--out", "after").succeeds()
 
 
 def test_dropping_a_trace_whose_workers_are_lost_spares_the_session(launch):

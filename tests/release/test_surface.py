@@ -124,7 +124,7 @@ VARIABLES = {
     "PATHWAYS_TOKEN": (config.token, "", "sesame", "sesame"),
     "PATHWAYS_CA_FILE": (config.ca_file, "", "/ca.pem", "/ca.pem"),
     "PATHWAYS_SSH_COMMAND": (config.ssh_command, "pathways", "bin/pathways", "bin/pathways"),
-    "PATHWAYS_SHARE": (config.share, 1, "0.01", 0.01),
+    "PATHWAYS_SHARE": (lambda: config.share() or 1, 1, "0.01", 0.01),
     "PATHWAYS_DEVICES": (config.devices, 0, "2", 2),
     "PATHWAYS_PRELOAD": (config.preloaded_modules, [], "a,b", ["a", "b"]),
     "PATHWAYS_CLOUD_LOGGING": (feature("cloud_logging"), False, "1", True),
