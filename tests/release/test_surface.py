@@ -129,6 +129,7 @@ VARIABLES = {
     "PATHWAYS_PRELOAD": (config.preloaded_modules, [], "a,b", ["a", "b"]),
     "PATHWAYS_CLOUD_LOGGING": (feature("cloud_logging"), False, "1", True),
     "PATHWAYS_PROFILER_HOOK": (feature("profiler_hook"), True, "0", False),
+    "PATHWAYS_SPEED_PATCHES": (feature("speed_patches"), True, "0", False),
     "PATHWAYS_PROFILING_AUTH_TOKEN": (profiling("token"), "", "sesame", "sesame"),
     "PATHWAYS_PROFILING_SERVER_HOST": (profiling("host"), "127.0.0.1", "::1", "::1"),
     "PATHWAYS_PROFILING_ALLOWED_GCS_BUCKETS": (profiling("buckets"), [], "a,b", ["a", "b"]),
