@@ -1,8 +1,8 @@
 """Workers that only acknowledge, all in this process: `simulated_workers.py TARGET COUNT`.
 
-Each has one device and its own two calls to the head. Programs are compiled once, for real, because
-the client needs to learn their outputs. Where real workers would gather their answers along a tree,
-its root answers at once.
+Each has one device and its own two calls to the head, for one session. Programs are compiled once,
+for real, because the client needs to learn their outputs. Where real workers would gather their
+answers along a tree, its root answers at once.
 """
 
 import dataclasses
@@ -48,16 +48,20 @@ def acknowledge(rank, work, batch):
 
 
 def worker(rank):
+    def trade(**message):
+        join.send(pb.FromSupervisor(**message).SerializeToString())
+        return pb.ToSupervisor.FromString(join.receive())
+
     join = Stream(head, wire_format.JOIN_METHOD, {})
-    for message in (
-        pb.FromSupervisor(hello=pb.Hello(versions=versions.with_python())),
-        pb.FromSupervisor(register=pb.Register(rank=rank, devices=described)),
-        pb.FromSupervisor(standby=pb.Standby()),
-    ):
-        join.send(message.SerializeToString())
-        reply = pb.ToSupervisor.FromString(join.receive())
-    ticket = {wire_format.TICKET_HEADER: reply.form.ticket}
-    work = Stream(head, wire_format.WORK_METHOD, ticket, chunked=True)
+    trade(hello=pb.Hello(versions=versions.with_python()))
+    trade(register=pb.Register(rank=rank, devices=described))
+    reset = pb.ToSupervisor.FromString(join.receive()).command
+    form = trade(report=pb.Report(allotment=reset.allotment, number=reset.number, standby=1))
+    headers = {
+        wire_format.TICKET_HEADER: form.command.form.ticket,
+        wire_format.ALLOTMENT_HEADER: str(reset.allotment),
+    }
+    work = Stream(head, wire_format.WORK_METHOD, headers, chunked=True)
     frames = wire_format.FrameReader(functools.partial(acknowledge, rank, work))
     while True:
         frames.feed(work.receive())
