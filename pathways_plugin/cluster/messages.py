@@ -7,6 +7,7 @@ Sessions, arrays, programs and functions are named by ids that the head gives ou
 describes only the receiving worker's part of an array, unless a comment says otherwise.
 """
 
+import copyreg
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -402,3 +403,7 @@ class NeedsNewJob:
 
 
 ToHead = Answer | RunCallback | PostCallback | RunCompilerHook | ClaimState | NeedsNewJob
+
+# Unpickling finds a class by such a code much sooner than by its name. Those from 240 are private.
+for _code, _kind in enumerate([Free, Execute, Put, Wait, Fetch, Answer], 240):
+    copyreg.add_extension(_kind.__module__, _kind.__name__, _code)

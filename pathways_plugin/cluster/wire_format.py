@@ -1,8 +1,8 @@
 """The two calls that a worker makes to its head, and the frames that carry pickled messages.
 
 A supervisor keeps a Join call open, with the messages of membership.proto. Each of its device
-processes opens a Work call, whose chunks, end to end, are frames of those in messages.py. The spill
-file is made of them too.
+processes opens a Work call, whose data, end to end, is frames of the messages in messages.py. The
+spill file is made of frames too.
 
 A frame is a pickle with its large buffers beside it, uncopied. Unpickling can run code, so only a
 peer that has shown a credential may be given a `FrameReader`.
@@ -24,8 +24,9 @@ HEARTBEAT_SECONDS = 0.5
 
 Bytes = bytes | memoryview
 
-_CHUNK_BYTES = 2**18
+CHUNK_BYTES = 2**18
 _NUMBER = struct.Struct("<Q")
+_HEAD = struct.Struct("<QQ")  # Of a frame: its count of buffers, and the first one's size.
 _IN_BAND_BYTES = 2**12
 
 
@@ -46,27 +47,34 @@ def chunks(parts: Iterable[Bytes]) -> Iterator[Bytes]:
     """The same bytes, with small parts joined and large ones cut."""
     small = bytearray()
     for part in parts:
-        if len(small) + len(part) > _CHUNK_BYTES and small:
+        if len(small) + len(part) > CHUNK_BYTES and small:
             yield bytes(small)
             small.clear()
-        if len(part) <= _CHUNK_BYTES:
+        if len(part) <= CHUNK_BYTES:
             small += part
         else:
             yield from (
-                memoryview(part)[at : at + _CHUNK_BYTES] for at in range(0, len(part), _CHUNK_BYTES)
+                memoryview(part)[at : at + CHUNK_BYTES] for at in range(0, len(part), CHUNK_BYTES)
             )
     if small:
         yield bytes(small)
 
 
+def _is_one_small_frame(data: memoryview) -> bool:
+    return len(data) > _HEAD.size and _HEAD.unpack_from(data) == (1, len(data) - _HEAD.size)
+
+
 class FrameReader:
     def __init__(self, deliver: Callable[[Any], None]) -> None:
-        self._deliver = deliver
+        self._deliver, self._start = deliver, memoryview(bytearray(_NUMBER.size))
         self._spaces = self._frames()
         self._space = next(self._spaces)
 
     def feed(self, data: Bytes) -> None:
         rest = memoryview(data)
+        if self._space is self._start and _is_one_small_frame(rest):  # The usual case.
+            self._deliver(pickle.loads(rest[_HEAD.size :]))
+            return
         while rest:
             size = min(len(rest), len(self._space))
             self._space[:size] = rest[:size]
@@ -80,8 +88,8 @@ class FrameReader:
             self._deliver((yield from self._frame()))
 
     def _frame(self) -> Generator[memoryview, None, Any]:
-        number, buffers = memoryview(bytearray(_NUMBER.size)), []
-        yield number
+        number, buffers = self._start[:], []
+        yield self._start
         for _ in range(*_NUMBER.unpack(number)):
             yield number
             (size,) = _NUMBER.unpack(number)

@@ -56,7 +56,8 @@ class Stream:
         )
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._ending: StatusError | None = None
-        self._lock = threading.Condition()  # Guards _h2.
+        self._lock = threading.RLock()  # Guards _h2.
+        self._has_output = threading.Condition(self._lock)  # For a `SharedStream`'s writer.
         self._write()
 
     def send(self, message: bytes, last: bool = False) -> None:
@@ -76,7 +77,9 @@ class Stream:
 
     def receive_all(self) -> list[Any]:
         """Every message that has come, and at least one."""
-        return [self.receive(), *(self._messages.popleft() for _ in range(len(self._messages)))]
+        messages = [self.receive(), *self._messages]
+        self._messages.clear()
+        return messages
 
     def close(self) -> None:
         self._end(Code.CANCELLED, "the call was closed")
@@ -144,16 +147,14 @@ class Stream:
 class SharedStream(Stream):
     """Any thread may send, while one at a time receives."""
 
-    def __init__(
-        self, server: Endpoint, method: str, metadata: Mapping[str, str], chunked: bool = False
-    ) -> None:
-        super().__init__(server, method, metadata, chunked=chunked)
+    def __init__(self, server: Endpoint, method: str, metadata: Mapping[str, str]) -> None:
+        super().__init__(server, method, metadata)
         self._waiting_for_sent: list[Callable[[], None]] = []
         self._is_writing = True  # Whether the writer's thread is awake.
         # A thread of its own, because a reader that blocked in writing would stall both ends.
         self._writer = threads.start("pathways-rpc", self._keep_writing, on_failure=self.cancel)
 
-    def send(self, message: bytes, last: bool = False) -> None:
+    def send(self, message: bytes | memoryview, last: bool = False) -> None:
         """Does nothing once the call has ended, which `receive` reports."""
         with self._lock, contextlib.suppress(OSError, http2.Error):
             is_small = len(message) <= sockets.SMALL_WRITE_BYTES and not self._h2.want_write
@@ -188,7 +189,7 @@ class SharedStream(Stream):
 
     def _write(self) -> None:
         with self._lock:
-            self._lock.notify()
+            self._has_output.notify()
 
     def _keep_writing(self) -> None:
         with contextlib.suppress(OSError, http2.Error):
@@ -200,7 +201,7 @@ class SharedStream(Stream):
                         callbacks, self._waiting_for_sent = self._waiting_for_sent, []
                     if not (data or callbacks or self._ending):
                         self._is_writing = False
-                        self._lock.wait()
+                        self._has_output.wait()
                         self._is_writing = True
                 if data:
                     self.socket.sendall(data)

@@ -218,10 +218,13 @@ class Dispatcher:
     ) -> None:
         """Waits for the first array. Then hands over those shards of it, and of each of the others
         that is ready by then. Only a failure of the first is an error."""
-        source, devices = arrays[0].operation, arrays[0].spec.devices
-        operation = Operation(_OPERATION_COST)
+        first, operation = arrays[0], Operation(_OPERATION_COST)
+        source, devices = first.operation, first.spec.devices
 
         def action() -> bool:
+            end = functools.partial(self._end, operation)
+            if len(arrays) == 1:
+                return self.driver.fetch([(first.value, first.spec)], 1, shards, receive, end)
             usable = [
                 i for i, a in enumerate(arrays) if a.operation.is_good and a.spec.devices == devices
             ]
@@ -234,7 +237,6 @@ class Dispatcher:
                 receive([by_index.get(i) for i in range(len(arrays))])
 
             chosen = [(arrays[i].value, arrays[i].spec) for i in order]
-            end = functools.partial(self._end, operation)
             return self.driver.fetch(chosen, len(awaited), shards, in_order, end)
 
         operation.action = action

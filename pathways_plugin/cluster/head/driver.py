@@ -20,7 +20,7 @@ from pathways_plugin.colocated.functions import Differences, FunctionSource
 from pathways_plugin.common import threads
 from pathways_plugin.common.errors import invalid
 from pathways_plugin.common.specs import ArraySpec, HostArray
-from pathways_plugin.runtime.interface import Executable, Fetched, Shard, Source
+from pathways_plugin.runtime.interface import Executable, Fetched, Source
 from pathways_plugin.runtime.operations import OnEnd, run_on
 from pathways_plugin.runtime.tasks import Task, TaskContext
 from pathways_plugin.transfers.staging import ClusterStaging, StagedBytes
@@ -108,34 +108,30 @@ class ClusterDriver:
         end: OnEnd,
     ) -> bool:
         places = [self._layout.locate(arrays[0][1], index) for index in shards]
-        ranks, epoch = tuple({rank for rank, _ in places}), self._sequencer.epoch
-        self._sequencer.check(ranks, arrays[0][0].epoch)
         # A worker that has replaced a lost one knows nothing of its arrays, and leaves them out.
         ids = [value.id for value, _ in arrays]
-        staged = {
-            i: [StagedBytes(self.staging, (rank,), spec.shard_bytes) for rank, _ in places]
-            for i, (_, spec) in enumerate(arrays)
-            if self.staging.suits(spec)
-        }
-
-        def for_worker(rank: int) -> messages.Fetch:
-            own = [j for j, (holder, _) in enumerate(places) if holder == rank]
-            kept = {i: [blocks[j].id for j in own] for i, blocks in staged.items()}
-            return messages.Fetch(self._session, ids, [places[j][1] for j in own], kept)
+        large = [(i, spec) for i, (_, spec) in enumerate(arrays) if self.staging.suits(spec)]
+        asks, staged = dict[int, messages.Fetch](), dict[tuple[int, int], StagedBytes]()
+        for position, (rank, index) in enumerate(places):
+            if rank not in asks:
+                asks[rank] = messages.Fetch(self._session, ids, [], {i: [] for i, _ in large})
+            asks[rank].shards.append(index)
+            for i, spec in large:
+                staged[i, position] = StagedBytes(self.staging, (rank,), spec.shard_bytes)
+                asks[rank].staged[i].append(staged[i, position].id)
 
         def gather(answers: dict[int, Any]) -> None:
-            fetched: list[Sequence[Shard] | None] = [None] * len(arrays)
-            for i in range(len(arrays)):
-                if all(answer[i] for answer in answers.values()):
-                    parts = {rank: iter(answer[i]) for rank, answer in answers.items()}
-                    got = [next(parts[rank]) for rank, _ in places]
-                    for block, where in zip(staged.get(i, ()), got, strict=False):
-                        block.where = where
-                    fetched[i] = staged.get(i) or got
+            fetched: list[list[Any] | None] = []
+            for i in range(len(ids)):
+                got = [answers[rank][i].pop(0) for rank, _ in places if answers[rank][i]]
+                fetched.append(got if len(got) == len(places) else None)
+            for (i, position), block in staged.items():
+                if found := fetched[i]:
+                    block.where, found[position] = found[position], block
             receive(fetched)
 
-        asked = self._sequencer.ask([((rank,), for_worker(rank)) for rank in ranks], epoch)
-        return self._then(asked, gather, end)
+        sends = [((rank,), message) for rank, message in asks.items()]
+        return self._then(self._sequencer.ask(sends, arrays[0][0].epoch), gather, end)
 
     def run_task(
         self,

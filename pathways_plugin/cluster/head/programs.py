@@ -47,36 +47,30 @@ class RemoteProgram(Remote):
         self.signature = self.facts.signature
 
     def launch(self, arguments: list[Remote], with_completion: bool, nested: bool) -> list[Remote]:
-        sequencer, session, ranks, facts = self.sequencer, self._owner, self.ranks, self.facts
+        ranks, facts = self.ranks, self.facts
         if nested and facts.has_collectives and len(ranks) > 1:
             raise StatusError(
                 Code.FAILED_PRECONDITION,
                 "A callback started a program on several workers, which would have to wait for the "
                 "program that called it. Compute with numpy there, or pass the value in.",
             )
-        devices, count = facts.signature.devices, len(facts.signature.outputs)
-        is_marker = not nested and self._window.before_launch(self, devices, len(ranks))
+        is_marker = not nested and self._window.before_launch(self, len(ranks))
+        if not facts.has_callbacks:
+            results = self._send(arguments, with_completion or is_marker, nested)
+            if is_marker:
+                self._window.add_marker(self, when_ready(results[-1:]))
+            return results[:-1] if is_marker and not with_completion else results
         with contextlib.ExitStack() as until_it_ends:
-            if facts.has_callbacks and not nested:
+            if not nested:
                 until_it_ends.enter_context(self._window.callbacks.add())
-                until_it_ends.enter_context(sequencer.delaying_spill())
-            epoch = sequencer.epoch
-            sequencer.check(ranks, min([a.epoch for a in arguments], default=epoch))
-            self._load(epoch)
-            completes = with_completion or is_marker or facts.has_callbacks
-            results = [Remote(sequencer, session, ranks, epoch) for _ in range(count + completes)]
-            inputs, ids = [a.id for a in arguments], [result.id for result in results]
-            launch = ids[0] if ids else next(sequencer.ids)
-            message = messages.Execute(session, self.id, inputs, ids, launch, nested)
-            sequencer.submit(Work([(ranks, message)], ranks, epoch, (ranks, session, ids)))
-            if is_marker or facts.has_callbacks:
-                ended = when_ready(results[-1:])
-                if is_marker:
-                    self._window.add_marker(devices, ended)
-                if facts.has_callbacks:
-                    until_it_ends.callback(lambda: self)  # Keeps this alive for its callbacks.
-                    self._window.hold(until_it_ends.pop_all(), ended)
-        return results if with_completion else results[:count]
+                until_it_ends.enter_context(self.sequencer.delaying_spill())
+            results = self._send(arguments, True, nested)
+            ended = when_ready(results[-1:])
+            if is_marker:
+                self._window.add_marker(self, ended)
+            until_it_ends.callback(lambda: self)  # Keeps this alive for its callbacks.
+            self._window.hold(until_it_ends.pop_all(), ended)
+        return results if with_completion else results[:-1]
 
     def cost_analysis(self) -> Attributes:
         return self._ask_one_worker(messages.GetCostAnalysis(self.id))
@@ -100,6 +94,19 @@ class RemoteProgram(Remote):
             if (key := (name, arguments)) not in self._hook_answers:
                 self._hook_answers[key] = self._client.call_compiler_hook(name, arguments)
             return self._hook_answers[key]
+
+    def _send(self, arguments: list[Remote], with_completion: bool, nested: bool) -> list[Remote]:
+        sequencer, session, ranks = self.sequencer, self._owner, self.ranks
+        if epoch := sequencer.epoch:
+            sequencer.check(ranks, min([a.epoch for a in arguments], default=epoch))
+        self._load(epoch)
+        count = len(self.signature.outputs) + with_completion
+        results = [Remote(sequencer, session, ranks, epoch) for _ in range(count)]
+        inputs, ids = [a.id for a in arguments], [result.id for result in results]
+        launch = ids[0] if ids else next(sequencer.ids)
+        message = messages.Execute(session, self.id, inputs, ids, launch, nested)
+        sequencer.submit(Work([(ranks, message)], ranks, epoch, (ranks, session, ids)))
+        return results
 
     def _load(self, epoch: int) -> None:
         if self.epoch != epoch:  # A worker may have been replaced since.
@@ -221,9 +228,9 @@ class LaunchWindow:
             self._held.remove(stack)
             stack.close()
 
-    def before_launch(self, program: RemoteProgram, devices: tuple[int, ...], workers: int) -> bool:
+    def before_launch(self, program: RemoteProgram, workers: int) -> bool:
         """Whether this launch should be a marker. It waits if the window is full."""
-        markers, stride = self._markers[devices], self._strides.get(program, 1)
+        markers, stride = self._markers[program.signature.devices], self._strides.get(program, 1)
         markers.progress += 1 / stride
         if markers.progress < 1:
             return False
@@ -237,5 +244,5 @@ class LaunchWindow:
         markers.progress, markers.last_sent = 0.0, time.monotonic()
         return True
 
-    def add_marker(self, devices: tuple[int, ...], ended: Answers[None]) -> None:
-        self._markers[devices].unfinished.append(ended)
+    def add_marker(self, program: RemoteProgram, ended: Answers[None]) -> None:
+        self._markers[program.signature.devices].unfinished.append(ended)

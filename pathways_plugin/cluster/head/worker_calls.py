@@ -10,7 +10,7 @@ from pathways_plugin.cluster.head.cluster import Cluster
 from pathways_plugin.cluster.wire_format import Bytes
 from pathways_plugin.common import threads
 from pathways_plugin.common.errors import Code, StatusError
-from pathways_plugin.rpc import framing, sockets
+from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.connection import BULK_WINDOW, Call
 from pathways_plugin.rpc.handlers import Streaming
 
@@ -33,20 +33,19 @@ class WorkCall(Streaming):
             if volunteer.taken:
                 call.connection.after_batch(volunteer.run)
 
-        super().__init__(call, framing.ChunkReader(feed))
+        super().__init__(call, framing.MessageReader(feed, wire_format.CHUNK_BYTES))
         self.cleanup.callback(cluster.membership.detach, rank, job, self)
         call.connection.widen(call, BULK_WINDOW)
         if cluster.has_many_workers:
             call.connection.share_reader()
 
     def send(self, frame: Sequence[Bytes]) -> None:
-        is_small = sum(map(len, frame)) <= sockets.SMALL_WRITE_BYTES
         with self._lock:
-            if is_small and not self._is_writing and self._call.connection.has_room():
-                self._call.send(framing.as_chunk(b"".join(frame)))  # Quicker than waking a thread.
+            if not self._is_writing and sum(map(len, frame)) <= wire_format.CHUNK_BYTES:
+                self._call.send(b"".join(frame))
             elif not self._call.finished:
                 self._frames.append(frame)
-                if not self._is_writing:  # On a thread, so that a slow worker holds up no other.
+                if not self._is_writing:  # At the worker's pace, as what HTTP/2 queues is a copy.
                     self._is_writing = True
                     self._pool.submit(self._keep_writing)
 
@@ -62,5 +61,5 @@ class WorkCall(Streaming):
             frames, self._frames = self._frames, []
             self._is_writing = bool(frames)
         chunks = wire_format.chunks(itertools.chain.from_iterable(frames))
-        self._call.send_framed((framing.chunk_prefix(len(chunk)), chunk) for chunk in chunks)
+        self._call.send_framed((framing.prefix(len(chunk)), chunk) for chunk in chunks)
         return bool(frames)

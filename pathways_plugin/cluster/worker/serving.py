@@ -22,7 +22,6 @@ from pathways_plugin.common import threads
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import StatusError
 from pathways_plugin.compat import devices
-from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.client import SharedStream
 from pathways_plugin.rpc.watchdog import Reader, Watchdog
 from pathways_plugin.runtime.machine import Machine
@@ -58,7 +57,7 @@ def serve(
         frame = wire_format.frame(message)
         with sending:
             for chunk in wire_format.chunks(frame):
-                head.send(framing.as_chunk(chunk))
+                head.send(chunk)
 
     def on_unreachable(other: int, error: StatusError) -> None:
         cause = f"worker {rank} could not reach worker {other}"
@@ -103,7 +102,7 @@ def serve(
     reader = Reader(watchdog := Watchdog(), read_head, threads.exit_process)
     watchdog.readers.add(reader)
     try:
-        head = SharedStream(endpoint, wire_format.WORK_METHOD, headers, chunked=True)
+        head = SharedStream(endpoint, wire_format.WORK_METHOD, headers)
     except StatusError:
         os._exit(HEAD_IS_GONE)
     read_head()
