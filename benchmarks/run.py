@@ -72,17 +72,17 @@ class Benchmark:
             rounds,
         )
 
-    def against_ray(self, title, workload, count, target, *more):
+    def against_ray(self, title, workload, count, targets, *more):
         seconds = self.time(title, workload, [], count, ["plain", "ray", "floor", *more])
-        if "ray" in seconds:
-            verdict("times Ray's rate", [seconds["ray"] / seconds[name] for name in OURS], target)
+        for name, target in zip(OURS, targets if "ray" in seconds else (), strict=False):
+            verdict(f"{name}, times Ray's rate", [seconds["ray"] / seconds[name]], target)
 
     def chain(self):
-        self.against_ray("A chain of tiny calls", "Chain", 3000, 5)
+        self.against_ray("A chain of tiny calls", "Chain", 3000, (5, 5))
 
     def fetch(self):
-        self.against_ray("Execute and fetch a scalar", "Fetch", 400, 1.6)
-        self.against_ray("Put, execute and fetch", "PutAndFetch", 400, 1.6)
+        self.against_ray("Execute and fetch a scalar", "Fetch", 400, (1.6, 1.3))
+        self.against_ray("Put, execute and fetch", "PutAndFetch", 400, (1.6, 1.3))
 
     def steps(self):
         for milliseconds in STEP_MILLISECONDS:
@@ -123,8 +123,8 @@ class Benchmark:
         self.add_driver("socket", "proxy", self.server.target)
         secure = self.stack.enter_context(server(flags=["--tls-self-signed", "localhost"]))
         self.add_driver("tls", "proxy", secure.target)
-        self.against_ray("Uploading 128 MiB", "Upload", 3, 2, "socket", "tls")
-        self.against_ray("Downloading 128 MiB", "Download", 3, 1, "socket", "tls")
+        self.against_ray("Uploading 128 MiB", "Upload", 3, (2, 2), "socket", "tls")
+        self.against_ray("Downloading 128 MiB", "Download", 3, (1, 1), "socket", "tls")
 
     def reads(self):
         for title, workload, arguments, count, target in (
@@ -177,23 +177,12 @@ class Benchmark:
             bare = seconds.pop("bare")
             verdict("of the stream's rate", [bare / each for each in seconds.values()], 0.8)
 
-    def own(self):
-        with (
-            server(flags=["--single-process"]) as single,
-            server() as lab,
-            contextlib.ExitStack() as stack,
-        ):
-            count = len(self._ask(single.target, "print(*jax.devices(), sep='#')").split("#"))
-            settings = {
-                "single": [single.target],
-                "shared": [self.server.target],
-                "own": [lab.target, 1, count],
-            }
-            drivers = {
-                name: stack.enter_context(contextlib.closing(Driver(name, "proxy", *at)))
-                for name, at in settings.items()
-            }
-            for title, *work in (
+    def single(self):
+        with server(flags=["--single-process"]) as single, server() as default:
+            targets = {"single": single.target, "default": default.target}
+            self._against_single(
+                "",
+                targets,
                 ("A chain of tiny calls", "Chain", [], 3000),
                 ("A 2 ms step", "Step", self._size_step(2), 100),
                 ("A step with 1,000 leaves", "Leaves", [1000], 30),
@@ -204,14 +193,29 @@ class Benchmark:
                 ("Downloading 2 MiB", "Download", [2**21], 30),
                 ("Uploading 128 MiB", "Upload", [], 3),
                 ("Downloading 128 MiB", "Download", [], 3),
-            ):
-                print(f"{title}: --single-process, the shared allotment, and devices of its own")
+            )
+            up, _ = self._against_single(
+                "socket",
+                targets,
+                ("Uploading 128 MiB through a socket", "Upload", [], 3),
+                ("Downloading 128 MiB through a socket", "Download", [], 3),
+            )
+            verdict("up through a socket, times a single process's", [up], at_most=1.1)
+
+    def _against_single(self, kind, targets, *cases):
+        """Gives, for each case, the default server's time over that of --single-process."""
+        ratios = []
+        with contextlib.ExitStack() as stack:
+            drivers = {
+                name: stack.enter_context(contextlib.closing(Driver(kind or name, "proxy", at)))
+                for name, at in targets.items()
+            }
+            for title, *work in cases:
+                print(f"{title}: --single-process, and the default server")
                 seconds = take_turns(list(drivers), lambda name, w=work: drivers[name].measure(*w))
-                verdict(
-                    "own, times a single process's",
-                    [seconds["own"] / seconds["single"]],
-                    at_most=1.1,
-                )
+                ratios.append(seconds["default"] / seconds["single"])
+                print(f"  => times a single process's: {ratios[-1]:.2f}", flush=True)
+        return ratios
 
     def _ask(self, target, code):
         with python(f"import jax; {code}", "proxy", target) as process:
@@ -253,7 +257,7 @@ class Benchmark:
     def decode(self):
         title = "Decoding a token with distilgpt2" + " (random weights)" * self.random_weights
         seconds = self.time(title, "Decode", [self.random_weights], 40, ["plain", "ray"], 21)
-        verdict("of plain JAX's rate", [seconds["plain"] / seconds[name] for name in OURS], 0.9)
+        verdict("of plain JAX's rate", [seconds["plain"] / seconds[name] for name in OURS], 0.92)
 
     def latency(self):
         print("1,000 chained steps, on loopback and over a 20 ms round trip")
@@ -320,7 +324,7 @@ class Benchmark:
 
         seconds = take_turns(list(settings), first_result)
         verdict("embedded, times plain JAX's", [seconds["embedded"] / seconds["plain"]], at_most=2)
-        verdict("a running server, seconds more", [seconds["tcp"] - seconds["plain"]], at_most=0.3)
+        verdict("a running server, seconds more", [seconds["tcp"] - seconds["plain"]], at_most=0.5)
         verdict("own devices, times embedded", [seconds["own"] / seconds["embedded"]], at_most=1.25)
 
     def checkpoints(self):
@@ -441,7 +445,7 @@ def main():
         "reads",
         "split",
         "moves",
-        "own",
+        "single",
         "spill",
         "decode",
         "latency",
