@@ -72,7 +72,7 @@ class Rearrange:
 
 @dataclass
 class Copy:
-    """Between this worker's own devices."""
+    """Copies an array between this worker's own devices."""
 
     session: int
     result: int
@@ -83,7 +83,7 @@ class Copy:
 
 @dataclass
 class Reshard:
-    """An array that is wholly on this worker, and stays there."""
+    """Reshards an array that is wholly on this worker, and stays there."""
 
     session: int
     result: int
@@ -116,7 +116,7 @@ class Move:
 
 @dataclass
 class LoadProgram:
-    """For a worker that may not have it yet. It is compiled when it is first needed."""
+    """A program that a worker may not have yet. It is compiled when it is first needed."""
 
     program: int
     source: Source
@@ -170,7 +170,7 @@ class JobOpened:
 
 @dataclass
 class Reply:
-    """To a `Query`."""
+    """The head's reply to a `Query`."""
 
     number: int
     outcome: Any  # Or a `StatusError`.
@@ -211,7 +211,7 @@ class Fetch(Call[Sequence[Sequence[bytes | HostArray | tuple[str, int]] | None]]
 
 @dataclass
 class ReadStaged(Call[Any]):
-    """Gives a buffer."""
+    """Gives that range of the staged bytes, as a buffer."""
 
     session: int
     staged: int
@@ -231,7 +231,7 @@ class InMemory:
 
 @dataclass
 class WriteStaged(Call[bool]):
-    """The first, at offset 0, allocates `size` bytes. False if the memory cannot be read."""
+    """The write at offset 0 allocates `size` bytes. Gives False if `source` cannot be read."""
 
     session: int
     staged: int
@@ -342,7 +342,7 @@ ToWorker = (
 
 @dataclass
 class Answer:
-    """To a `Call`."""
+    """A device process's answer to a `Call`."""
 
     call: int
     value: Any = None
@@ -359,7 +359,7 @@ class Query(Generic[T]):
 
 @dataclass
 class RunCallback(Query[Values]):
-    """The head passes it on to the program's client."""
+    """A host callback, which the head passes on to the program's client."""
 
     program: int
     index: int
@@ -369,7 +369,7 @@ class RunCallback(Query[Values]):
 
 @dataclass
 class PostCallback(Query[None]):
-    """The same for one with no results. The head keeps these in order."""
+    """A host callback with no results. The head keeps these in order."""
 
     program: int
     index: int

@@ -16,7 +16,7 @@ from pathways_plugin.rpc.handlers import Streaming, Unary
 from pathways_plugin.server.requests import SessionCall
 from pathways_plugin.server.session import Server, Session
 from pathways_plugin.transfers import jaxlib_calls, wire_format
-from pathways_plugin.transfers.server import TransferStream
+from pathways_plugin.transfers.server import TransferCall
 
 Method = Callable[[Server, Call], Handler]
 
@@ -151,5 +151,5 @@ METHODS: dict[str, Method] = {
     # ABORTED tells the client that the session has ended, and not just its connection.
     extensions.WATCH_METHOD: _of_session(_watch, Code.ABORTED),
     extensions.CALLBACKS_METHOD: _of_session(lambda session, call: session.callbacks.serve(call)),
-    wire_format.METHOD: _of_session(TransferStream),
+    wire_format.METHOD: _of_session(TransferCall),
 }

@@ -149,7 +149,7 @@ class Tracing(Protocol):
 
 
 class Runtime(Protocol):
-    """The devices, shared by all sessions."""
+    """The devices of one allotment, which its sessions share."""
 
     platform: Platform
     roots: Roots

@@ -11,7 +11,7 @@ from pathways_plugin.runtime.interface import Fetched, Shard
 from pathways_plugin.server.plugins import Outcome, PluginProgram
 from pathways_plugin.server.session import Session
 from pathways_plugin.transfers import host_buffers, wire_format
-from pathways_plugin.transfers.server import Block, Upload, find_stream
+from pathways_plugin.transfers.server import Block, StreamedUpload, find_stream
 
 # Of the arrays that come with the first. The server may hold a copy of them all at once.
 _MAX_FETCH_BYTES = 2**28
@@ -32,7 +32,7 @@ def upload_program(session: Session, fields: Fields) -> PluginProgram:
     staging = session.dispatcher.driver.staging if is_large else None
 
     def run(handles: list[int], thread: int) -> Outcome:
-        upload = Upload(len(holders), size)
+        upload = StreamedUpload(len(holders), size)
 
         def shards() -> list[Shard]:
             distinct: list[Shard] = [

@@ -27,8 +27,8 @@ _ADDRESS_BYTES = wire_format.ADDRESS.size
 _CUT_SHORT = StatusError(Code.ABORTED, "The array's upload was cut short.")
 
 
-class _Streams(dict[int, "TransferStream"]):
-    """A session's, by number."""
+class _Streams(dict[int, "TransferCall"]):
+    """A session's streams, by number."""
 
 
 class Block:
@@ -45,7 +45,7 @@ class Block:
         return shared_memory.try_to_read(pid, address, self.data)
 
 
-class Upload:
+class StreamedUpload:
     """The distinct shards of one array. `operation` ends once all their bytes have come."""
 
     def __init__(self, count: int, shard_bytes: int) -> None:
@@ -63,7 +63,7 @@ class Upload:
                 self.shards[index].write(offset, part, begin_write())
 
 
-class TransferStream(Streaming):
+class TransferCall(Streaming):
     def __init__(self, session: Session, call: Call) -> None:
         super().__init__(call, framing.MessageReader(self._receive, 1 + wire_format.CHUNK_BYTES))
         self._session, self._queue = session, session.dispatcher.queue
@@ -76,14 +76,14 @@ class TransferStream(Streaming):
         self.marker_numbers = itertools.count(1)
         self._shared: list[Bytes | Staged] = []  # Kept alive while the client copies them.
         self._lock = threading.Lock()  # Guards the next three.
-        self._uploads = collections.deque[Upload]()
+        self._uploads = collections.deque[StreamedUpload]()
         self._messages = collections.deque[bytes]()
         self._is_closed = False
         self._writes: list[None] = []  # An item for each that has not reached its device process.
         self._wanting_credit: list[Callable[[], None]] = []
         self.cleanup.callback(self._close)
         call.connection.widen(call, wire_format.WINDOW_BYTES)
-        # It stays there after it has closed, as a program on its way may yet claim an upload.
+        # A stream stays there after it has closed, as a program on its way may yet claim an upload.
         session.state(_Streams)[number] = self
         is_cluster = session.server.allotments.has_workers
         greeting = wire_format.GREETING.pack(number, self._client is not None, is_cluster)
@@ -107,7 +107,7 @@ class TransferStream(Streaming):
         else:
             self.answer(data)
 
-    def expect(self, upload: Upload) -> None:
+    def expect(self, upload: StreamedUpload) -> None:
         self._meter.begin(upload.size)
         self._uploads.append(upload)
         self._pair()
@@ -137,7 +137,7 @@ class TransferStream(Streaming):
                 self._end(self._uploads.popleft(), _CUT_SHORT)
         self._give_credit()
 
-    def _take(self, upload: Upload, message: bytes) -> None:
+    def _take(self, upload: StreamedUpload, message: bytes) -> None:
         kind, contents = message[:1], memoryview(message)[1:]
         if kind == wire_format.CHUNK and len(contents) <= upload.size - upload.received:
             self._meter.done += len(contents)
@@ -153,7 +153,7 @@ class TransferStream(Streaming):
             self._is_closed = True
             self._call.abort(invalid(f"{len(contents)} bytes do not fit the stream's next upload."))
 
-    def _copy(self, upload: Upload, addresses: memoryview) -> None:
+    def _copy(self, upload: StreamedUpload, addresses: memoryview) -> None:
         assert self._client
         places = zip(upload.shards, wire_format.ADDRESS.iter_unpack(addresses), strict=False)
         if all(shard.copy_from(self._client, address) for shard, (address,) in places):
@@ -163,7 +163,7 @@ class TransferStream(Streaming):
             self._pair()
             self.answer()
 
-    def _end(self, upload: Upload, error: StatusError | None) -> None:
+    def _end(self, upload: StreamedUpload, error: StatusError | None) -> None:
         self._meter.end()
         self._queue.finish(upload.operation, error)
         if upload.size > wire_format.MAX_SMALL_BYTES:  # A late answer slows the client down.
@@ -190,7 +190,7 @@ class TransferStream(Streaming):
         self._call.connection.after_batch(self._session.run)
 
 
-def find_stream(session: Session, fields: Fields) -> TransferStream:
+def find_stream(session: Session, fields: Fields) -> TransferCall:
     number, streams = fields.get("stream", int), session.state(_Streams)
     if number not in streams:
         raise invalid(f"{fields.path}.stream is {number}, and this session has no such stream.")

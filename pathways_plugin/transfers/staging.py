@@ -28,7 +28,7 @@ _COPYING_THREADS, _MIN_COPIED_BYTES = 4, 2**23
 
 @dataclasses.dataclass
 class ClusterStaging:
-    """One session's."""
+    """One session's `Staging`."""
 
     workers: Workers
     session: int

@@ -23,7 +23,7 @@ _REMEMBERED_PROGRAMS = 256
 
 
 class DeviceCopies:
-    """One session's."""
+    """One session's copies, and the programs that it has compiled for them."""
 
     def __init__(self, workers: Workers, session: int, window: LaunchWindow) -> None:
         self._workers, self._window = workers, window

@@ -26,7 +26,7 @@ _SMALL_PROGRAM_BYTES = 2**12
 
 
 class RemoteProgram(Remote):
-    """A worker that was replaced is sent it again, and compiles it when it is first needed."""
+    """A compiled program. A new device process is sent it again, and compiles it when needed."""
 
     def __init__(
         self,
@@ -203,9 +203,9 @@ class _CallbackPrograms:
 class LaunchWindow:
     """Flow control for one session's launches: a sliding window over progress markers.
 
-    Other sessions cannot overtake what has been sent to the workers, so only a little may be. Now
-    and then a launch is a marker, whose end the workers report. The stride between markers adapts
-    to each program's speed.
+    Work that has been sent cannot be overtaken, and a spill has to wait for it, so only a little
+    may be. Now and then a launch is a marker, whose end the workers report. The stride between
+    markers adapts to each program's speed.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Puts every session's work in the one order in which all workers hear of it.
+"""Puts an allotment's work in the one order in which all its device processes hear of it.
 
 Invariants:
   * Submitting never waits. One thread at a time takes what has gathered, and pickles it once for

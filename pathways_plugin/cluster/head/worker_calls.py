@@ -45,7 +45,7 @@ class WorkCall(Streaming):
                 self._call.send(b"".join(frame))
             elif not self._call.finished:
                 self._frames.append(frame)
-                if not self._is_writing:  # At the worker's pace, as what HTTP/2 queues is a copy.
+                if not self._is_writing:  # On a thread, as HTTP/2's queue would hold a copy.
                     self._is_writing = True
                     self._pool.submit(self._keep_writing)
 

@@ -46,7 +46,7 @@ class Workers:
         return not self.sequencer.loss((rank,), self.sequencer.epoch)
 
     def ranks_that_are_up(self) -> Ranks:
-        """If none is, it gives them all, so that using them raises the loss."""
+        """If no worker is up, it gives them all, so that using them raises the loss."""
         return tuple(filter(self.is_up, self.all_ranks)) or self.all_ranks
 
 

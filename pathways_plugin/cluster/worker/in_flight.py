@@ -12,7 +12,7 @@ Devices = tuple[int, ...]
 
 
 class InFlight:
-    """It belongs to the executor's thread."""
+    """Only the executor's thread may call its methods."""
 
     def __init__(self, queue: OperationQueue, pool: threads.Pool) -> None:
         self._queue, self._pool = queue, pool

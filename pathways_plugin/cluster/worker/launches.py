@@ -276,7 +276,7 @@ class WorkerProgram:
         self._launches = launches
 
     def launch(self, arguments: list[Any], with_completion: bool, nested: bool) -> list[Any]:
-        """Without a vote."""
+        """For a program that needs no vote."""
         if error := self._launches.stuck_error(self.signature.devices):
             raise as_status(error)
         return self.compiled.get().launch(arguments, with_completion, nested)

@@ -11,7 +11,7 @@ from pathways_plugin.transfers import shared_memory
 
 
 class StagedBlocks(dict[int, memoryview]):
-    """By id."""
+    """Each block of bytes, by its id."""
 
     def __missing__(self, id: int) -> memoryview:
         raise StatusError(Code.DATA_LOSS, "A transfer was cut short as the cluster re-formed.")
