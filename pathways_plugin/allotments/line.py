@@ -84,8 +84,9 @@ class Line:
         self.claim_of[request] = claim = Claim(request, count, is_shared, self.now, [request])
         self.claims.append(claim)
         self.waiting.append(claim)
-        if has_session and not self._join_relative(claim):
+        if has_session:
             claim.slots = frozenset(self.slots)
+            self._join_relative(claim)
 
     def remove(self, request: Request) -> None:
         if claim := self.claim_of.pop(request, None):
@@ -173,6 +174,8 @@ class Line:
         related = self._parents(claim)
         if not (related or self._can_start(claim, ())):  # A loader's workers may start first.
             related = [c for c in self._others(claim) if c.maker.descends_from(claim.maker)]
+        # A session has to be told its devices now, and a relative that waits may not know its own.
+        related = [c for c in related if c.slots or not claim.slots]
         if not (other := next((c for c in related if c.suits(claim.maker)), None)):
             return False
         other.requests += claim.requests

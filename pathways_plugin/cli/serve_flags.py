@@ -112,7 +112,7 @@ def _add_allotments(group: argparse._ArgumentGroup) -> None:
         "--default-devices",
         type=count,
         metavar="N",
-        help=f"of its own, for a client that sets no ${config.DEVICES}; default: all, shared",
+        help=f"of its own, for a client that sets no ${config.DEVICES}; default: all",
     )
     group.add_argument(
         "--max-devices",
@@ -122,7 +122,10 @@ def _add_allotments(group: argparse._ArgumentGroup) -> None:
     )
     for name, text in (
         ("idle_timeout", "after which an idle session gives its devices to one that waits"),
-        ("callback_timeout", "for which a host callback may keep other sessions waiting"),
+        (
+            "callback_timeout",
+            "for which a host callback may keep others waiting, with --single-process",
+        ),
     ):
         group.add_argument(
             f"--{name.replace('_', '-')}",

@@ -178,7 +178,9 @@ def _shards(result: Any, spec: Any) -> list[Any]:
             return held[device].data
         if not (result.is_fully_addressable or result.is_fully_replicated):
             raise invalid(f"It returned an array in {result.sharding}, not {spec.sharding}.")
-        sharding = jax.sharding.SingleDeviceSharding(device, memory_kind=spec.sharding.memory_kind)
+        sharding = jax.sharding.make_single_device_sharding(
+            device, memory_kind=spec.sharding.memory_kind
+        )
         return jax.device_put(np.asarray(result)[wanted[device]], sharding)
 
     return list(map(shard_for, spec.sharding._addressable_device_assignment))

@@ -168,7 +168,7 @@ def _allocating(device: Any, sizes: tuple[int, ...]) -> Any:
     def allocate() -> list[Any]:
         return [jax.lax.empty((size // 256, 256), np.uint8) for size in sizes]
 
-    return jax.jit(allocate, out_shardings=jax.sharding.SingleDeviceSharding(device))
+    return jax.jit(allocate, out_shardings=jax.sharding.make_single_device_sharding(device))
 
 
 def default_layout(device: Any, dtype: DType, shape: Shape) -> str:

@@ -63,6 +63,17 @@ def test_in_a_single_process_a_callback_may_keep_others_waiting_only_so_long(
     assert "longer than the server's --callback-timeout of 1 s" in sleeper.read()
 
 
+def test_a_frozen_device_process_with_uploads_on_their_way_holds_nobody_up(lab, console):
+    other, frozen = console(lab).ready(), console(lab).ready()
+    process = psutil.Process(int(frozen.ask("there(os.getpid)")))
+    process.suspend()
+    frozen.send("xs = [jax.device_put(np.ones(2**13, 'f')) for _ in range(999)]; sum(xs[-9:])[0]")
+    wait_until(lambda: any(session["arrays"] > 200 for session in lab.status()["sessions"]))
+    assert other.ask(STATE + "x = step(x); x[0]") == "28.0"
+    process.resume()
+    assert frozen.read() == "9.0"
+
+
 def test_a_crash_ends_only_its_own_allotment(lab, console):
     bystander, crasher = console(lab, 1), console(lab, 1)
     assert bystander.ready().ask(STATE + "x = step(x); x[0]") == "28.0"

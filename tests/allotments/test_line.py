@@ -110,6 +110,14 @@ def test_a_child_joins_its_parent_or_is_refused_but_never_with_another_users_tok
     assert (type(refusal), refusal.request, line.waiting) == (Refuse, other.maker, [stranger])
 
 
+def test_a_session_never_joins_a_parent_that_has_yet_to_be_given_devices():
+    line = new_line()
+    running(line)
+    parent = ask(line, 1, lineage=["parent"])
+    child = ask(line, has_session=True, lineage=["child", "parent"])
+    assert (child is parent, len(child.slots)) == (False, 4)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_any_order_of_events_keeps_the_invariants_and_serves_everyone(seed):
     rng, line = random.Random(seed), new_line(hosts=2, each=2, max_devices=3)

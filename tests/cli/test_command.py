@@ -95,16 +95,15 @@ def test_a_mistake_gets_a_message_and_no_traceback(launch, tmp_path, arguments, 
     assert not list(tmp_path.iterdir())
 
 
-def test_the_servers_xla_flags_apply_and_the_clients_get_a_warning(launch, tmp_path):
-    server = launch.server("--single-process", XLA_FLAGS=f"--xla_dump_to={tmp_path}/server")
-    flags = f"--xla_dump_to={tmp_path}/client --xla_force_host_platform_device_count=3"
-    client = launch.program(
-        "jnp.sin(1.0).block_until_ready()", target=server.target, XLA_FLAGS=flags
-    )
-    warning, _ = client.succeeds().stderr.splitlines()
-    assert "XLA_FLAGS (--xla_dump_to, --xla_force_host_platform_device_count)" in warning
+@pytest.mark.parametrize("flags", [[], ["--single-process"]])
+def test_a_programs_xla_flags_follow_the_servers_or_get_a_warning(launch, tmp_path, flags):
+    server = launch.server(*flags, XLA_FLAGS=f"--xla_dump_to={tmp_path}/server")
+    own = "--xla_dump_hlo_as_proto --xla_force_host_platform_device_count=3"
+    client = launch.program("jnp.sin(1.0).block_until_ready()", target=server.target, XLA_FLAGS=own)
+    assert "device_count=3 has no effect: this session has 1" in client.succeeds().stderr
+    assert ("does not see this program's XLA_FLAGS (--xla_dump" in client.stderr) == bool(flags)
     assert list(tmp_path.glob("server/*jit_sin*"))
-    assert not list(tmp_path.glob("client/*"))
+    assert bool(list(tmp_path.glob("server/*jit_sin*.hlo.pb"))) != bool(flags)
 
 
 def test_server_logs_as_json_lines(launch):

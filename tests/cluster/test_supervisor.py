@@ -324,6 +324,18 @@ def test_a_program_whose_first_process_fails_is_over():
     assert [row["losses"] for row in world.head.report()] == [0, 0]
 
 
+def test_a_coordinator_that_cannot_start_fails_only_its_own_program():
+    def restart(processes):
+        raise OSError("no port is free")
+
+    world, other = formed(2)
+    program = world.add_program()
+    program.jobs._coordinator.restart = restart
+    world.run()
+    assert program.failure.endswith("no port is free")
+    assert (world.states(), other.errors) == (["ready"] * 2, [])
+
+
 def test_a_program_starts_while_a_slice_is_down_and_gets_it_later():
     (world,) = formed(4, slices=2, programs=0)
     world.workers[0].stop()

@@ -74,7 +74,7 @@ PROGRAMS = {
         print(jax.device_get(together), [np.asarray(x) for x in (*ahead, *behind)])
     """,
     "memory kinds and dtypes": """
-        host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+        host = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
         for dtype in (jnp.bfloat16, jnp.float8_e4m3fn, jnp.int4, jnp.complex64, bool):
             x = jax.device_put(jnp.arange(7).astype(dtype), host)
             print(x, x.sharding.memory_kind, jax.device_put(x, host.with_memory_kind("device")))
@@ -99,7 +99,7 @@ PROGRAMS = {
     "layouts": """
         from jax.experimental.layout import Format, Layout
         values = np.arange(12.0).reshape(3, 4)
-        gpu = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        gpu = jax.sharding.make_single_device_sharding(jax.devices()[0])
         x = jax.device_put(jax.device_put(values, gpu), Format(Layout((1, 0)), gpu))
         for kind in "device", "pinned_host":
             moved = jax.device_put(x, gpu.with_memory_kind(kind), may_alias=False)

@@ -268,9 +268,14 @@ class Jobs:
         self._job, self.endings = self._job + 1, {}
         devices = [plan.devices[host] for host in self._rank_of]
         members = {rank: self._members[rank] for rank in ranks}
+        try:
+            port = self._coordinator.restart(len(ranks)) if len(devices) > 1 else 0
+        except (OSError, RuntimeError) as error:  # Raising would cost everyone a worker's call.
+            self._on_crash(ranks[0], f"The head could not start a coordinator: {error}")
+            return
         form = pb.Form(
             secret=secrets.token_hex(16),
-            coordinator_port=self._coordinator.restart(len(ranks)) if len(devices) > 1 else 0,
+            coordinator_port=port,
             peers=[
                 pb.Form.Peer(rank=rank, address=member.host.said.address, port=member.port)
                 for rank, member in members.items()
