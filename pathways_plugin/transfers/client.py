@@ -35,6 +35,10 @@ class Tiling:
     tiles: Sequence[tuple[slice, ...]]  # The index of each shard in the array.
 
 
+class MemoryGone(StatusError):
+    """The process that held a shard has ended, perhaps only to be replaced. Ask again."""
+
+
 class TransferStreams:
     """A session's pool of streams. It grows to one for each thread that transfers at once."""
 
@@ -224,7 +228,7 @@ def _copy_from(process: int, server: int | None, address: int, target: memoryvie
         shared_memory.read(process, address, target)
     except OSError as error:
         code = Code.UNAVAILABLE if process == server else Code.DATA_LOSS
-        raise StatusError(code, f"Cannot read from the server: {error}") from None
+        raise MemoryGone(code, f"Cannot read from the server: {error}") from None
 
 
 def _bytes_of(dense: HostArray) -> memoryview:

@@ -68,14 +68,12 @@ def readable(their_challenge: str, pid: int | None = None) -> int | None:
 
 
 def is_descendant(pid: int, ancestor: int) -> bool:
-    import psutil
-
-    try:
-        while pid:  # `Process.parents` takes a millisecond.
-            if (pid := psutil.Process(pid).ppid()) == ancestor:
+    with contextlib.suppress(OSError):  # psutil takes longer than copying half a megabyte.
+        while pid:
+            with open(f"/proc/{pid}/stat", "rb", 0) as stat:
+                pid = int(stat.read().rpartition(b")")[2].split()[1])
+            if pid == ancestor:
                 return True
-    except psutil.Error:
-        pass
     return False
 
 

@@ -109,17 +109,43 @@ def test_a_worker_that_dies_as_its_memory_is_read_is_a_loss(launch):
         from pathways_plugin.transfers import shared_memory
         x = sharded(np.arange(2**23, dtype=np.int32)); float(jnp.ones(()))
         def read(pid, *rest, original=shared_memory.read):
+            shared_memory.read = original
             os.kill(pid, 9)
             while os.path.exists(f"/proc/{pid}/exe"): time.sleep(0.01)
             original(pid, *rest)
-        shared_memory.read, original = read, shared_memory.read
+        shared_memory.read = read
         try: np.asarray(x)
         except jax.errors.JaxRuntimeError as error: print(str(error)[:9])
-        shared_memory.read = original
         print(jax.device_put(7, jax.devices()[1]))
     """
     head = launch.server("--local-workers", 2, "--slices", 2)
     assert launch.program(code, target=head.target).succeeds().stdout == "DATA_LOSS\n7\n"
+
+
+@pytest.mark.slow
+def test_transfers_outlast_a_device_process_that_gives_way_in_their_middle(launch):
+    code = """
+        from pathways_plugin.rpc import client as rpc
+        from pathways_plugin.transfers import shared_memory, wire_format
+        def pause_before(owner, name, is_due):
+            def paused(*arguments, original=getattr(owner, name)):
+                if is_due(*arguments):
+                    setattr(owner, name, original); print("half way"); input()
+                return original(*arguments)
+            setattr(owner, name, paused)
+        values, _ = np.arange(2**20, dtype=np.int32), jax.devices()
+        pause_before(rpc.Stream, "send", lambda _, data: data[:1] == wire_format.ADDRESSES)
+        x = jax.device_put(values).block_until_ready()
+        pause_before(shared_memory, "read", lambda pid, address, into: len(into) == values.nbytes)
+        print(np.array_equal(x, values))
+    """
+    server = launch.server("--cpu-devices", 1, "--idle-timeout", 1)
+    client = launch.program(code, target=server.target, PATHWAYS_DEVICES=1)
+    for _ in range(2):
+        assert client.read_line() == "half way"
+        launch.program("jax.devices()", target=server.target, PATHWAYS_DEVICES=1).succeeds()
+        client.resume()
+    assert client.succeeds().stdout == "True\n"
 
 
 def test_an_upload_that_is_refused_or_interrupted_leaves_the_session_sound(launch):

@@ -20,7 +20,7 @@ from pathways_plugin.compat.plugin_executable import (
     device_ids,
     distinct_tiles,
 )
-from pathways_plugin.transfers.client import Tiling, TransferStream
+from pathways_plugin.transfers.client import MemoryGone, Tiling, TransferStream
 
 # Held to delete an array, and to hand arrays to jaxlib for a request. We ask for arrays that other
 # threads may be using, and jaxlib crashes if one is deleted as it takes them.
@@ -83,6 +83,8 @@ def fetch(
             _program(group, stream).start(*arrays)
 
     try:
+        with contextlib.suppress(MemoryGone), group.server.streams.borrow() as stream:
+            return stream.fetch(tilings, run_program, on_answer)
         with group.server.streams.borrow() as stream:
             return stream.fetch(tilings, run_program, on_answer)
     except StatusError as error:
