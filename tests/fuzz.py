@@ -148,8 +148,7 @@ def fuzz_transport(randomness, server):
             messages.HostBufferName(session_id=peer.session.id, handle=1).SerializeToString(),
             messages.ReadFromDiskRequest(metadata=store).SerializeToString(),
             *(
-                wire_format.INLINE + b"abcd",
-                wire_format.SHARED_UPLOAD + bytes(16),
+                wire_format.ADDRESSES + bytes(16),
                 wire_format.RELEASE,
                 b"",
                 bytes(5000),
