@@ -8,16 +8,20 @@ import secrets
 import signal
 import subprocess
 import sys
+import tempfile
 
 HERE = pathlib.Path(__file__).parent
 DEVICES = 4
 PLAIN = ""  # As JAX_PLATFORMS: whatever JAX picks, which is what our servers pick too.
 TOKEN = secrets.token_hex()
+_CACHES = tempfile.TemporaryDirectory()
+os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # Models do last.
 
 
 def environment(platform, target="", share=1, devices=""):
     settings = {"JAX_PLATFORMS": platform, "JAX_BACKEND_TARGET": target}
     settings |= {
+        "XDG_CACHE_HOME": tempfile.mkdtemp(dir=_CACHES.name),  # A new server has compiled nothing.
         "PATHWAYS_TOKEN": TOKEN,
         "PATHWAYS_SHARE": str(share),
         "PATHWAYS_DEVICES": str(devices),

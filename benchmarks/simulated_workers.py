@@ -18,7 +18,6 @@ from pathways_plugin.cluster import messages, wire_format
 from pathways_plugin.common import address, config, versions
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.compat import devices
-from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.client import Stream
 from pathways_plugin.runtime.cache import new_cache
 from pathways_plugin.runtime.machine import Machine
@@ -44,7 +43,7 @@ def acknowledge(rank, work, batch):
             case _:
                 continue
         frame = wire_format.frame(messages.Answer(message.call, value, for_all=for_all))
-        work.send(framing.as_chunk(b"".join(frame)))
+        work.send(b"".join(frame))
 
 
 def worker(rank):
@@ -61,7 +60,7 @@ def worker(rank):
         wire_format.TICKET_HEADER: form.command.form.ticket,
         wire_format.ALLOTMENT_HEADER: str(reset.allotment),
     }
-    work = Stream(head, wire_format.WORK_METHOD, headers, chunked=True)
+    work = Stream(head, wire_format.WORK_METHOD, headers)
     frames = wire_format.FrameReader(functools.partial(acknowledge, rank, work))
     while True:
         frames.feed(work.receive())

@@ -103,9 +103,9 @@ class Cluster:
         self.machines, self._rng = machines, random.Random(seed)
         self.spill_files = [open(spill_file.new(), "r+b") for _ in RANKS]  # noqa: SIM115
         self.sequencer, self._job = Sequencer(), 0
-        workers, whole = Workers(self.sequencer, len(RANKS)), machines[0].platform
+        whole = machines[0].platform
         two = dataclasses.replace(whole, devices=whole.devices[:2])
-        workers.layout = Layout([two, two], RANKS)
+        workers = Workers(self.sequencer, Layout([two, two], RANKS), machines[0].default_options)
         self._channels = collections.defaultdict(collections.deque)  # Each keeps its order.
         self._is_over = False
         self.open()

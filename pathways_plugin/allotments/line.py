@@ -54,7 +54,7 @@ class Ask:
 
 
 @dataclasses.dataclass(frozen=True)
-class Spill:
+class GiveWay:
     """Move its arrays to host memory, and end its processes. `vacated` follows."""
 
     claim: Claim
@@ -66,7 +66,7 @@ class Refuse:
     reason: str
 
 
-Instruction = Start | Ask | Spill | Refuse
+Instruction = Start | Ask | GiveWay | Refuse
 
 
 class Line:
@@ -238,7 +238,7 @@ class Line:
             for claim in chosen:
                 assert claim.spillage
                 claim.state, claim.spilling = State.SPILLING, claim.spillage.needed
-                instructions.append(Spill(claim))
+                instructions.append(GiveWay(claim))
         return chosen
 
     def _is_idle(self, claim: Claim) -> bool:

@@ -245,7 +245,7 @@ class Manager:
                 )
             case line.Ask(claim):
                 self._processes[claim].ask_to_give_way(self._line, claim)
-            case line.Spill(claim):
+            case line.GiveWay(claim):
                 processes = self._processes[claim]
                 logging.info("Allotment %d is idle, and gives way.", processes.allotment.number)
                 processes.cluster.membership.suspend()

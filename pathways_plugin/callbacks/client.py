@@ -31,7 +31,7 @@ _GREEN_THREADS = (
 )
 
 
-class CallbackChannel:
+class CallbackReceiver:
     """A leader/followers pool on one stream: a thread reads a call and then runs it, while another
     takes over the reading. The pool grows, since several devices may be calling at once."""
 

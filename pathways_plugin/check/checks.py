@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from pathways_plugin.check.processes import Failed, Skipped
-from pathways_plugin.check.trial import Server, Trial
+from pathways_plugin.check.trial import CheckedServer, Trial
 from pathways_plugin.common import config
 
 _LOOPING_SECONDS = 0.5  # For the loop to get from the head to the devices.
@@ -19,19 +19,19 @@ _LOOPING_SECONDS = 0.5  # For the loop to get from the head to the devices.
 @dataclasses.dataclass(frozen=True)
 class Check:
     name: str
-    run: Callable[[Trial, Server], str]
+    run: Callable[[Trial, CheckedServer], str]
     seconds: float = 30
 
 
 def of_programs(losses: Sequence[float] | None, folder: pathlib.Path | None) -> list[Check]:
     """`losses` are plain JAX's, and `folder` is one that the server sees too."""
 
-    def results(trial: Trial, server: Server) -> str:
+    def results(trial: Trial, server: CheckedServer) -> str:
         if not losses:
             raise Skipped("plain JAX gave nothing to compare with")
         return _run(trial, server, "results", json.dumps(losses))
 
-    def checkpoints(trial: Trial, server: Server) -> str:
+    def checkpoints(trial: Trial, server: CheckedServer) -> str:
         if not (importlib.util.find_spec("orbax") and importlib.util.find_spec("orbax.checkpoint")):
             raise Skipped("Orbax is not installed: pip install orbax-checkpoint")
         if not folder:
@@ -49,11 +49,11 @@ def of_programs(losses: Sequence[float] | None, folder: pathlib.Path | None) -> 
     ]
 
 
-def _run(trial: Trial, server: Server, *arguments: str, **variables: str) -> str:
+def _run(trial: Trial, server: CheckedServer, *arguments: str, **variables: str) -> str:
     return trial.program(server, *arguments, **variables).says("done", trial.deadline)
 
 
-def _own_devices(trial: Trial, server: Server) -> str:
+def _own_devices(trial: Trial, server: CheckedServer) -> str:
     if not (before := server.status()).get("has_queue"):
         raise Skipped("this server gives no session devices of its own")
     count = _count_to_ask(before["devices"])
@@ -71,7 +71,7 @@ def _count_to_ask(devices: Sequence[dict[str, object]]) -> int:
     return len(devices) if devices[0]["platform"] == "tpu" else 1  # TPUs cannot be divided.
 
 
-def _idle_session(trial: Trial, server: Server) -> str:
+def _idle_session(trial: Trial, server: CheckedServer) -> str:
     devices = server.status()["devices"]
     idle = trial.program(server, "hold", **{config.DEVICES: str(len(devices))})
     idle.says("holding", trial.deadline)
@@ -88,7 +88,7 @@ def _idle_session(trial: Trial, server: Server) -> str:
     return f"it was back with its array after {time.monotonic() - start:.1f} s"
 
 
-def _endless_loop(trial: Trial, server: Server) -> str:
+def _endless_loop(trial: Trial, server: CheckedServer) -> str:
     def steps() -> dict[int, int]:
         return {session["number"]: session["steps"] for session in server.status()["sessions"]}
 
@@ -111,8 +111,8 @@ def _endless_loop(trial: Trial, server: Server) -> str:
     return f"another session went on with its array after {time.monotonic() - start:.1f} s"
 
 
-def _killed_worker(when: str) -> Callable[[Trial, Server], str]:
-    def run(trial: Trial, server: Server) -> str:
+def _killed_worker(when: str) -> Callable[[Trial, CheckedServer], str]:
+    def run(trial: Trial, server: CheckedServer) -> str:
         assert server.process
         program = trial.program(server, "outlive_worker", when)
         program.says("ready", trial.deadline)

@@ -11,7 +11,7 @@ from pathways_plugin.check import checks
 from pathways_plugin.check.checks import Check
 from pathways_plugin.check.processes import Failed, Skipped, wait_for
 from pathways_plugin.check.report import Report
-from pathways_plugin.check.trial import Server, Trial
+from pathways_plugin.check.trial import CheckedServer, Trial
 from pathways_plugin.common import threads
 
 _START_SECONDS = 45.0
@@ -42,7 +42,9 @@ def check_this_machine(
     cluster.join()
 
 
-def check_running_server(report: Report, server: Server, folder: pathlib.Path | None) -> None:
+def check_running_server(
+    report: Report, server: CheckedServer, folder: pathlib.Path | None
+) -> None:
     """As an ordinary session, and only while that makes nobody give way or wait in line."""
     facts = _run_plain_jax(report, "cpu")  # This machine's GPUs may be the server's.
 
@@ -95,14 +97,14 @@ def _on_own_server(report: Report, where: str, flags: Sequence[str], todo: list[
         report.skip(where, check.name, "the server did not start")
 
 
-def _call(check: Check, server: Server, trial: Trial) -> str:
+def _call(check: Check, server: CheckedServer, trial: Trial) -> str:
     return check.run(trial, server)
 
 
 def _start_server(
     report: Report, where: str, name: str, flags: Sequence[str], owner: contextlib.ExitStack
-) -> Server | None:
-    started: list[Server] = []
+) -> CheckedServer | None:
+    started: list[CheckedServer] = []
 
     def start(trial: Trial) -> str:
         started.append(trial.start_server(flags, owner))
@@ -111,7 +113,7 @@ def _start_server(
     return started[0] if report.run(where, name, _START_SECONDS, start) else None
 
 
-def describe(server: Server) -> str:
+def describe(server: CheckedServer) -> str:
     status = server.status()
     devices, workers = status["devices"], len(status["workers"])
     kinds = ", ".join(sorted({device["kind"] for device in devices}))

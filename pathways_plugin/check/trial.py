@@ -25,7 +25,7 @@ _FOR_ONE_PROGRAM = (config.TARGET, config.DEVICES, config.PERSISTENCE, "JAX_PLAT
 
 
 @dataclasses.dataclass(frozen=True)
-class Server:
+class CheckedServer:
     target: str
     endpoint: Endpoint
     process: Process | None = None  # Only if we started it.
@@ -52,7 +52,7 @@ class Trial(contextlib.ExitStack):
     def wait_for(self, condition: Callable[[], T | None], what: str) -> T:
         return processes.wait_for(condition, what, self.deadline)
 
-    def program(self, server: Server, *arguments: str, **variables: str) -> Process:
+    def program(self, server: CheckedServer, *arguments: str, **variables: str) -> Process:
         return self.plain_program(
             *arguments, JAX_PLATFORMS="proxy", **{config.TARGET: server.target}, **variables
         )
@@ -63,7 +63,7 @@ class Trial(contextlib.ExitStack):
         self.callback(process.stop)
         return process
 
-    def start_server(self, flags: Sequence[str], owner: contextlib.ExitStack) -> Server:
+    def start_server(self, flags: Sequence[str], owner: contextlib.ExitStack) -> CheckedServer:
         """It lasts until `owner` closes, so that later checks can use it."""
         command = restarts.command("serve", "--drain-seconds", "0", *flags)
         process = self._start("the server", command, {})
@@ -73,7 +73,7 @@ class Trial(contextlib.ExitStack):
         assert not isinstance(parsed, address.SshTarget)
         endpoint = routes.to_running_server(parsed, _CALL_SECONDS)
         owner.callback(endpoint.close)
-        return Server(target, endpoint, process)
+        return CheckedServer(target, endpoint, process)
 
     def _start(self, name: str, command: Sequence[str], variables: dict[str, str]) -> Process:
         environment = {

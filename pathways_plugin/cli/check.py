@@ -10,7 +10,7 @@ import tempfile
 
 from pathways_plugin.check import plans
 from pathways_plugin.check.report import Report
-from pathways_plugin.check.trial import Server
+from pathways_plugin.check.trial import CheckedServer
 from pathways_plugin.cli import targets
 from pathways_plugin.common import config, socket_folder
 from pathways_plugin.common.errors import SetupError
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         report = Report(logs or scratch)
         if target:
-            server = Server(target, stack.enter_context(targets.named_in(arguments)))
+            server = CheckedServer(target, stack.enter_context(targets.named_in(arguments)))
             print(f"Checking {server.endpoint}, which has {plans.describe(server)}.", flush=True)
             plans.check_running_server(report, server, folder)
         else:

@@ -44,7 +44,7 @@ def switch_on(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> No
     table.PLATFORM_NAMES.attempt(client)
 
 
-def _warn_of_trouble(server: servers.Server) -> None:
+def _warn_of_trouble(server: servers.ConnectedServer) -> None:
     if not server.has_our_jaxlib:
         logger.warning(
             "the server at %s has jaxlib %s, and this program has %s. Some programs will fail to "

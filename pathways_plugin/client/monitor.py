@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 
-from pathways_plugin.client.servers import Server
+from pathways_plugin.client.servers import ConnectedServer
 from pathways_plugin.common import config, sizes, threads
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.common.logs import logger
@@ -27,7 +27,7 @@ _VERBS = {"compile": "compiling", "upload": "uploading", "download": "downloadin
 _latest: "_Monitor | None" = None
 
 
-def start(server: Server) -> None:
+def start(server: ConnectedServer) -> None:
     global _latest
     on_terminal, is_embedded = os.isatty(2), server.embedded_cache is not None
     _latest = None
@@ -45,7 +45,7 @@ def wait_for_ending() -> str:
 
 
 class _Monitor:
-    def __init__(self, server: Server, timeout: float) -> None:
+    def __init__(self, server: ConnectedServer, timeout: float) -> None:
         self._server, self._timeout = server, timeout
         session = {extensions.SESSION_HEADER: str(server.session_id)}
         self._stream = rpc.Stream(server.endpoint, extensions.WATCH_METHOD, session)

@@ -13,10 +13,10 @@ from pathways_plugin.protocol import extensions
 from pathways_plugin.transfers.client import TransferStreams
 
 if TYPE_CHECKING:
-    from pathways_plugin.callbacks.client import CallbackChannel
+    from pathways_plugin.callbacks.client import CallbackReceiver
 
 
-class Server:
+class ConnectedServer:
     """It holds no reference to its client, whose destruction is what ends the session."""
 
     def __init__(self, client: Any, endpoint: Endpoint, embedded_cache: str | None) -> None:
@@ -31,16 +31,16 @@ class Server:
         limit = getattr(client, extensions.QUEUED_STEPS_ATTRIBUTE, 0)
         self.throttle = Throttle(endpoint, self.session_id, limit) if limit else None
         self.is_closed = False
-        self._callbacks: CallbackChannel | None = None
+        self._callbacks: CallbackReceiver | None = None
         self._lock = threading.Lock()
 
-    def callbacks(self) -> "CallbackChannel":
+    def callbacks(self) -> "CallbackReceiver":
         """Opened on first use, as it takes a thread and imports protobuf."""
-        from pathways_plugin.callbacks.client import CallbackChannel
+        from pathways_plugin.callbacks.client import CallbackReceiver
 
         with self._lock:
             if not self._callbacks:
-                self._callbacks = CallbackChannel(self.endpoint, self.session_id, self.sockets.cut)
+                self._callbacks = CallbackReceiver(self.endpoint, self.session_id, self.sockets.cut)
             return self._callbacks
 
     def close(self) -> None:
@@ -53,7 +53,7 @@ class Server:
         self.endpoint.close()
 
 
-_by_client: dict[int, Server] = {}  # By the client's `id`, so as not to keep it alive.
+_by_client: dict[int, ConnectedServer] = {}  # By the client's `id`, so as not to keep it alive.
 
 
 def _disown_all() -> None:
@@ -64,14 +64,14 @@ def _disown_all() -> None:
 os.register_at_fork(after_in_child=_disown_all)
 
 
-def add(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> Server | None:
+def add(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> ConnectedServer | None:
     if not hasattr(client, extensions.SESSION_ATTRIBUTE):
         return None
-    server = Server(client, endpoint, embedded_cache)
+    server = ConnectedServer(client, endpoint, embedded_cache)
     _by_client[id(client)] = server
     return server
 
 
-def of(client: Any) -> Server | None:
+def of(client: Any) -> ConnectedServer | None:
     """None for a local backend, and for another maker's server."""
     return _by_client.get(id(client))

@@ -32,7 +32,7 @@ from pathways_plugin.protocol import extensions
 _RECENT_STATES = 4  # Cached for each function, beside its first. A miss costs a round trip.
 _MAX_UNFINISHED_CALLS = 16  # A thread's limit, kept low as Ctrl-C has to wait for those calls.
 
-_embedded = weakref.WeakSet[servers.Server]()
+_embedded = weakref.WeakSet[servers.ConnectedServer]()
 _numbers = itertools.count(1)
 # The tokens of the last calls, for each process, thread and server.
 _last_calls = collections.defaultdict[tuple[int, int, int], collections.deque[Any]](

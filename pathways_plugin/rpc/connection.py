@@ -352,10 +352,6 @@ class Connection:
                 self._h2.send_trailers(call.id, trailers)
             self._write_locked()
 
-    def has_room(self) -> bool:
-        """Whether the socket has taken all that was written so far."""
-        return not self._has_writer
-
     def send_parts(self, call: Call, parts: Iterable[tuple[bytes, bytes | memoryview]]) -> None:
         for index, (prefix, data) in enumerate(parts):
             rest = None

@@ -30,11 +30,6 @@ def chunk_prefix(size: int) -> bytes:
     return prefix(len(header) + size) + header
 
 
-def as_chunk(data: bytes | memoryview) -> bytes:
-    """A HostBufferChunk, without its prefix."""
-    return chunk_prefix(len(data))[_PREFIX_BYTES:] + data
-
-
 def _read_prefix(data: bytes | bytearray, offset: int, limit: int) -> int:
     compressed, size = _PREFIX.unpack_from(data, offset)
     if compressed:

@@ -5,6 +5,7 @@ a failure reaches whoever reads them. Dropping the last reference to an array fr
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -169,7 +170,7 @@ class Dispatcher:
             if in_order and self._share and self._share.is_contended:
                 values = self._share.launch(
                     frozenset(signature.devices),
-                    id(program),
+                    weakref.ref(program),  # Not its `id`, which a later program may get.
                     lambda: program.launch(inputs, True, False),
                     self.queue.has_ordered_work,
                 )

@@ -16,7 +16,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from pathways_plugin.common import threads
@@ -47,7 +47,7 @@ class _Batch:
     """Launches in a row, of which only the last is waited for. The other fields describe it."""
 
     size: int
-    program: int
+    program: Hashable
     completion: Any
     launched: float
 
@@ -93,7 +93,7 @@ class Share:
         self._holds: Devices = frozenset()
         self._wants: Devices = frozenset()
         self._in_flight: dict[Devices, collections.deque[_Batch]] = {}
-        self._tiny_programs: set[int] = set()
+        self._tiny_programs: set[Hashable] = set()
         self._launch_times = collections.deque[float](maxlen=_SHORT_PROGRAMS_PER_SLICE)
         self._is_launching = self._is_draining = False
         self._turn_began = self._last_active = 0.0
@@ -104,7 +104,7 @@ class Share:
     def launch(
         self,
         devices: Devices,
-        program: int,
+        program: Hashable,
         start: Callable[[], list[Any]],
         has_more: Callable[[], bool],
     ) -> list[Any]:
@@ -155,7 +155,7 @@ class Share:
         for share in (self, *shares):
             share.is_contended = len(shares) > 1
 
-    def _may_join(self, batch: _Batch, program: int, devices: Devices) -> bool:
+    def _may_join(self, batch: _Batch, program: Hashable, devices: Devices) -> bool:
         are_tiny = {batch.program, program} <= self._tiny_programs
         return are_tiny and batch.size < _BATCH_SIZE and not self._competitors(devices)
 

@@ -1,4 +1,4 @@
-"""What a server needs of its devices. `Machine` and a head's `Cluster` both provide it."""
+"""What a session needs of its devices. `Machine` and a head's `Cluster` both provide it."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +33,6 @@ class Source:
     options: bytes  # An xla.CompileOptionsProto.
     devices: tuple[int, ...]
     is_compiled: bool = False  # Then `module` is a serialised executable, and may have no options.
-    may_post: bool = False  # Whether the client takes posted callbacks.
 
 
 class Launchable(Protocol):
@@ -154,7 +153,10 @@ class Runtime(Protocol):
     platform: Platform
     roots: Roots
     scheduler: Scheduler
-    default_options: bytes
+
+    @property
+    def default_options(self) -> bytes:
+        """Compile options that carry the XLA flags of the process with the devices."""
 
     @property
     def tracer(self) -> Tracing: ...
@@ -169,6 +171,3 @@ class Runtime(Protocol):
 
     def compilations(self) -> dict[str, int]:
         """The compile cache's `hits` and `misses`."""
-
-    def workers(self) -> list[dict[str, Any]]:
-        """A row for each, as `pathways status --json` shows it."""

@@ -5,7 +5,6 @@ import functools
 import gc
 import hashlib
 import importlib
-import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -72,18 +71,6 @@ class Machine:
 
     def compilations(self) -> dict[str, int]:
         return {"hits": self.cache.hits, "misses": self.cache.misses}
-
-    def workers(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "rank": 0,
-                "host": os.uname().nodename,
-                "pid": os.getpid(),
-                "slice": 0,
-                "state": "ready",
-                "losses": 0,
-            }
-        ]
 
     def compile(self, source: Source, client: ClientFunctions) -> Program:
         """Blocks for as long as the compiler takes."""

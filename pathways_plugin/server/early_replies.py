@@ -126,7 +126,7 @@ class EarlyReplies:
         return PromisedProgram(signature, Lazy(compile_and_check))
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class PromisedProgram:
     """A program that the client has been told is compiled, while that is still under way. A launch
     waits for it, which is mostly the time of a hit in the compile cache."""

@@ -156,13 +156,13 @@ class SessionCall(Handler):
         server.limits.check_share(identity.share)
         ticket = data.get(extensions.TICKET_KEY, b"").decode(errors="replace")
 
-        def hang_up() -> None:
-            call.abort(StatusError(Code.UNAVAILABLE, session.ending), _NOTICE_SECONDS)
+        def hang_up(reason: str) -> None:
+            call.abort(StatusError(Code.UNAVAILABLE, reason), _NOTICE_SECONDS)
 
         with server.admission_lock:
             server.check_room()
             link = call.connection.link
-            session: Session = Session(server, call.send, identity, link, caller, ticket, hang_up)
+            session = Session(server, call.send, identity, link, caller, ticket, hang_up)
         self._session = session
         if call.header(early_replies.HEADER, required=False):
             runtime = session.allotment.runtime

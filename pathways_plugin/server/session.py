@@ -85,8 +85,8 @@ class Server:
         self.report_health()
 
     def report_health(self) -> None:
-        for callback in self.on_health.copy():  # On threads, as a watcher may not be reading.
-            threads.start("health", callback, on_failure=threads.carry_on)
+        for callback in self.on_health.copy():
+            callback()
 
     def session(self, session_id: int | bytes) -> "Session":
         """The id comes as a number in a message, or as digits in a header."""
@@ -108,7 +108,7 @@ class Session:
         link: Link | None = None,
         caller: Caller = ADMIN,
         ticket: str = "",
-        hang_up: Callable[[], None] | None = None,
+        hang_up: Callable[[str], None] | None = None,
     ) -> None:
         # The id is a secret, as it is the only credential in jaxlib's transfer calls. Logs and
         # `pathways status` show the number instead.
@@ -124,7 +124,7 @@ class Session:
         self._tenant = Tenant(self.number, identity, caller, self.arrays, self.end)
         self.ending = extensions.ENDED_BY_CLIENT  # Why it has ended, for its client.
         self.on_close: set[Callable[[], None]] = set()
-        self.hang_up: Callable[[], None] = hang_up or self.close
+        self._hang_up = hang_up or (lambda reason: self.close())
         self.allotment = server.allotments.admit(self._tenant, ticket)
         admit = self.arrays.admit if limits.session_memory else None
         self.dispatcher = Dispatcher(
@@ -234,7 +234,7 @@ class Session:
             self._link.session_ended(reason)
         for callback in self.on_close.copy():  # First, so that the Watch call shows the reason.
             callback()
-        self.hang_up()
+        self._hang_up(reason)
 
     def bytes_held(self) -> int:
         return self.arrays.bytes_held().total() + self.host_buffers.bytes_held()

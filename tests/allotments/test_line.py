@@ -6,7 +6,7 @@ import random
 import pytest
 
 from pathways_plugin.allotments.claim import Request, Spillage, State
-from pathways_plugin.allotments.line import Ask, Line, Refuse, Room, Spill, Start
+from pathways_plugin.allotments.line import Ask, GiveWay, Line, Refuse, Room, Start
 from pathways_plugin.allotments.placement import Slot
 from pathways_plugin.common.credentials import Caller
 
@@ -72,7 +72,7 @@ def test_spills_that_are_needed_together_have_to_fit_together(free, gives_way):
     assert line.decide() == [Ask(claim) for claim in idle]
     for claim in idle:
         line.would_spill(claim, Spillage({"box": 3 * GIB}, {"box": free}))
-    assert line.decide() == [Spill(claim) for claim in idle if gives_way]
+    assert line.decide() == [GiveWay(claim) for claim in idle if gives_way]
     assert gives_way or "3.0 GiB of arrays do not fit in the 2.0 GiB" in idle[1].stays_because
 
 
@@ -83,7 +83,7 @@ def test_a_spill_under_way_counts_against_a_start():
     line.now += IDLE_SECONDS
     line.decide()
     line.would_spill(idle, Spillage({"box": 3 * GIB}, {"box": 4 * GIB}))
-    assert line.decide() == [Spill(idle)]
+    assert line.decide() == [GiveWay(idle)]
     other = ask(line, 1, user="bob")
     assert line.decide() == [] and "host memory" in other.waits_because
 
@@ -143,7 +143,7 @@ def test_any_order_of_events_keeps_the_invariants_and_serves_everyone(seed):
                     assert claim not in has_processes
                     assert len(claim.held) == (claim.count or 4)
                     has_processes.add(claim)
-                case Spill(claim):
+                case GiveWay(claim):
                     assert line.waiting and line.now - claim.last_used >= IDLE_SECONDS
                 case Refuse(request, _):
                     line.remove(request)

@@ -10,7 +10,7 @@ from pathways_plugin.cluster.head.membership import (
     Membership,
     Open,
     Reset,
-    State,
+    WorkerState,
 )
 
 SHAPES = [0], [0, 0], [0, 1, 2], [0, 0, 1], [0, 0, 1, 1, 2, 2]  # Each rank's slice.
@@ -90,4 +90,4 @@ def test_any_order_keeps_the_invariants_and_ends_whole(shape, randomness):
         if world.possible():
             world.happen(*randomness.choice(world.possible()))
     assert world.job == tuple(range(len(shape)))
-    assert set(world.cluster.states) == {State.SERVING}
+    assert set(world.cluster.states) == {WorkerState.SERVING}

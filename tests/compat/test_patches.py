@@ -168,7 +168,7 @@ def test_without_the_patches_for_speed_only_speed_is_lost(launch, server):
     code = IMPORT_PROBES + "probes.main('patched')"
     program = launch.program(code, target=server.target, PATHWAYS_SPEED_PATCHES=0)
     lost = {name for row in table.FOR_SPEED for name in FACTS[row.installer]["probes"]}
-    assert failures(program).keys() - {"an_upload_takes_no_call_of_its_own"} == lost
+    assert failures(program).keys() == lost | {"an_upload_takes_no_call_of_its_own"}
 
 
 def test_another_makers_server_is_sent_no_extensions(launch):

@@ -28,7 +28,7 @@ _READ_BY_THE_SERVER = (
 class Compilation:
     """What a step may change."""
 
-    server: servers.Server | None  # None for another maker's server.
+    server: servers.ConnectedServer | None  # None for another maker's server.
     module: Any
     options: Any
     host_callbacks: Any

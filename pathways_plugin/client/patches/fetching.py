@@ -33,7 +33,7 @@ class Group:
     """Arrays that can come in one request: the same devices have their distinct shards."""
 
     client: Any
-    server: servers.Server
+    server: servers.ConnectedServer
     devices: tuple[int, ...]
     shards: tuple[int, ...]
 

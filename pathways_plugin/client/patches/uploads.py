@@ -13,6 +13,7 @@ from jax._src.lib import _jax, xla_client
 from pathways_plugin.client import servers
 from pathways_plugin.client.patches import is_proxy, wrap
 from pathways_plugin.client.patches.numpy_inputs import put_snapshots
+from pathways_plugin.common import config
 from pathways_plugin.common.errors import StatusError
 from pathways_plugin.compat import default_layouts
 from pathways_plugin.compat.plugin_executable import (
@@ -118,13 +119,13 @@ class _Kind:
     def __init__(self, aval: Any, sharding: Any, committed: bool) -> None:
         self._output, self._committed = (aval, sharding), committed
         self._programs: dict[int, PluginExecutable] = {}  # By the stream's number.
-        self._count = 0
+        self._count, self._is_wanted = 0, config.features().speed_patches
         self.tiles, self.first_holders, self._part_of_device = distinct_tiles(sharding, aval.shape)
 
     def suits(self, streams: TransferStreams, size: int) -> bool:
         self._count += 1
         worthwhile = size > _SMALL_BYTES or self._count > _SMALL_UPLOADS_LEFT_TO_JAXLIB
-        return worthwhile and streams.carries_upload(size)
+        return self._is_wanted and worthwhile and streams.carries_upload(size)
 
     def replicas_share_memory(self, shards: Sequence[Any]) -> bool:
         """If not, the program may have given replicas different data, and each has to be sent."""

@@ -34,21 +34,24 @@ class Cluster:
     """Work that it is given waits until `membership.resume` has started its processes."""
 
     def __init__(self, hosts: Hosts, plan: Plan, scheduler: Scheduler) -> None:
-        self.roots, self.scheduler, self._hosts = hosts.settings.roots, scheduler, hosts
+        self.roots, self.scheduler = hosts.settings.roots, scheduler
         self.ready = threading.Event()  # Its first processes are up.
         self._sequencer, self._has_flags = Sequencer(), bool(plan.xla_flags)
         self._has_run_python = False
-        self._workers = workers = Workers(self._sequencer, len(plan.devices))
         self.membership = Jobs(hosts, plan, self._sequencer)
         self.membership.on_open = self._on_open
         parts = [_part(hosts.platforms[host], own) for host, own in sorted(plan.devices.items())]
-        workers.layout = Layout(parts, self.membership.slices)
-        self.default_options = workers.default_options = hosts.default_options
-        self.platform = workers.layout.platform
+        layout = Layout(parts, self.membership.slices)
+        self._workers = workers = Workers(self._sequencer, layout, hosts.default_options)
+        self.platform = layout.platform
         self.has_many_workers, self.writers = len(parts) > 1, workers.pool
         self.tracer = ClusterTracer(workers, self.membership)
         self._layouts = functools.lru_cache(_REMEMBERED_LAYOUTS)(self._ask_layout)
         threads.start("sequencer", self._sequencer.run, on_failure=threads.exit_process)
+
+    @property
+    def default_options(self) -> bytes:
+        return self._workers.default_options
 
     @property
     def uses(self) -> int:
@@ -128,9 +131,6 @@ class Cluster:
         counts = self._workers.compilations.copy().values()
         return {kind: sum(count[kind] for count in counts) for kind in ("hits", "misses")}
 
-    def workers(self) -> list[dict[str, Any]]:
-        return self._hosts.report()
-
     def _reply(self, rank: int, query: messages.Query[T], find_out: Callable[[], T]) -> None:
         def reply() -> None:
             outcome: T | StatusError
@@ -182,8 +182,7 @@ class Cluster:
 
         def take(answers: Answers[bytes]) -> None:
             if not answers.exception():  # If it was lost, the next job is asked.
-                (self.default_options,) = answers.result().values()
-                self._workers.default_options = self.default_options
+                (self._workers.default_options,) = answers.result().values()
                 self.ready.set()
                 self.membership.on_change()
 

@@ -17,7 +17,7 @@ from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head import membership
 from pathways_plugin.cluster.head.coordinator import Coordinator
 from pathways_plugin.cluster.head.hosts import MAX_REASON_CHARACTERS, Host, Hosts
-from pathways_plugin.cluster.head.membership import Membership, State
+from pathways_plugin.cluster.head.membership import Membership, WorkerState
 from pathways_plugin.cluster.head.sequencer import Outbox, Sequencer
 from pathways_plugin.common.errors import Code, StatusError
 
@@ -125,7 +125,11 @@ class Jobs:
     def detach(self, rank: int, job: int, outbox: Outbox) -> None:
         with self._lock:
             member = self._members.get(rank)
-            if member and member.outbox is outbox and self._state.states[rank] is State.SERVING:
+            if (
+                member
+                and member.outbox is outbox
+                and self._state.states[rank] is WorkerState.SERVING
+            ):
                 member.cut_off_at = self._ticks  # Its supervisor is about to say why.
                 return
         self._sequencer.process_ended(rank, job, f"Worker {rank} of slice {self.slices[rank]}")
@@ -188,7 +192,7 @@ class Jobs:
         elif host not in (member.host, member.successor):
             cause = f"worker {host_rank} was told to stop, and a spare replaced it"
             self._carry_out(self._state.begin_replacing(rank), cause)
-            if self._state.states[rank] is State.STANDBY:
+            if self._state.states[rank] is WorkerState.STANDBY:
                 member.successor, old = host, member.host
                 self._send(host, fetch=pb.Fetch(address=old.said.address, offer=old.leaving))
 
@@ -204,7 +208,7 @@ class Jobs:
     def _on_crash(self, rank: int, reason: str) -> None:
         if not self._has_opened:
             self._fail(reason)
-        elif self._state.states[rank] is State.FORMING:
+        elif self._state.states[rank] is WorkerState.FORMING:
             self._retry_at[rank] = self._ticks + _TICKS_TO_RETRY
         host = self._members[rank].host
         self._hosts.losses[host.rank] += self._hosts.settings.is_cluster and self._has_opened

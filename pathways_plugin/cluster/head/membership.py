@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from pathways_plugin.common.errors import SetupError
 
 
-class State(enum.Enum):
+class WorkerState(enum.Enum):
     ABSENT = enum.auto()
     STARTING = enum.auto()  # Its last device process may still be spilling, or dying.
     STANDBY = enum.auto()  # It has no device process.
@@ -74,7 +74,7 @@ class Membership:
 
     def __init__(self, slices: Sequence[int]) -> None:
         """`slices` has each rank's."""
-        self.states, self.slice_of = [State.ABSENT] * len(slices), slices.__getitem__
+        self.states, self.slice_of = [WorkerState.ABSENT] * len(slices), slices.__getitem__
         self.up = set(slices)
         self.is_open, self.is_suspended = False, True
         self._ranks = {s: [r for r, own in enumerate(slices) if own == s] for s in self.up}
@@ -85,26 +85,28 @@ class Membership:
         return tuple(rank for s in sorted(slices) for rank in self._ranks[s])
 
     def has_a_whole_slice(self) -> bool:
-        absent = {self.slice_of(rank) for rank, s in enumerate(self.states) if s is State.ABSENT}
+        absent = {
+            self.slice_of(rank) for rank, s in enumerate(self.states) if s is WorkerState.ABSENT
+        }
         return len(absent) < len(self._ranks)
 
     def has_processes(self) -> bool:
-        return not {*self.states} <= {State.ABSENT, State.STANDBY}
+        return not {*self.states} <= {WorkerState.ABSENT, WorkerState.STANDBY}
 
     def join(self, rank: int) -> list[Instruction]:
-        self.states[rank] = State.STARTING
+        self.states[rank] = WorkerState.STARTING
         return [Reset(rank, keeps_arrays=False)]
 
     def stand_by(self, rank: int) -> list[Instruction]:
-        if self.states[rank] is State.STARTING:
-            self.states[rank] = State.STANDBY
+        if self.states[rank] is WorkerState.STARTING:
+            self.states[rank] = WorkerState.STANDBY
         return self._advance()
 
     def formed(self, rank: int) -> list[Instruction]:
-        if self.states[rank] is not State.FORMING:
+        if self.states[rank] is not WorkerState.FORMING:
             return []
-        self.states[rank] = State.SERVING
-        if any(self.states[other] is not State.SERVING for other in self._forming):
+        self.states[rank] = WorkerState.SERVING
+        if any(self.states[other] is not WorkerState.SERVING for other in self._forming):
             return []
         ranks, self._forming = self._forming, ()
         self.up |= {self.slice_of(rank) for rank in ranks}
@@ -131,19 +133,19 @@ class Membership:
     def end_replacing(self, rank: int) -> list[Instruction]:
         """A spare has the rank now, with all that its last worker had spilled."""
         self._being_replaced.remove(rank)
-        self.states[rank] = State.STARTING
+        self.states[rank] = WorkerState.STARTING
         return [Reset(rank, keeps_arrays=self.slice_of(rank) in self.up)]
 
     def stop(self) -> list[Instruction]:
         """For an allotment that is over. Nothing needs to finish or be kept."""
         self._forming, self.is_open, self.is_suspended = (), False, True
-        ranks = [rank for rank, state in enumerate(self.states) if state is not State.ABSENT]
+        ranks = [rank for rank, state in enumerate(self.states) if state is not WorkerState.ABSENT]
         for rank in ranks:
-            self.states[rank] = State.STARTING
+            self.states[rank] = WorkerState.STARTING
         return [Reset(rank, keeps_arrays=False) for rank in ranks]
 
     def leave(self, rank: int) -> list[Instruction]:
-        self.states[rank] = State.ABSENT
+        self.states[rank] = WorkerState.ABSENT
         self._being_replaced.discard(rank)
         instructions: list[Instruction] = []
         restarting = set(self._forming if rank in self._forming else ())
@@ -153,8 +155,8 @@ class Membership:
             restarting |= {*self.ranks_of(lost), *self._forming}
         if restarting:
             self._forming = ()
-        for other in sorted(r for r in restarting if self.states[r] is not State.ABSENT):
-            self.states[other] = State.STARTING
+        for other in sorted(r for r in restarting if self.states[r] is not WorkerState.ABSENT):
+            self.states[other] = WorkerState.STARTING
             instructions.append(Reset(other, keeps_arrays=self.slice_of(other) in self.up))
         return instructions + self._advance()
 
@@ -163,7 +165,7 @@ class Membership:
             return []
         self.is_open, ranks = False, self.ranks_of(*self.up)
         for rank in ranks:
-            self.states[rank] = State.STARTING
+            self.states[rank] = WorkerState.STARTING
         return [EndJob(ranks)]
 
     def _advance(self) -> list[Instruction]:
@@ -173,7 +175,7 @@ class Membership:
         ready = {
             s
             for s, ranks in self._ranks.items()
-            if all(self.states[rank] is State.STANDBY for rank in ranks)
+            if all(self.states[rank] is WorkerState.STANDBY for rank in ranks)
         }
         if self._forming or not ready:
             return []
@@ -183,5 +185,5 @@ class Membership:
             return []
         self._forming = self.ranks_of(*ready)
         for rank in self._forming:
-            self.states[rank] = State.FORMING
+            self.states[rank] = WorkerState.FORMING
         return [Form(self._forming)]

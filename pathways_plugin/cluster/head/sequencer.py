@@ -147,11 +147,11 @@ class Sequencer:
         else:
             call.future.set_result(call.answers)
 
-    def lose(self, ranks: Ranks, error: StatusError, stay_down: bool = True) -> None:
-        """New work for those workers fails until they are back or, without `stay_down`, waits."""
+    def lose(self, ranks: Ranks, error: StatusError) -> None:
+        """New work for those workers fails until they are back."""
         with self._lock:
             self._losses = self._losses | dict.fromkeys(ranks, (self.epoch + 1, error))
-            self._down = self._down.union(ranks if stay_down else ())
+            self._down = self._down.union(ranks)
             self.epoch += 1
         for rank in ranks:
             self._fail_calls(rank, None, error)

@@ -22,12 +22,9 @@ _THREADS = 1024  # They start as they are needed. Each host callback under way t
 class Workers:
     """What all of an allotment's sessions share."""
 
-    # These are known once the first job has formed.
-    layout: Layout
-    default_options: bytes
-
-    def __init__(self, sequencer: Sequencer, count: int) -> None:
-        self.sequencer, self.all_ranks = sequencer, tuple(range(count))
+    def __init__(self, sequencer: Sequencer, layout: Layout, default_options: bytes) -> None:
+        self.sequencer, self.layout, self.default_options = sequencer, layout, default_options
+        self.all_ranks = tuple(sorted(set(layout.rank_of)))
         # Answers arrive on a worker's connection, so anything that may wait moves to this pool.
         self.pool = threads.Pool("answer", _THREADS, threads.exit_process)
         self.programs = weakref.WeakValueDictionary[int, ClientFunctions]()  # For their callbacks.
