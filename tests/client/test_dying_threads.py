@@ -4,8 +4,8 @@ import pytest
 
 BREAKAGES = {
     "pathways-callback": """
-        from pathways_plugin.callbacks.client import CallbackChannel
-        CallbackChannel._answer = lambda *arguments: 1 / 0
+        from pathways_plugin.callbacks.client import CallbackReceiver
+        CallbackReceiver._answer = lambda *arguments: 1 / 0
         def wait():
             jax.jit(lambda x: jax.pure_callback(np.negative, x, x))(1).block_until_ready()
     """,
