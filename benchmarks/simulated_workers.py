@@ -57,7 +57,7 @@ def worker(rank):
     reset = pb.ToSupervisor.FromString(join.receive()).command
     form = trade(report=pb.Report(allotment=reset.allotment, number=reset.number, standby=1))
     headers = {
-        wire_format.TICKET_HEADER: form.command.form.ticket,
+        wire_format.PROCESS_KEY_HEADER: form.command.form.process_key,
         wire_format.ALLOTMENT_HEADER: str(reset.allotment),
     }
     work = Stream(head, wire_format.WORK_METHOD, headers)

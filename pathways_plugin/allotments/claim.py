@@ -56,14 +56,17 @@ class Claim:
     requests: list[Request] = dataclasses.field(default_factory=list)
     state: State = State.WAITING
     slots: Slots = frozenset()  # The devices that its clients have seen, if any have.
-    held: Slots = frozenset()  # Those, until its processes are known to be gone.
+    held: Slots = (
+        frozenset()
+    )  # The devices that it holds, until its processes are known to be gone.
     last_used: float = 0.0
-    goes_first: bool = False  # Those before it may be waiting for its parent's devices.
-    is_asked: bool = False  # What it would need to give way. `spillage` is the answer.
+    goes_first: bool = False  # It is a child, and others in line may be waiting for its parent.
+    is_asked: bool = False  # Whether an `Ask` is outstanding, or has been answered in `spillage`.
     spillage: Spillage | None = None
-    spilling: Mapping[str, int] = dataclasses.field(default_factory=dict)  # What it said last.
+    # The host memory that its spill under way may take, by machine.
+    promised: Mapping[str, int] = dataclasses.field(default_factory=dict)
     stays_because: str = ""  # Why it did not give way when it was last asked.
-    waits_because: str = ""  # If it is not for devices that others hold.
+    waits_because: str = ""  # Why others may pass it in line. Empty if it only waits for devices.
 
     @property
     def owner(self) -> str:

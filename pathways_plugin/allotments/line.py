@@ -115,7 +115,7 @@ class Line:
         claim.spillage = spillage if claim.is_asked else None
 
     def stays(self, claim: Claim, reason: str) -> None:
-        """It is asked again once it has been idle for as long again."""
+        """It does not give way now, and counts as idle again only after another idle timeout."""
         claim.last_used, claim.stays_because = self.now, reason
         claim.is_asked, claim.spillage = False, None
 
@@ -132,6 +132,10 @@ class Line:
         claim = Claim(Request(), 0, is_shared, self.now)
         slots = self._place(claim, ())
         return not self.waiting and slots is not None and not self._lack_of_memory(slots)
+
+    def is_wanted(self, claim: Claim) -> bool:
+        """Whether somebody waits who might start if that ended."""
+        return any(not c.waits_because or c.owner == claim.owner for c in self.waiting)
 
     def decide(self) -> list[Instruction]:
         instructions: list[Instruction] = []
@@ -204,7 +208,7 @@ class Line:
         return self._place(claim, gone) is not None
 
     def _place(self, claim: Claim, gone: Collection[Claim]) -> Slots | None:
-        """On the devices that would have the fewest holders without those allotments."""
+        """Where it would go if the claims in `gone` held nothing: on the least used devices."""
         holders = [c for c in self.claims if c not in gone and c is not claim]
         closed = [c.held for c in holders if not (c.is_shared and claim.is_shared)]
         usable = frozenset(self.slots).difference(*closed)
@@ -229,15 +233,13 @@ class Line:
         leaving = [c for c in self.claims if c.state in (State.SPILLING, State.ENDING)]
         idle = sorted(filter(self._is_idle, self.claims), key=lambda claim: claim.last_used)
         chosen = placement.fewest_to_leave(idle, lambda some: is_enough([*leaving, *some]))
-        if any(claim.state is State.SPILLING for claim in leaving):
-            return []  # Only afterwards will free memory show what that spill has taken.
         instructions += [Ask(claim) for claim in chosen if not claim.is_asked]
         for claim in chosen:
             claim.is_asked = True
         if all(claim.spillage for claim in chosen) and self._have_room(chosen):
             for claim in chosen:
                 assert claim.spillage
-                claim.state, claim.spilling = State.SPILLING, claim.spillage.needed
+                claim.state, claim.promised = State.SPILLING, claim.spillage.needed
                 instructions.append(GiveWay(claim))
         return chosen
 
@@ -245,7 +247,7 @@ class Line:
         return claim.state is State.RUNNING and self.now - claim.last_used >= self._idle_timeout
 
     def _have_room(self, chosen: Sequence[Claim]) -> bool:
-        """If not, the first that does not fit stays."""
+        """Whether host memory can hold all their spills. If not, one is told to stay."""
         promised = self._promised()
         for claim in chosen:
             assert claim.spillage
@@ -274,7 +276,7 @@ class Line:
         promised = collections.Counter[str]()
         for claim in self.claims:
             if claim.state is State.SPILLING:
-                promised.update(claim.spilling)
+                promised.update(claim.promised)
             elif claim.state is State.STARTING or self.now - claim.since < _SETTLING_SECONDS:
                 for room in filter(None, map(self.rooms.get, claim.hosts)):
                     promised[room.machine] += room.process_bytes

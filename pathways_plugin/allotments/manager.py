@@ -28,6 +28,7 @@ from pathways_plugin.server.limits import Limits
 
 # Sessions' work is noticed by polling, which keeps the manager off the hot path.
 _TICK_SECONDS, _QUIET_TICK_SECONDS = 0.1, 1.0
+_NO_THREAD = "The server has no room for another program ({}). Try later."
 
 
 class Waiter(Protocol):
@@ -45,7 +46,7 @@ class Manager:
 
     def __init__(self, hosts: Hosts, limits: Limits) -> None:
         self._hosts, self._limits = hosts, limits
-        self.roots, self.has_workers = hosts.settings.roots, hosts.settings.is_cluster
+        self.roots, self.is_cluster = hosts.settings.roots, hosts.settings.is_cluster
         self.platform = Platform("", "", (), {})
         self._lock, self._has_changed = threading.RLock(), threading.Event()
         self._line = Line([], limits.max_devices, limits.idle_timeout)
@@ -63,7 +64,7 @@ class Manager:
         devices = self._hosts.platform.devices
         each = len(devices) // self._hosts.settings.workers
         self._line.slots = [Slot(*divmod(device.id, each), device.kind) for device in devices]
-        self._can_share = all(h.said.can_be_shared for h in self._hosts.seated.copy().values())
+        self._can_share = all(h.said.can_be_shared for h in self._hosts.by_rank.copy().values())
         self.platform = self._hosts.platform
         threads.start("allotments", self._run, on_failure=threads.exit_process)
 
@@ -71,7 +72,7 @@ class Manager:
         """As the server exits, so that the end of its device processes is not taken for a crash."""
         with self._lock:
             for processes in self._processes.values():
-                processes.cluster.membership.stop()
+                processes.cluster.jobs.stop()
 
     def cluster_of(self, number: int) -> Cluster:
         with self._lock:
@@ -100,8 +101,11 @@ class Manager:
     def enqueue(self, request: Request, offers_to_share: bool, waiter: Waiter) -> None:
         count = self._count_for(request.devices)
         with self._lock:
-            if (waiting := len(self._waiters)) >= self._limits.max_sessions:
-                raise self._limits.refusal("max_sessions", f"{waiting} programs wait", "Try later")
+            # Counted for each user, so that one's sweep cannot keep the others out of the line.
+            own = sum(request.caller.is_same_user(other.caller) for other in self._waiters)
+            if own >= self._limits.max_sessions:
+                what = f"{own} of your programs wait"
+                raise self._limits.refusal("max_sessions", what, "Try later")
             self._catch_up()
             self._line.add(request, count, self._is_shared(count, offers_to_share))
             self._waiters[request] = waiter
@@ -120,12 +124,16 @@ class Manager:
             self._catch_up()
             if ticket:
                 request = self._redeem(ticket, tenant)
-            else:  # It gets all the devices. Its work waits until they are its own.
+            else:  # It asks for all the devices, or joins a relative. Its work waits for them.
                 who = tenant.identity
                 request = Request(who.user, who.program, tenant.caller, who.lineage)
                 self._line.add(request, 0, self._is_shared(0, who.share is not None), True)
+            try:
+                processes = self._processes_of(self._line.claim_of[request])
+            except RuntimeError as error:
+                self._line.remove(request)
+                raise StatusError(Code.RESOURCE_EXHAUSTED, _NO_THREAD.format(error)) from None
             self._request_of[tenant] = request
-            processes = self._processes_of(self._line.claim_of[request])
             processes.allotment.tenants.add(tenant)
         self._has_changed.set()
         return processes.allotment
@@ -220,13 +228,13 @@ class Manager:
         self._line.now = time.monotonic()
         self._line.rooms = {
             rank: Room(host.machine, host.free_bytes, host.said.process_bytes)
-            for rank, host in self._hosts.seated.copy().items()
+            for rank, host in self._hosts.by_rank.copy().items()
         }
 
     def _follow(self, claim: Claim) -> None:
         if processes := self._processes.get(claim):
             processes.tell_news(self._line, claim)
-            processes.allotment.is_wanted = bool(self._line.waiting)
+            processes.allotment.is_wanted = self._line.is_wanted(claim)
         elif claim.state is State.ENDING:
             self._line.vacated(claim)
         if processes and claim not in self._line.claims:
@@ -236,7 +244,12 @@ class Manager:
     def _carry_out(self, instruction: line.Instruction) -> None:
         match instruction:
             case line.Start(claim):
-                processes, who = self._processes_of(claim), claim.maker
+                try:
+                    processes, who = self._processes_of(claim), claim.maker
+                except RuntimeError as error:
+                    for request in claim.requests.copy():
+                        self._refuse(request, _NO_THREAD.format(error))
+                    return
                 ids = [id for id, slot in enumerate(self._line.slots) if slot in claim.held]
                 processes.start(ids, placement.by_host(claim.held))
                 logging.info(
@@ -248,7 +261,7 @@ class Manager:
             case line.GiveWay(claim):
                 processes = self._processes[claim]
                 logging.info("Allotment %d is idle, and gives way.", processes.allotment.number)
-                processes.cluster.membership.suspend()
+                processes.cluster.jobs.suspend()
             case line.Refuse(request, reason):
                 self._refuse(request, reason)
 

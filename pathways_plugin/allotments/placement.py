@@ -31,7 +31,7 @@ def shape_of(slots: Collection[Slot]) -> dict[int, int]:
 
 
 def on_fewest_hosts(count: int, free: Slots) -> Slots | None:
-    """The last host is the fullest that will do, which keeps others whole for large requests."""
+    """The last host is the one with the fewest free that are enough, which keeps others whole."""
     left, shape = shape_of(free), dict[int, int]()
     while count and left:
         enough = [host for host in left if left[host] >= count]

@@ -14,7 +14,7 @@ from pathways_plugin.common.errors import StatusError
 from pathways_plugin.server.allotment import Allotment
 
 _START_SECONDS = 300.0
-_FINISH_SECONDS = 5.0
+_ANSWER_SECONDS = _FINISH_SECONDS = 5.0
 
 
 class Processes:
@@ -26,43 +26,46 @@ class Processes:
         self._uses, self._on_change = cluster.uses, on_change
         self._activity: Answers[messages.Activity] | None = None
         self._finishing: list[Answers[Any]] | None = None
-        self._kill_at = 0.0
-        cluster.membership.on_change, cluster.membership.on_failure = on_change, self._fail
+        self._asked_at = self._kill_at = 0.0
+        cluster.jobs.on_change, cluster.jobs.on_failure = on_change, self._fail
 
     @property
     def is_ready(self) -> bool:
-        """With every slice down, its sessions have to be able to wait for one."""
-        return self.cluster.ready.is_set() or self.cluster.membership.is_down
+        """Whether sessions may begin. With every slice down they may, to wait for a worker."""
+        return self.cluster.ready.is_set() or self.cluster.jobs.is_down
 
     def start(self, ids: Sequence[int], devices: LocalDevices) -> None:
         self.allotment.server_ids = ids
-        self.cluster.membership.resume(devices)
+        self.cluster.jobs.resume(devices)
 
     def tell_news(self, line: Line, claim: Claim) -> None:
-        membership = self.cluster.membership
+        jobs = self.cluster.jobs
         if self._uses != (uses := self.cluster.uses):
             self._uses = uses
             line.used(claim)
         if claim.state is State.STARTING:
-            if membership.is_open or membership.is_down:
+            if jobs.is_open or jobs.is_down:
                 line.started(claim)
-            elif line.now - claim.since > _START_SECONDS and not self.is_ready:
-                self._fail(f"they were not ready after {_START_SECONDS:g} s")
+            elif line.now - claim.since > _START_SECONDS:
+                self._fail(f"its processes were not ready after {_START_SECONDS:g} s")
         if self.failure:
             line.end(claim)
             self._end_sessions()  # One may have begun since the failure.
         if claim.state is State.ENDING:
             self._stop(line.now)
-        if claim.state in (State.SPILLING, State.ENDING) and not membership.has_processes():
+        if claim.state in (State.SPILLING, State.ENDING) and not jobs.has_processes():
             line.vacated(claim)
         if self._activity and self._activity.done():
             self._answer(line, claim, self._activity)
             self._activity = None
+        elif self._activity and line.now - self._asked_at > _ANSWER_SECONDS:
+            line.stays(claim, "its device process does not answer")  # So that another is asked.
+            self._activity = None
 
     def ask_to_give_way(self, line: Line, claim: Claim) -> None:
-        self._activity = None
+        self._activity, self._asked_at = None, line.now
         try:
-            if self.cluster.membership.is_down:
+            if self.cluster.jobs.is_down:
                 line.would_spill(claim, Spillage({}, {}))
             else:
                 self._activity = self.cluster.ask_activity()
@@ -74,7 +77,7 @@ class Processes:
         if self._finishing is None:
             self._finishing, self._kill_at = self.cluster.finish(), now + _FINISH_SECONDS
         if now > self._kill_at or all(answers.done() for answers in self._finishing):
-            self.cluster.membership.stop()
+            self.cluster.jobs.stop()
 
     def _answer(self, line: Line, claim: Claim, answers: Answers[messages.Activity]) -> None:
         if answers.exception() or any(worker.is_busy for worker in answers.result().values()):

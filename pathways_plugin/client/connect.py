@@ -204,7 +204,7 @@ def _slow_down_polling() -> None:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        # If a new JAX breaks this import, jaxlib's warnings show, and table.py reports it later.
+        # If a new JAX breaks this import, jaxlib's warnings show, and patches/table.py says so.
         with contextlib.suppress(ImportError, AttributeError):
             from pathways_plugin.client.patches import quiet
 

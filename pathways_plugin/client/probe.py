@@ -55,7 +55,8 @@ def wait_for_successor(target: Address | TlsTarget, deadline: float) -> str:
 
 
 def _is_serving(server: Endpoint) -> bool:
-    anonymous = dataclasses.replace(server, token="")  # Anyone may take the port next.
+    # No token: once the old server has gone, anyone could be listening on its port.
+    anonymous = dataclasses.replace(server, token="")
     reply = rpc.call(anonymous, messages.HEALTH_CHECK, b"", _ANSWER_SECONDS)
     return bool(messages.HealthResponse.FromString(reply).status == messages.SERVING)
 

@@ -159,7 +159,7 @@ class Fetch(_message.Message):
     def __init__(self, address: _Optional[str] = ..., offer: _Optional[_Union[Leaving, _Mapping]] = ...) -> None: ...
 
 class Form(_message.Message):
-    __slots__ = ("ticket", "secret", "coordinator_port", "peers", "device_counts", "storage_roots", "private_paths", "rank", "local_devices", "is_shared", "xla_flags")
+    __slots__ = ("process_key", "secret", "coordinator_port", "peers", "device_counts", "storage_roots", "private_paths", "rank", "local_devices", "is_shared", "xla_flags")
     class Peer(_message.Message):
         __slots__ = ("rank", "address", "port")
         RANK_FIELD_NUMBER: _ClassVar[int]
@@ -169,7 +169,7 @@ class Form(_message.Message):
         address: str
         port: int
         def __init__(self, rank: _Optional[int] = ..., address: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
-    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_KEY_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     COORDINATOR_PORT_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
@@ -180,7 +180,7 @@ class Form(_message.Message):
     LOCAL_DEVICES_FIELD_NUMBER: _ClassVar[int]
     IS_SHARED_FIELD_NUMBER: _ClassVar[int]
     XLA_FLAGS_FIELD_NUMBER: _ClassVar[int]
-    ticket: str
+    process_key: str
     secret: str
     coordinator_port: int
     peers: _containers.RepeatedCompositeFieldContainer[Form.Peer]
@@ -191,4 +191,4 @@ class Form(_message.Message):
     local_devices: _containers.RepeatedScalarFieldContainer[int]
     is_shared: bool
     xla_flags: str
-    def __init__(self, ticket: _Optional[str] = ..., secret: _Optional[str] = ..., coordinator_port: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[Form.Peer, _Mapping]]] = ..., device_counts: _Optional[_Iterable[int]] = ..., storage_roots: _Optional[_Iterable[str]] = ..., private_paths: _Optional[_Iterable[str]] = ..., rank: _Optional[int] = ..., local_devices: _Optional[_Iterable[int]] = ..., is_shared: _Optional[bool] = ..., xla_flags: _Optional[str] = ...) -> None: ...
+    def __init__(self, process_key: _Optional[str] = ..., secret: _Optional[str] = ..., coordinator_port: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[Form.Peer, _Mapping]]] = ..., device_counts: _Optional[_Iterable[int]] = ..., storage_roots: _Optional[_Iterable[str]] = ..., private_paths: _Optional[_Iterable[str]] = ..., rank: _Optional[int] = ..., local_devices: _Optional[_Iterable[int]] = ..., is_shared: _Optional[bool] = ..., xla_flags: _Optional[str] = ...) -> None: ...

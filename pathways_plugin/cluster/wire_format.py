@@ -17,7 +17,7 @@ from pathways_plugin.common.specs import aligned_bytes
 
 JOIN_METHOD = "/pathways_plugin.Membership/Join"
 WORK_METHOD = "/pathways_plugin.Cluster/Work"
-TICKET_HEADER = "pathways-ticket"  # `Form.ticket`
+PROCESS_KEY_HEADER = "pathways-process-key"  # `Form.process_key`
 ALLOTMENT_HEADER = "pathways-allotment"  # `Command.allotment`
 
 HEARTBEAT_SECONDS = 0.5

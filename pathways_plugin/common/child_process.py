@@ -110,7 +110,7 @@ class ChildProcess:
             self._process.wait(_STOP_SECONDS)
         self._process.kill()  # It may be stuck inside XLA.
         if (code := self._reap()) < 0:
-            return f" ({signal.Signals(-code).name})"
+            return f" ({signal_name(-code)})"
         return f" (exit status {code})" * (code > 1)
 
     def _reap(self) -> int:
@@ -139,6 +139,11 @@ def _import_path() -> tuple[list[str], list[str]]:
     }
     ours = os.path.dirname(pathways_plugin.__path__[0])
     return [entry for entry in entries if entry in homes], [*entries, ours]
+
+
+def signal_name(number: int) -> str:
+    """Real-time signals have none."""
+    return {known.value: known.name for known in signal.Signals}.get(number, f"signal {number}")
 
 
 def prefix(pid: int) -> str:

@@ -16,7 +16,7 @@ def available() -> int:
         for group in (pathlib.Path(own), *pathlib.Path(own).parents):
             with contextlib.suppress(OSError, ValueError):  # "max" means that it has no limit.
                 rooms.append(_room_in(_CGROUPS / group))
-    return min(rooms)
+    return max(min(rooms), 0)  # A group can be over its limit for a moment.
 
 
 def _room_in(group: pathlib.Path) -> int:

@@ -98,8 +98,8 @@ class ParentWatch:
                     self._remove_folder()
                 self._program.sendall(EXITING)
         if not self._falls_idle_within(_SHARED_POLL_SECONDS):
-            # Another program is still using this server. Close the parent's output, or whoever
-            # reads it through a pipe would wait for our end.
+            # Another program is still using this server. Close the parent's output, or a pipe's
+            # reader would wait until this server exits.
             _silence(1, 2, self._stdout, self.stderr)
             self._keep_folder()  # The folder is gone if that program joined during the exit.
             while self.count_users():

@@ -29,7 +29,7 @@ def may(path: pathlib.Path, access: int) -> bool:
         return access == READ or may(path.parent, access)
     except (OSError, ValueError) as error:
         return not isinstance(error, PermissionError)
-    if access == READ:  # Reading a checkpoint lists no folder.
+    if access == READ:  # A restore opens files by name, so it need only search a folder.
         access = os.X_OK if stat.S_ISDIR(status.st_mode) else os.R_OK
     return os.access(path, _fitted(access, status), effective_ids=True)
 

@@ -16,7 +16,7 @@ is_tracing = _profiler.TraceMe.is_enabled
 Options, Session = _profiler.ProfileOptions, _profiler.ProfilerSession
 
 CONTINUOUS = "enable_continuous_profiling"
-# The options that only the client acts on. It decides when a trace begins and ends and where it
+# The options that workers do not get. The client decides when a trace begins and ends and where it
 # goes. Python's tracer would slow a server down, and show mostly our own code.
 _OF_THE_CLIENT = {"python_tracer_level", "start_timestamp_ns", "duration_ms", "repository_path",
                   "session_id"}  # fmt: skip

@@ -122,8 +122,11 @@ class Call:
             if self.handler:
                 self.connection.shut_down()
 
-        threads.call_later(delay, lambda: self.finish(error), drop)
-        threads.call_later(_ABORT_SECONDS, drop, threads.carry_on)
+        try:
+            threads.call_later(delay, lambda: self.finish(error), drop)
+            threads.call_later(_ABORT_SECONDS, drop, threads.carry_on)
+        except RuntimeError:  # Out of threads. The caller may be one that the server needs.
+            drop()
 
 
 class Link(Protocol):
@@ -176,7 +179,7 @@ class Connection:
         self._work: set[Callable[[], None]] = set()
         self.after_batch = self._work.add  # Takes a handler's work that may block.
         self._reader = Reader(watchdog, self.serve, self._close)
-        self.on_close: Callable[[], object] = lambda: None  # A diverter's taking counts too.
+        self.on_close: Callable[[], object] = lambda: None  # Also if a diverter takes the socket.
         if watchdog:
             watchdog.readers.add(self._reader)
         self._shares_reader = False

@@ -41,7 +41,7 @@ def reach(server: Endpoint, timeout: float) -> socket.socket:
         raise StatusError(Code.UNAVAILABLE, message) from None
     if type(sock).__module__ == "socket" or threads.are_green():
         return sock
-    # gevent's socket belongs to one real thread, and a call's passes between several.
+    # A gevent socket works only on the thread that made it, and several threads use a call.
     return _socket.socket(fileno=sock.detach())  # type: ignore[return-value]
 
 

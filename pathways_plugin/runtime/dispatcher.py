@@ -48,6 +48,7 @@ class Array:
 # The backlog is counted in bytes: those uploaded for programs that have not started, and a nominal
 # size for each operation.
 _PROGRAM_COST, _OUTPUT_COST, _OPERATION_COST = 2**20, 2**12, 2**15
+_BYTES_PER_WAIT = 2**22
 
 # The spec of an array that holds nothing, and only becomes ready when some work has ended.
 COMPLETION = ArraySpec(TOKEN, (), (), (0,), "", None)
@@ -69,7 +70,7 @@ class Dispatcher:
         self.submitted = self.steps = 0  # Programs that have been queued, and started.
         self._last_end: Array | None = None  # The completion of the last program in order.
         self._sequences: dict[int, Operation] = {}  # The last task of each sequence.
-        self._bytes_for_next_program = 0
+        self._bytes_for_next_program = self._bytes_on_their_way = 0
         self._is_remote = driver.staging is not None
 
     def put(
@@ -78,7 +79,6 @@ class Dispatcher:
         """`shards` gives the data of each shard, once the operations in `uploads` have finished."""
         self._reserve([spec])
         size = spec.shard_bytes * len(uploads)
-        # On a head the bytes count until they have left, or a slow worker would let them pile up.
         result = Array(spec, Operation(_OPERATION_COST + size * self._is_remote))
 
         def action() -> None:
@@ -87,6 +87,8 @@ class Dispatcher:
         result.operation.action = action
         self._bytes_for_next_program += size
         self.queue.submit(result.operation, uploads)
+        if self._is_remote:
+            self._count_until_arrival(result, size)
         return result
 
     def rearrange(self, spec: ArraySpec, picks: Sequence[tuple[Array, int]]) -> Array:
@@ -318,6 +320,16 @@ class Dispatcher:
         self._note_reader(result.operation, sources, None)
         self.queue.submit(result.operation, {source.operation for source in sources})
         return result
+
+    def _count_until_arrival(self, upload: Array, size: int) -> None:
+        """Keeps uploads in the backlog until a worker has them, or they would pile up in the head
+        while it is slow or has no device process. One wait stands for all since the last."""
+        self._bytes_on_their_way += size
+        if self._bytes_on_their_way >= _BYTES_PER_WAIT:
+            arrival, self._bytes_on_their_way = Operation(self._bytes_on_their_way), 0
+            end = functools.partial(self._end, arrival)
+            arrival.action = lambda: self.driver.when_ready([upload.value], end)
+            self.queue.submit(arrival, [upload.operation])
 
     def _wait_for(self, value: Value) -> Operation:
         operation = Operation(_OPERATION_COST)

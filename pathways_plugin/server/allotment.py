@@ -72,7 +72,7 @@ class Allotments(Protocol):
 
     platform: Platform  # It has no devices while the server is starting.
     roots: Roots
-    has_workers: bool  # Whether this is the head of a cluster.
+    is_cluster: bool  # Whether this is the head of a cluster.
 
     def must_queue(self, devices: int, offers_to_share: bool, has_xla_flags: bool) -> bool:
         """Whether such a client has to make the Queue call. Raises if it could never start."""
@@ -98,7 +98,7 @@ class SingleProcess:
     """The `Allotments` of a server that has opened the devices itself: one, for every session."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self.platform, self.roots, self.has_workers = runtime.platform, runtime.roots, False
+        self.platform, self.roots, self.is_cluster = runtime.platform, runtime.roots, False
         self._only, self.compilations = Allotment(runtime), runtime.compilations
 
     def must_queue(self, devices: int, offers_to_share: bool, has_xla_flags: bool) -> bool:

@@ -255,7 +255,7 @@ def copy_to_host(session: Session, op_id: int, request: Any) -> None:
             session.host_buffers.release(handle)
         reply(error)
 
-    staging = session.server.allotments.has_workers and session.dispatcher.driver.staging
+    staging = session.server.allotments.is_cluster and session.dispatcher.driver.staging
     if strides or not (staging and staging.suits(array.spec)):  # It will wait on this machine.
         session.host_buffers.reserve(handle, array.spec.shard_bytes)
     session.dispatcher.fetch(array, store, on_end)

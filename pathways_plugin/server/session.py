@@ -143,7 +143,7 @@ class Session:
         # For each unfinished program that may call back, by its status handle: the client's thread,
         # and the number of the program's devices.
         self.calling_back: dict[int, tuple[int, int]] = {}
-        # Those of them that a program of another thread's is queued behind.
+        # The handles in `calling_back` that another client thread's program waits behind.
         self.holding_up: set[int] = set()
         # By the client's thread: the completion of its last program that skipped the order.
         self.overtaking: dict[int, Array] = {}

@@ -13,7 +13,7 @@ from pathways_plugin.server.session import Session
 from pathways_plugin.transfers import host_buffers, wire_format
 from pathways_plugin.transfers.server import Block, StreamedUpload, find_stream
 
-# Of the arrays that come with the first. The server may hold a copy of them all at once.
+# The most that one read brings beyond its first array, as the server may hold a copy of it all.
 _MAX_FETCH_BYTES = 2**28
 
 
@@ -42,7 +42,7 @@ def upload_program(session: Session, fields: Fields) -> PluginProgram:
             return [distinct[part] for part in parts]
 
         try:
-            if not session.server.allotments.has_workers:  # Then this machine holds it all.
+            if not session.server.allotments.is_cluster:  # A cluster's head never holds it whole.
                 buffers.check_room(upload.size)
             blocks = [staging.allocate(tuple(d), size) if staging else Block(size) for d in holders]
             array = session.dispatcher.put(spec, [upload.operation] * len(holders), shards)

@@ -50,7 +50,7 @@ class StreamedUpload:
 
     def __init__(self, count: int, shard_bytes: int) -> None:
         self.count, self.size, self._shard_bytes = count, count * shard_bytes, shard_bytes
-        self.shards: list[Block | Staged] = []  # A refused upload has none, and its bytes are lost.
+        self.shards: list[Block | Staged] = []  # Empty if it was refused: its bytes are discarded.
         self.operation, self.received = Operation(), 0
 
     def write(self, chunk: memoryview, begin_write: Callable[[], Callable[[], None]]) -> None:
@@ -79,13 +79,14 @@ class TransferCall(Streaming):
         self._uploads = collections.deque[StreamedUpload]()
         self._messages = collections.deque[bytes]()
         self._is_closed = False
-        self._writes: list[None] = []  # An item for each that has not reached its device process.
+        # Counts the writes that have not reached their device process. A list needs no lock.
+        self._writes: list[None] = []
         self._wanting_credit: list[Callable[[], None]] = []
         self.cleanup.callback(self._close)
         call.connection.widen(call, wire_format.WINDOW_BYTES)
         # A stream stays there after it has closed, as a program on its way may yet claim an upload.
         session.state(_Streams)[number] = self
-        is_cluster = session.server.allotments.has_workers
+        is_cluster = session.server.allotments.is_cluster
         greeting = wire_format.GREETING.pack(number, self._client is not None, is_cluster)
         self.answer(greeting + (shared_memory.challenge().encode() if challenge else b""))
 
@@ -166,7 +167,7 @@ class TransferCall(Streaming):
     def _end(self, upload: StreamedUpload, error: StatusError | None) -> None:
         self._meter.end()
         self._queue.finish(upload.operation, error)
-        if upload.size > wire_format.MAX_SMALL_BYTES:  # A late answer slows the client down.
+        if upload.size > wire_format.MAX_SMALL_BYTES:  # Flow control: the client waits for this.
             self._queue.when_there_is_room(functools.partial(self.answer, wire_format.DONE))
 
     def _begin_write(self) -> Callable[[], None]:

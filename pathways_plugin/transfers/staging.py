@@ -6,10 +6,10 @@ process that needs the bytes copies them from there.
 
 import collections
 import concurrent.futures
-import dataclasses
 import math
 import os
 import pickle
+import threading
 from collections.abc import Callable, Iterator
 
 from pathways_plugin.cluster import messages
@@ -24,14 +24,16 @@ from pathways_plugin.transfers.wire_format import CHUNK_BYTES, MIN_SHARED_BYTES
 _CHUNKS_AHEAD = 2  # Of each download. It is small, as jaxlib's client keeps 64 of those going.
 # A copy from memory is cut in up to so many parts of at least this size, each for a thread.
 _COPYING_THREADS, _MIN_COPIED_BYTES = 4, 2**23
+_MAX_OFFERS = 16
 
 
-@dataclasses.dataclass
 class ClusterStaging:
     """One session's `Staging`."""
 
-    workers: Workers
-    session: int
+    def __init__(self, workers: Workers, session: int) -> None:
+        self.workers, self.session = workers, session
+        # Each offer keeps a thread until the worker answers, which may be after a wait in line.
+        self._waiters = threading.Semaphore(_MAX_OFFERS)
 
     def suits(self, spec: ArraySpec) -> bool:
         return spec.shard_bytes >= MIN_SHARED_BYTES and not spec.dtype.hasobject
@@ -46,9 +48,14 @@ class ClusterStaging:
             return shard
         if shard.nbytes < MIN_SHARED_BYTES or shard.dtype.hasobject or not shard.flags.c_contiguous:
             return shard
-        staged = self.allocate((device,), shard.nbytes)
-        if staged.copy_from(os.getpid(), shard.ctypes.data):
-            return staged
+        if not self._waiters.acquire(blocking=False):
+            return shard
+        try:
+            staged = self.allocate((device,), shard.nbytes)
+            if staged.copy_from(os.getpid(), shard.ctypes.data):
+                return staged
+        finally:
+            self._waiters.release()
         workers.distant.update(staged.ranks)
         return shard
 

@@ -88,6 +88,13 @@ def test_a_spill_under_way_counts_against_a_start():
     assert line.decide() == [] and "host memory" in other.waits_because
 
 
+def test_one_who_waits_for_their_own_limit_wants_nobody_elses_devices():
+    line = new_line(max_devices=1)
+    anns, bobs = running(line, 1, user="ann"), running(line, 1, user="bob")
+    ask(line, 1, user="bob")
+    assert (line.decide(), line.is_wanted(anns), line.is_wanted(bobs)) == ([], False, True)
+
+
 def test_an_answer_is_void_once_the_allotment_is_used_again():
     line = new_line()
     idle = running(line)

@@ -1,7 +1,9 @@
 """Programs wait in line for devices, and idle ones give way."""
 
 import signal
+import time
 
+import psutil
 import pytest
 from processes import wait_until
 
@@ -102,6 +104,35 @@ def test_a_program_waits_until_the_host_has_memory_for_its_processes(launch, con
     waiter = console(launch.server(setup=setup)).says("of host memory, and")
     free.write_text(str(2**33))
     assert waiter.ready().ask("jnp.arange(3).sum()") == "3"
+
+
+@pytest.mark.slow
+def test_an_idle_program_that_does_not_answer_is_passed_over(launch, console):
+    server = launch.server("--cpu-devices", 2, "--idle-timeout", 1, "--worker-timeout", 600)
+    silent = console(server, 1).ready()
+    server.device_processes()[0].suspend()
+    idle = console(server, 1).ready()
+    assert idle.ask("x = jnp.arange(3); x[1]") == "1"
+    console(server, 1).ready().leave()
+    assert (idle.ask("x.sum()"), silent.process.popen.poll()) == ("3", None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kib", [256, 1024])
+def test_uploads_do_not_pile_up_in_the_head_while_a_program_waits(launch, console, kib):
+    server = launch.server("--idle-timeout", 1, "--max-queued-steps", 16)
+    waiter = console(server, 1).ready()
+    holder = console(server, 1).ready()
+    assert holder.ask("y = forever(jnp.ones(2)); 'looping'") == "looping"
+    head = psutil.Process(server.pid)
+    memory, threads = head.memory_info().rss, head.num_threads()
+    put = f"jax.device_put(np.full({kib} * 256, i, 'i'))"
+    waiter.send(f"__import__('collections').deque(({put} for i in range(2**20 // {kib})), 1)[0][0]")
+    waiter.says("waiting again")
+    time.sleep(3)  # For what would pile up.
+    assert head.memory_info().rss < memory + 2**28 and head.num_threads() < threads + 60
+    holder.process.close()
+    assert waiter.read() == str(2**20 // kib - 1)
 
 
 @pytest.mark.slow

@@ -72,15 +72,15 @@ def test_an_answer_is_good_for_one_challenge_only():
 
 
 def test_a_spill_file_goes_only_to_whoever_has_the_secret():
-    with open(spill_file.new(), "r+b", 0) as source, open(spill_file.new(), "r+b", 0) as copy:
-        source.write(data := os.urandom(2**21 + 1))
-        offer = spill_transfer.offer("127.0.0.1", source.fileno())
-        with socket.create_connection(("127.0.0.1", offer.port), 30) as plain:
-            plain.sendall(offer.secret.encode())
-            with contextlib.suppress(ConnectionResetError):
-                assert len(plain.makefile("rb").read()) < 100
-        wrong = pb.Leaving(port=offer.port, secret="0" * len(offer.secret))
-        with pytest.raises(OSError, match="certificate"):
-            spill_transfer.fetch(pb.Fetch(address="127.0.0.1", offer=wrong), copy.fileno())
-        spill_transfer.fetch(pb.Fetch(address="127.0.0.1", offer=offer), copy.fileno())
-        assert copy.read() == data
+    source, copy = spill_file.MemoryFile(), spill_file.MemoryFile()
+    os.write(source.descriptor, data := os.urandom(2**21 + 1))
+    offer = spill_transfer.offer("127.0.0.1", {7: source}.get)
+    with socket.create_connection(("127.0.0.1", offer.port), 30) as plain:
+        plain.sendall(offer.secret.encode())
+        with contextlib.suppress(ConnectionResetError), plain.makefile("rb") as stream:
+            assert len(stream.read()) < 100
+    wrong = pb.Leaving(port=offer.port, secret="0" * len(offer.secret))
+    with pytest.raises(OSError, match="certificate"):
+        spill_transfer.fetch(pb.Fetch(address="127.0.0.1", offer=wrong), 7, copy.descriptor)
+    spill_transfer.fetch(pb.Fetch(address="127.0.0.1", offer=offer), 7, copy.descriptor)
+    assert os.pread(copy.descriptor, 2**22, 0) == data

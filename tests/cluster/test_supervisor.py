@@ -108,7 +108,7 @@ class Process:
     def attach(self):
         with contextlib.suppress(StatusError):  # A newer command is on its way to the supervisor.
             if self.is_alive and (program := self.worker.world.programs.get(self.job.allotment)):
-                program.jobs.attach(pb.Form.FromString(self.job.form).ticket, self)
+                program.jobs.attach(pb.Form.FromString(self.job.form).process_key, self)
 
     def spill(self):
         if self.is_alive:
@@ -310,6 +310,23 @@ def test_a_crash_is_named_and_costs_only_its_own_program_that_slice():
     assert len(crasher.job) == 4
     assert (other.errors, other.job) == ([], processes)
     assert all(process.is_alive for process in processes.values())
+
+
+def test_a_worker_outlasts_an_unnamed_signal_and_a_lack_of_threads_or_descriptors():
+    def fail(error, *arguments):
+        raise error
+
+    world, program, other = formed(1, programs=2)
+    (worker,) = world.workers
+    worker.start_process = functools.partial(fail, RuntimeError("can't start new thread"))
+    worker.free_memory = functools.partial(fail, OSError("Too many open files"))
+    program.job[0].exit(-35)
+    world.tick()
+    assert program.errors[0].endswith("ended with signal 35.")
+    worker.listen = functools.partial(fail, OSError("Too many open files"))
+    world.tick(8)
+    assert (worker.ending, other.errors) == (None, [])
+    assert world.head.losses[0] < 10, "it tried again without a pause"
 
 
 def test_a_program_whose_first_process_fails_is_over():

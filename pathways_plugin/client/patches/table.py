@@ -141,7 +141,7 @@ FOR_CHECKPOINTS = [
         "warnings when a checkpoint passes through the client",
         "../orbax/registries.py:install_warnings",
     ),
-    # Orbax takes s3:// for a relative path.
+    # Orbax mistakes s3:// for a relative path.
     Patch("checkpoints in S3", "../orbax/registries.py:install_s3"),
 ]
 

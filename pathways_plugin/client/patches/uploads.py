@@ -24,12 +24,12 @@ from pathways_plugin.compat.plugin_executable import (
     distinct_tiles,
 )
 from pathways_plugin.transfers.client import TransferStreams
+from pathways_plugin.transfers.wire_format import MAX_SMALL_BYTES
 
 # The first upload of a kind on a stream compiles a plugin program, in three round trips. That pays
 # for a batch that is sent at every step, but not for small weights that are sent once. So jaxlib
 # sends the first few small arrays of each kind.
 _SMALL_UPLOADS_LEFT_TO_JAXLIB = 32
-_SMALL_BYTES = 2**16
 
 
 def install() -> None:
@@ -124,7 +124,7 @@ class _Kind:
 
     def suits(self, streams: TransferStreams, size: int) -> bool:
         self._count += 1
-        worthwhile = size > _SMALL_BYTES or self._count > _SMALL_UPLOADS_LEFT_TO_JAXLIB
+        worthwhile = size > MAX_SMALL_BYTES or self._count > _SMALL_UPLOADS_LEFT_TO_JAXLIB
         return self._is_wanted and worthwhile and streams.carries_upload(size)
 
     def replicas_share_memory(self, shards: Sequence[Any]) -> bool:

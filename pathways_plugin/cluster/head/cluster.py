@@ -31,23 +31,23 @@ _CLIENT_IS_GONE = StatusError(Code.CANCELLED, "The program's client is gone.")
 
 
 class Cluster:
-    """Work that it is given waits until `membership.resume` has started its processes."""
+    """Work that it is given waits until `jobs.resume` has started its processes."""
 
     def __init__(self, hosts: Hosts, plan: Plan, scheduler: Scheduler) -> None:
         self.roots, self.scheduler = hosts.settings.roots, scheduler
         self.ready = threading.Event()  # Its first processes are up.
         self._sequencer, self._has_flags = Sequencer(), bool(plan.xla_flags)
+        threads.start("sequencer", self._sequencer.run, on_failure=threads.exit_process)
         self._has_run_python = False
-        self.membership = Jobs(hosts, plan, self._sequencer)
-        self.membership.on_open = self._on_open
+        self.jobs = Jobs(hosts, plan, self._sequencer)
+        self.jobs.on_open = self._on_open
         parts = [_part(hosts.platforms[host], own) for host, own in sorted(plan.devices.items())]
-        layout = Layout(parts, self.membership.slices)
+        layout = Layout(parts, self.jobs.slices)
         self._workers = workers = Workers(self._sequencer, layout, hosts.default_options)
         self.platform = layout.platform
         self.has_many_workers, self.writers = len(parts) > 1, workers.pool
-        self.tracer = ClusterTracer(workers, self.membership)
+        self.tracer = ClusterTracer(workers, self.jobs)
         self._layouts = functools.lru_cache(_REMEMBERED_LAYOUTS)(self._ask_layout)
-        threads.start("sequencer", self._sequencer.run, on_failure=threads.exit_process)
 
     @property
     def default_options(self) -> bytes:
@@ -61,7 +61,7 @@ class Cluster:
     @property
     def has_python_state(self) -> bool:
         states = self._workers.python_states.copy().values()
-        return any(state.is_in(self.membership.endings) for state in states)
+        return any(state.is_in(self.jobs.endings) for state in states)
 
     def ask_activity(self) -> Answers[messages.Activity]:
         ranks = self._workers.ranks_that_are_up()
@@ -70,7 +70,7 @@ class Cluster:
     def finish(self) -> list[Answers[Any]]:
         """Saves what killing the processes would lose: a trace, and colocated Python's output."""
         unfinished: list[Answers[Any]] = []
-        if self.membership.is_open:
+        if self.jobs.is_open:
             with contextlib.suppress(StatusError):  # A worker has just been lost.
                 unfinished += self.tracer.stop_early()
                 if self._has_run_python:
@@ -82,7 +82,7 @@ class Cluster:
         """For when its sessions and its processes are gone."""
         self._sequencer.lose(self._workers.all_ranks, _CLIENT_IS_GONE)
         self._sequencer.close()
-        self.membership.close()
+        self.jobs.close()
 
     def receive(self, rank: int, job: int, message: messages.ToHead) -> None:
         """From a device process, on its connection's thread. It must not wait."""
@@ -102,7 +102,7 @@ class Cluster:
             case messages.ClaimState():
                 self._reply(rank, message, lambda: self._claim_state(rank, job, message))
             case messages.NeedsNewJob(cause, lost):
-                self.membership.end_job(job, lost, cause)
+                self.jobs.end_job(job, lost, cause)
             case _:
                 assert_never(message)
 
@@ -115,7 +115,7 @@ class Cluster:
     def ask_memory_stats(self, device: int) -> Callable[[], dict[str, int] | None]:
         rank, answers = self._workers.layout.rank_of[device], None
         deadline = time.monotonic() + _MEMORY_STATS_SECONDS
-        if self.platform.all_devices[device].platform != "cpu" and self.membership.is_open:
+        if self.platform.all_devices[device].platform != "cpu" and self.jobs.is_open:
             with contextlib.suppress(StatusError):  # That worker is lost.
                 answers = self._workers.ask((rank,), messages.GetMemoryStats(device), is_use=False)
 
@@ -165,9 +165,9 @@ class Cluster:
             raise as_status(_CLIENT_IS_GONE)
         self._has_run_python = True
         if claim.uid is None:
-            state.claim_globals(rank, self.membership.endings, job, claim.seen_losses)
+            state.claim_globals(rank, self.jobs.endings, job, claim.seen_losses)
         else:
-            state.claim_object(rank, self.membership.endings, claim.uid)
+            state.claim_object(rank, self.jobs.endings, claim.uid)
 
     def _ask_layout(self, colocated: bool, dtype: DType, shape: Shape) -> str:
         """All workers' devices are alike, so any worker that is up can say."""
@@ -184,7 +184,7 @@ class Cluster:
             if not answers.exception():  # If it was lost, the next job is asked.
                 (self._workers.default_options,) = answers.result().values()
                 self.ready.set()
-                self.membership.on_change()
+                self.jobs.on_change()
 
         if not self._has_flags:
             self.ready.set()

@@ -1,9 +1,8 @@
 """The `Driver` for a cluster: turns one session's operations into messages for the workers.
 
-Its values are only ids. Reads, tasks and large uploads get an answer, and nothing else does.
+Its values are only ids. Launches, copies and uploads get no answer.
 """
 
-import concurrent.futures
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,8 +23,6 @@ from pathways_plugin.runtime.interface import Executable, Fetched, Source
 from pathways_plugin.runtime.operations import OnEnd, run_on
 from pathways_plugin.runtime.tasks import Task, TaskContext
 from pathways_plugin.transfers.staging import ClusterStaging, StagedBytes
-
-_LARGE_UPLOAD_BYTES = 2**20
 
 
 class ClusterDriver:
@@ -57,11 +54,7 @@ class ClusterDriver:
             ((rank,), messages.Put(self._session, result.id, own, [sent[i] for i in indices]))
             for rank, own, indices in self._layout.parts(spec)
         ]
-        self._make(result, sends, [(shard, shard.ranks) for shard in staged])
-        if spec.shard_bytes * (len(shards) - len(staged)) > _LARGE_UPLOAD_BYTES:
-            # So that it stays in the session's backlog until its bytes have left the head.
-            concurrent.futures.wait([when_ready([result])])
-        return result
+        return self._make(result, sends, [(shard, shard.ranks) for shard in staged])
 
     def rearrange(self, spec: ArraySpec, picks: Sequence[tuple[Remote, ArraySpec, int]]) -> Remote:
         found = [(value, *self._layout.locate(of, index)) for value, of, index in picks]

@@ -63,7 +63,7 @@ class Host:
         return f"{who} ({self.machine}, pid {self.said.pid})"
 
 
-class Guest(Protocol):
+class AllotmentJobs(Protocol):
     """An allotment's jobs, as the hosts see them. No method waits."""
 
     def receive(self, host: Host, report: pb.Report) -> None: ...
@@ -80,9 +80,9 @@ class Guest(Protocol):
 class Hosts:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.ready = settings, threading.Event()
-        self.lock = threading.RLock()  # It guards the guests too.
-        self.seated: dict[int, Host] = {}  # By rank.
-        self.guests: dict[int, Guest] = {}  # By the allotment's number.
+        self.lock = threading.RLock()  # Each allotment's `Jobs` uses this lock too.
+        self.by_rank: dict[int, Host] = {}  # By rank.
+        self.allotments: dict[int, AllotmentJobs] = {}  # By the allotment's number.
         self.losses = [0] * settings.workers
         size = settings.workers // settings.slices
         self.slices = [rank // size for rank in range(settings.workers)]
@@ -92,7 +92,7 @@ class Hosts:
         self.on_silence: Callable[[int], None] = lambda pid: None  # For killing a frozen worker.
         self._by_call: dict[JoinCall, Host] = {}
         self._spares: list[Host] = []
-        self._leaving: list[Host] = []  # Each has left its rank, and still has some guests.
+        self._leaving: list[Host] = []  # Each has left its rank, and still has some allotments.
 
     def receive(self, call: JoinCall, message: pb.FromSupervisor) -> None:
         """Raises to refuse the worker."""
@@ -104,8 +104,8 @@ class Hosts:
                     if host:
                         host.missed_heartbeats, host.free_bytes = 0, message.heartbeat.free_bytes
                 case "report" if host:
-                    if guest := self.guests.get(message.report.allotment):
-                        guest.receive(host, message.report)
+                    if jobs := self.allotments.get(message.report.allotment):
+                        jobs.receive(host, message.report)
                     self._let_go()
                 case "hello" if not host:
                     self._greet(call, message.hello)
@@ -114,7 +114,7 @@ class Hosts:
                 case "leaving" if host and not host.leaving:
                     host.leaving = message.leaving
                     self._leaving.append(host)
-                    self._unseat(host)
+                    self._remove(host)
                 case "goodbye":
                     self.leave(call, message.goodbye.reason[:MAX_REASON_CHARACTERS])
                 case _:
@@ -133,7 +133,7 @@ class Hosts:
             elif self.settings.is_cluster:
                 self.losses[host.rank] += 1
                 logging.warning("%s is lost: %s.", host, reason)
-            self._unseat(host)
+            self._remove(host)
 
     def on_tick(self) -> None:
         """Time is counted in ticks, so that a pause of the head is not held against the workers."""
@@ -144,8 +144,8 @@ class Hosts:
                 if host.missed_heartbeats * HEARTBEAT_SECONDS >= timeout:
                     self.leave(host.call, f"it was silent for {timeout:g} s")
                     self.on_silence(host.said.pid)
-            for guest in self.guests.values():
-                guest.on_tick()
+            for jobs in self.allotments.values():
+                jobs.on_tick()
             self._let_go()
 
     def spares(self) -> list[dict[str, Any]]:
@@ -156,15 +156,15 @@ class Hosts:
         def state(host: Host) -> str:
             if self.slices[host.rank] in incomplete or not self.ready.is_set():
                 return "waiting"
-            is_regrouping = any(guest.is_regrouping_on(host) for guest in self.guests.values())
+            is_regrouping = any(jobs.is_regrouping_on(host) for jobs in self.allotments.values())
             return "regrouping" if is_regrouping else "ready"
 
         with self.lock:
-            incomplete = {s for rank, s in enumerate(self.slices) if rank not in self.seated}
+            incomplete = {s for rank, s in enumerate(self.slices) if rank not in self.by_rank}
             return [
                 {
                     "rank": rank,
-                    "host": (host := self.seated.get(rank)) and host.machine,
+                    "host": (host := self.by_rank.get(rank)) and host.machine,
                     "pid": host and host.said.pid,
                     "slice": slice_index,
                     "state": state(host) if host else "absent",
@@ -192,9 +192,9 @@ class Hosts:
             raise _refusal(
                 f"This worker's rank is {said.rank}, but the head has ranks 0 to {count - 1}."
             )
-        others = itertools.chain(self.platforms, (host.platform for host in self.seated.values()))
+        others = itertools.chain(self.platforms, (host.platform for host in self.by_rank.values()))
         _check_devices(platform, next(others, platform), self.settings.platform)
-        if len(self.seated) < count and said.HasField("rank") and said.rank in self.seated:
+        if len(self.by_rank) < count and said.HasField("rank") and said.rank in self.by_rank:
             # ABORTED makes it try again: it may replace a worker whose loss we have yet to notice.
             raise StatusError(Code.ABORTED, f"rank {said.rank} is taken")
         self.default_options = self.default_options if self.ready.is_set() else options
@@ -206,9 +206,9 @@ class Hosts:
             logging.info("%s has joined.", host)
             call.send(pb.ToSupervisor(spare=pb.Spare()))
 
-    def _unseat(self, host: Host) -> None:
-        if self.seated.get(host.rank) is host:
-            del self.seated[host.rank]
+    def _remove(self, host: Host) -> None:
+        if self.by_rank.get(host.rank) is host:
+            del self.by_rank[host.rank]
         elif host in self._spares:
             self._spares.remove(host)
         self._fill_ranks()
@@ -217,20 +217,22 @@ class Hosts:
         """A spare that has asked for a free rank gets it first."""
         everyone = range(self.settings.workers)
         for spare in sorted(self._spares, key=lambda spare: not spare.said.HasField("rank")):
-            free = [rank for rank in everyone if rank not in self.seated]
+            free = [rank for rank in everyone if rank not in self.by_rank]
             if free and (not spare.said.HasField("rank") or spare.said.rank in free):
-                self._seat(spare, spare.said.rank if spare.said.HasField("rank") else free[0], free)
-        if len(self.seated) == len(everyone) and not self.ready.is_set():
-            self.platforms = [self.seated[rank].platform for rank in everyone]
+                self._give_rank(
+                    spare, spare.said.rank if spare.said.HasField("rank") else free[0], free
+                )
+        if len(self.by_rank) == len(everyone) and not self.ready.is_set():
+            self.platforms = [self.by_rank[rank].platform for rank in everyone]
             self.platform = Layout(self.platforms, self.slices).platform
             self.ready.set()
-        for guest in self.guests.values():
-            guest.follow_hosts()
+        for jobs in self.allotments.values():
+            jobs.follow_hosts()
         self._let_go()
 
-    def _seat(self, host: Host, rank: int, free: list[int]) -> None:
+    def _give_rank(self, host: Host, rank: int, free: list[int]) -> None:
         self._spares.remove(host)
-        host.rank, self.seated[rank] = rank, host
+        host.rank, self.by_rank[rank] = rank, host
         host.call.send(pb.ToSupervisor(welcome=pb.Welcome(rank=rank)))
         if self.settings.is_cluster:
             free.remove(rank)
@@ -240,11 +242,11 @@ class Hosts:
     def _let_go(self) -> None:
         """Stops each warned worker that has passed everything on, or has nobody to pass it to."""
         for host in self._leaving.copy():
-            is_needed = any(guest.is_on(host) for guest in self.guests.values())
-            if host.rank in self.seated and not is_needed:
+            is_needed = any(jobs.is_on(host) for jobs in self.allotments.values())
+            if host.rank in self.by_rank and not is_needed:
                 logging.info("%s was told to stop, and a spare has replaced it.", host)
                 del self._by_call[host.call]
-            elif host.rank in self.seated:
+            elif host.rank in self.by_rank:
                 continue
             self._leaving.remove(host)
             host.call.send(pb.ToSupervisor(stop=pb.Stop()))

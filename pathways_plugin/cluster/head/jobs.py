@@ -43,7 +43,7 @@ class _Member:
     host: Host
     command: int = 0  # The number of the latest.
     port: int = 0  # Where its next device process takes other workers' connections.
-    ticket: str = ""  # What its device process has to show, while that is joining a job.
+    process_key: str = ""  # What its device process has to show, while that is joining a job.
     outbox: Outbox | None = None
     cut_off_at: int | None = None  # The tick at which its device process's call closed.
     successor: Host | None = None  # The worker that is fetching its spill file.
@@ -68,7 +68,7 @@ class Jobs:
         self.on_change: Callable[[], None] = lambda: None
         self.on_open: Callable[[], None] = lambda: None
         with self._lock:
-            hosts.guests[plan.number] = self
+            hosts.allotments[plan.number] = self
             self.follow_hosts()
             for host, rank in self._rank_of.items():
                 if rank not in self._members:
@@ -109,15 +109,15 @@ class Jobs:
         with self._lock:
             for rank in list(self._members):
                 self._forget(rank)
-            del self._hosts.guests[self._plan.number]
+            del self._hosts.allotments[self._plan.number]
             self._coordinator.close()
 
-    def attach(self, ticket: str, outbox: Outbox) -> tuple[int, int]:
+    def attach(self, process_key: str, outbox: Outbox) -> tuple[int, int]:
         """A device process has joined its job. Gives its rank and the job's number."""
         with self._lock:
             for rank, member in self._members.items():
-                if member.ticket and member.ticket == ticket:
-                    member.ticket, member.outbox, job = "", outbox, self._job
+                if member.process_key and member.process_key == process_key:
+                    member.process_key, member.outbox, job = "", outbox, self._job
                     self._carry_out(self._state.formed(rank))
                     return rank, job
         raise StatusError(Code.FAILED_PRECONDITION, "That job is over.")
@@ -142,7 +142,7 @@ class Jobs:
                 if lost:
                     self._sequencer.send_urgent(lost)
 
-    # The next five are those of a `Guest`, and are called with the lock held.
+    # The next five are what `Hosts` calls, with the lock held.
 
     def receive(self, host: Host, report: pb.Report) -> None:
         if not (member := self._members.get(rank := self._rank_of[host.rank])):
@@ -183,7 +183,7 @@ class Jobs:
         """Takes the next step towards being on the worker that has that rank in the cluster."""
         if (member := self._members.get(rank)) and member.host.loss:
             self._lose(rank, member.host.loss)
-        member, host = self._members.get(rank), self._hosts.seated.get(host_rank)
+        member, host = self._members.get(rank), self._hosts.by_rank.get(host_rank)
         if not host or self._is_over or self._ticks < self._retry_at.get(rank, 0):
             return
         if not member:
@@ -208,7 +208,7 @@ class Jobs:
     def _on_crash(self, rank: int, reason: str) -> None:
         if not self._has_opened:
             self._fail(reason)
-        elif self._state.states[rank] is WorkerState.FORMING:
+        elif self._state.states[rank] is not WorkerState.SERVING:
             self._retry_at[rank] = self._ticks + _TICKS_TO_RETRY
         host = self._members[rank].host
         self._hosts.losses[host.rank] += self._hosts.settings.is_cluster and self._has_opened
@@ -274,7 +274,7 @@ class Jobs:
         members = {rank: self._members[rank] for rank in ranks}
         try:
             port = self._coordinator.restart(len(ranks)) if len(devices) > 1 else 0
-        except (OSError, RuntimeError) as error:  # Raising would cost everyone a worker's call.
+        except (OSError, RuntimeError) as error:  # Raising would drop a worker for everyone.
             self._on_crash(ranks[0], f"The head could not start a coordinator: {error}")
             return
         form = pb.Form(
@@ -291,13 +291,13 @@ class Jobs:
             xla_flags=plan.xla_flags,
         )
         for rank in ranks:
-            form.rank, form.ticket = rank, secrets.token_hex(16)
+            form.rank, form.process_key = rank, secrets.token_hex(16)
             form.local_devices[:] = devices[rank]
-            self._command(rank, form.ticket, form=form)
+            self._command(rank, form.process_key, form=form)
 
-    def _command(self, rank: int, ticket: str, **kind: Any) -> None:
+    def _command(self, rank: int, process_key: str, **kind: Any) -> None:
         member = self._members[rank]
-        member.ticket, member.cut_off_at = ticket, None
+        member.process_key, member.cut_off_at = process_key, None
         member.command = self._send(member.host, **kind)
 
     def _send(self, host: Host, **kind: Any) -> int:

@@ -22,7 +22,8 @@ class ClusterTracer:
         self._endings: Endings = {}  # Of the job in which the trace began.
         self._ranks: Collection[int] = ()
         self._owner: object = None
-        self._stopped_early: tuple[int, _Stopped] | None = None
+        self._asking = threading.Lock()
+        self._stopping: tuple[int, _Stopped] | None = None  # When it was asked to, and the answer.
 
     @property
     def is_tracing(self) -> bool:
@@ -34,22 +35,21 @@ class ClusterTracer:
                 raise as_status(tracer.ALREADY_TRACING)
             ranks = self._workers.ranks_that_are_up()
             self._ranks = self._workers.ask(ranks, messages.StartTrace(options)).result().keys()
-            self._owner, self._endings = owner, self._jobs.endings
+            self._stopping, self._endings, self._owner = None, self._jobs.endings, owner
 
     def stop_early(self) -> list[_Stopped]:
         """As the allotment ends. It does not wait, and `stop` gives the traces later."""
-        if not self.is_tracing:
-            return []
-        self._stopped_early = self._ask_to_stop()
-        return [self._stopped_early[1]]
+        return [self._ask_to_stop()[1]] if self.is_tracing else []
 
     def stop(self, owner: object) -> list[Trace]:
         with self._lock:
             if self._owner is not owner:
                 return []
-            self._owner = None
-            now, stopped = self._stopped_early or self._ask_to_stop()
-            answers = stopped.result()
+            try:
+                now, stopped = self._ask_to_stop()
+                answers = stopped.result()
+            finally:
+                self._owner = None
             for rank in self._ranks:
                 if (cause := self._endings.get(rank)) and not answers.get(rank, (0, []))[1]:
                     raise StatusError(
@@ -63,5 +63,8 @@ class ClusterTracer:
         ]
 
     def _ask_to_stop(self) -> tuple[int, _Stopped]:
-        ranks = self._workers.ranks_that_are_up()
-        return time.time_ns(), self._workers.ask(ranks, messages.StopTrace())
+        """Only the first call for each trace asks."""
+        with self._asking:
+            ranks, stop = self._workers.ranks_that_are_up(), messages.StopTrace()
+            self._stopping = self._stopping or (time.time_ns(), self._workers.ask(ranks, stop))
+            return self._stopping

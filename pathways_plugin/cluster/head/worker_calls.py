@@ -22,8 +22,8 @@ class WorkCall(Streaming):
         self._call, self._pool = call, cluster.writers.owned_by(self.hang_up)
         self._lock, self._frames = threading.Lock(), list[Sequence[Bytes]]()
         self._is_writing = False  # Whether a thread of the pool is working through `_frames`.
-        ticket = call.header(wire_format.TICKET_HEADER).decode(errors="replace")
-        rank, job = cluster.membership.attach(ticket, self)
+        process_key = call.header(wire_format.PROCESS_KEY_HEADER).decode(errors="replace")
+        rank, job = cluster.jobs.attach(process_key, self)
         frames = wire_format.FrameReader(functools.partial(cluster.receive, rank, job))
         volunteer = threads.Volunteer()
 
@@ -34,7 +34,7 @@ class WorkCall(Streaming):
                 call.connection.after_batch(volunteer.run)
 
         super().__init__(call, framing.MessageReader(feed, wire_format.CHUNK_BYTES))
-        self.cleanup.callback(cluster.membership.detach, rank, job, self)
+        self.cleanup.callback(cluster.jobs.detach, rank, job, self)
         call.connection.widen(call, BULK_WINDOW)
         if cluster.has_many_workers:
             call.connection.share_reader()

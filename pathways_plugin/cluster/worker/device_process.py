@@ -28,8 +28,8 @@ from pathways_plugin.runtime.machine import Machine, preload
 def main(
     task: Job | WorkerOptions, descriptors: Sequence[int], say: Callable[[object], None]
 ) -> NoReturn:
-    """With no job, it only describes the worker's devices. `say` gives the supervisor its last
-    word: those, or why it cannot go on."""
+    """With no job, it only describes the worker's devices. `say` sends the supervisor that
+    description, or the reason why this process cannot go on."""
     faulthandler.enable()
     with contextlib.suppress(OSError):  # Linux's OOM killer should pick this, and not the server.
         pathlib.Path("/proc/self/oom_score_adj").write_text("500")
@@ -55,7 +55,7 @@ def _run(job: Job, listener: int, spill_file: int, lock_file: int) -> NoReturn:
         fcntl.lockf(lock_file, fcntl.LOCK_SH if form.is_shared else fcntl.LOCK_EX, 1, index)
     machine, rank_of = _open_machine(job, form, roots)
     headers = {
-        wire_format.TICKET_HEADER: form.ticket,
+        wire_format.PROCESS_KEY_HEADER: form.process_key,
         wire_format.ALLOTMENT_HEADER: str(job.allotment),
     }
     head, peers = Endpoint(options.head, options.token), socket.socket(fileno=listener)

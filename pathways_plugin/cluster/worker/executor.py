@@ -30,7 +30,7 @@ from pathways_plugin.runtime.program import Program
 
 T = TypeVar("T")
 
-_THREADS = 1024  # They start as they are needed.
+_THREADS = 1024  # A ceiling, as each compile or wait keeps one. They start as needed.
 _IDLE_SECONDS = 0.5  # Long enough for `InFlight` to answer, if nothing is running.
 _HEAD = -1  # In place of a rank.
 

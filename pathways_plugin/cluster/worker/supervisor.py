@@ -4,6 +4,7 @@ This is the logic alone: events come in through `Supervisor`'s methods, which ra
 when the worker has lost its place. supervisor_io.py has the call to the head and the processes.
 """
 
+import contextlib
 import dataclasses
 import os
 import signal
@@ -17,6 +18,7 @@ from pathways_plugin.cluster import membership_pb2 as pb
 from pathways_plugin.cluster.wire_format import HEARTBEAT_SECONDS
 from pathways_plugin.common import versions
 from pathways_plugin.common.address import Address
+from pathways_plugin.common.child_process import signal_name
 from pathways_plugin.common.errors import Code, SetupError, StatusError
 
 # A device process's exit statuses. It gives 0 once it has spilled.
@@ -34,7 +36,7 @@ class Devices:
     ordinals: Sequence[int]
     process_bytes: int  # The host memory of a process that has opened them.
     can_be_shared: bool = True  # Whether two processes can open them at once.
-    # Leaves the worker its part of the machine's GPUs.
+    # The variables that hide the GPUs of other workers on this machine.
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
@@ -72,7 +74,7 @@ class DeviceProcess(Protocol):
 
 
 class Io(Protocol):
-    """No method waits. Those that make a file, a socket or a process may raise OSError."""
+    """No method waits. Those that make a file, a socket or a process may raise."""
 
     def connect(self) -> None:
         """Starts a new Join call."""
@@ -130,7 +132,9 @@ class Supervisor:
                 f"The head at {self._head} has been silent for {2 * self._timeout:g} s."
             )
         if self._is_connected:
-            heartbeat = pb.Heartbeat(free_bytes=self._io.free_memory())
+            heartbeat = pb.Heartbeat()
+            with contextlib.suppress(OSError):  # Out of descriptors, and so of room for a program.
+                heartbeat.free_bytes = self._io.free_memory()
             self._io.send(pb.FromSupervisor(heartbeat=heartbeat))
         else:
             self._io.connect()
@@ -227,7 +231,7 @@ class Supervisor:
         allotment.command = command
         if command.HasField("reset") and not command.reset.keeps_arrays:
             self._io.forget(command.allotment)
-        if allotment.process:  # A GPU's driver can hold it for long. It has its devices meanwhile.
+        if allotment.process:  # The command waits for its exit, which a GPU's driver can delay.
             allotment.process.kill()
         else:
             self._carry_out(allotment)
@@ -246,7 +250,7 @@ class Supervisor:
                 assert self._devices  # We have registered them.
                 job = Job(self._options, self._devices, number, command.form.SerializeToString())
                 allotment.process = self._io.start_process(job)
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # The second means that it is out of threads.
             kind = "fetched" if command.HasField("fetch") else "crashed"
             self._report(allotment, **{kind: f"Its device process could not start: {error}"})
 
@@ -260,7 +264,7 @@ class Supervisor:
 
 
 def _how_it_ended(status: int) -> str:
-    how = f"ended with {signal.Signals(-status).name if status < 0 else f'exit status {status}'}"
+    how = f"ended with {signal_name(-status) if status < 0 else f'exit status {status}'}"
     if status == -signal.SIGKILL:
         how += ", as when the machine runs out of memory"
     elif status == DEVICE_IS_BROKEN:
