@@ -127,12 +127,12 @@ def test_uploads_do_not_pile_up_in_the_head_while_a_program_waits(launch, consol
     head = psutil.Process(server.pid)
     memory, threads = head.memory_info().rss, head.num_threads()
     put = f"jax.device_put(np.full({kib} * 256, i, 'i'))"
-    waiter.send(f"__import__('collections').deque(({put} for i in range(2**20 // {kib})), 1)[0][0]")
+    waiter.send(f"__import__('collections').deque(({put} for i in range(2**21 // {kib})), 1)[0][0]")
     waiter.says("waiting again")
     time.sleep(3)  # For what would pile up.
-    assert head.memory_info().rss < memory + 2**28 and head.num_threads() < threads + 60
+    assert head.memory_info().rss < memory + 2**29 and head.num_threads() < threads + 60
     holder.process.close()
-    assert waiter.read() == str(2**20 // kib - 1)
+    assert waiter.read() == str(2**21 // kib - 1)
 
 
 @pytest.mark.slow
