@@ -1,14 +1,13 @@
 """What one program costs its neighbours on a default server: `python benchmarks/neighbours.py`.
 
 A program holds 1 GiB and runs small steps. Beside it, others start an endless loop and are killed.
-Then it idles, gives way to one that wants a device to itself, and comes back.
 """
 
 import statistics
 import time
 
 from cluster import free_address, head
-from run import python, watching_memory
+from run import python
 
 NEIGHBOUR = """
 import sys, select, time, jax, jax.numpy as jnp
@@ -16,10 +15,10 @@ state, step = jnp.full(2**28, 7, "int32"), jax.jit(lambda x: (x + x.sum()) % 7)
 x = step(jnp.arange(2**10)); jax.block_until_ready([x, state]); int(state[-1]); print()
 for line in sys.stdin:
     longest, last = 0, time.perf_counter()
-    while not longest or line != "once\\n":
+    while not select.select([sys.stdin], [], [], 0)[0]:
         x = step(x).block_until_ready()
         longest, last = max(longest, time.perf_counter() - last), time.perf_counter()
-        if select.select([sys.stdin], [], [], 0)[0]: sys.stdin.readline(); break
+    sys.stdin.readline()
     assert int(state[-1]) == 7
     print(longest)
 """
@@ -29,14 +28,10 @@ loop = jax.jit(lambda x: jax.lax.while_loop(lambda x: x.sum() > -1, jnp.abs, x))
 loop = loop.lower(x := jnp.ones(4)).compile(); print(); input()
 loop(x).block_until_ready()
 """
-OWN = """
-import os, time, jax; os.environ["PATHWAYS_DEVICES"] = "1"
-start = time.perf_counter(); jax.devices(); print(time.perf_counter() - start)
-"""
 
 
-def say(process, line=""):
-    print(line, file=process.stdin, flush=True)
+def say(process):
+    print(file=process.stdin, flush=True)
 
 
 def longest_pause(neighbour, event):
@@ -51,7 +46,7 @@ def longest_pause(neighbour, event):
 def run(*flags):
     at, seconds = free_address(), {}
     with (
-        head(at, "--platform", "cpu", "--idle-timeout", 1, *flags) as server,
+        head(at, "--platform", "cpu", *flags),
         python(NEIGHBOUR, "proxy", at) as neighbour,
     ):
         neighbour.stdout.readline()
@@ -60,13 +55,6 @@ def run(*flags):
                 looper.stdout.readline()
                 found = {"a loop's start": longest_pause(neighbour, lambda: say(looper))}
                 found["its kill"] = longest_pause(neighbour, looper.kill)
-            time.sleep(2)
-            with watching_memory(server.pid) as peak:
-                with python(OWN, "proxy", at) as other:
-                    found["giving way, for the next"] = float(other.stdout.readline())
-                say(neighbour, "once")
-                found["coming back"] = float(neighbour.stdout.readline())
-            found["GiB more at the peak"] = peak[0] / 2**30
             for name, value in found.items():
                 seconds.setdefault(name, []).append(value)
     for name, values in seconds.items():
