@@ -165,6 +165,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cluster", action="store_true", help="on two local workers")
     flags = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(XDG_STATE_HOME=folder, XDG_CACHE_HOME=folder)
         with contextlib.closing(Launcher(pathlib.Path(folder))) as launch:

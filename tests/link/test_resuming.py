@@ -129,7 +129,13 @@ def test_ctrl_c_ends_a_wait_and_keeps_the_session(launch, port):
     client.read_line()
     # Python misses a signal that comes just as it enters a system call, so let it get there first.
     wait_until(lambda: "is down" in client.stderr)
-    wait_until(lambda: psutil.Process(client.pid).status() == psutil.STATUS_SLEEPING)
+    process, seen = psutil.Process(client.pid), []
+
+    def stays_asleep():  # A moment's sleep may be only a wait for the GIL.
+        seen.append((process.status(), process.num_ctx_switches()))
+        return seen[-3:] == [(psutil.STATUS_SLEEPING, seen[-1][1])] * 3
+
+    wait_until(stays_asleep)
     os.killpg(client.pid, signal.SIGINT)
     assert client.read_line() == "interrupted"
     port.open()
