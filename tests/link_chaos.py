@@ -82,7 +82,9 @@ class Run:
             flags = ["--cpu-devices", 2, "--tls-self-signed" if route == "tls" else "--insecure"]
             self._box = launch.server(*flags, listen=f"{BOX}:0", under=under)
             settings = {"target": self._box.target, "PATHWAYS_TOKEN": self._box.token}
-        self._lasting = self._box.children()  # A server's shared device process outlives sessions.
+            if route == "plaintext":
+                settings["IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"] = "true"
+        self._lasting = self._box.children()  # A server's fork server outlives sessions.
         self._client = launch.program(
             PROGRAM.replace("IS_ORACLE", "False"),
             under=self._network.laptop,
