@@ -79,16 +79,16 @@ class Dispatcher:
         """`shards` gives the data of each shard, once the operations in `uploads` have finished."""
         self._reserve([spec])
         size = spec.shard_bytes * len(uploads)
-        result = Array(spec, Operation(_OPERATION_COST + size * self._is_remote))
+        result = Array(spec, Operation(_OPERATION_COST))
 
         def action() -> None:
+            if self._is_remote:  # Only now, as bytes that have yet to come must not hold others up.
+                self._count_until_arrival(result, size)
             result.value = self.driver.put(spec, shards())
 
         result.operation.action = action
         self._bytes_for_next_program += size
         self.queue.submit(result.operation, uploads)
-        if self._is_remote:
-            self._count_until_arrival(result, size)
         return result
 
     def rearrange(self, spec: ArraySpec, picks: Sequence[tuple[Array, int]]) -> Array:

@@ -23,6 +23,8 @@ from pathways_plugin.server.limits import Limits
 
 _DOWNLOAD_CHUNK_BYTES = 2**18
 
+_STALL_SECONDS = 1.0
+
 
 class Upload:
     """Its `operation` finishes when the data is whole or has failed. The request may come first."""
@@ -56,6 +58,7 @@ class HostBuffers:
         self._uploads: dict[int, Upload] = {}
         self._abandoned: set[int] = set()  # Uploads that were discarded before they began.
         self._last_progress = 0.0
+        self._held_replies: set[Callable[[], None]] = set()
         self._closed = threading.Event()
         self._watcher: threads.Thread | None = None
         self.downloads: dict[int, Bytes | Staged] = {}
@@ -150,6 +153,18 @@ class HostBuffers:
             upload.data = memoryview(b"")
         self._queue.finish(upload.operation, error and as_status(error))
 
+    def reply_when_there_is_room(self, reply: Callable[[], None]) -> None:
+        """Flow control: jaxlib keeps at most 64 uploads going, so a late reply slows it down."""
+        self._held_replies.add(reply)
+        self._queue.when_there_is_room(lambda: self._send_reply(reply))
+
+    def _send_reply(self, reply: Callable[[], None]) -> None:
+        try:
+            self._held_replies.remove(reply)
+        except KeyError:  # Another thread has sent it.
+            return
+        reply()
+
     def discard(self, handle: int) -> None:
         """Drops a download that was read, or an upload that no request will claim."""
         if self.downloads.pop(handle, None) is not None:
@@ -176,11 +191,16 @@ class HostBuffers:
         self.downloads.clear()
 
     def _watch(self) -> None:
-        while not self._closed.wait(self._patience / 4):
+        while not self._closed.wait(_STALL_SECONDS):
+            stalled = time.monotonic() - self._last_progress
             if self._is_detached():
                 self._last_progress = time.monotonic()
-            elif time.monotonic() - self._last_progress > self._patience:
+            elif stalled > self._patience:
                 self._give_up()
+            elif stalled > _STALL_SECONDS and any(u.claimed for u in self._uploads.copy().values()):
+                # The backlog may be waiting for an upload that jaxlib sends only after a reply.
+                for reply in self._held_replies.copy():
+                    self._send_reply(reply)
 
     def _give_up(self) -> None:
         for handle, upload in self._uploads.copy().items():

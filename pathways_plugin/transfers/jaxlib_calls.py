@@ -39,8 +39,7 @@ class Store(Handler):
         if self._upload.received != self._size:
             raise self._wrong_size()
         self._end(None)
-        # Backpressure: jaxlib keeps at most 64 uploads going, so a late answer slows it down.
-        self._session.dispatcher.queue.when_there_is_room(functools.partial(self._call.reply, b""))
+        self._session.host_buffers.reply_when_there_is_room(lambda: self._call.reply(b""))
 
     def on_close(self) -> None:
         if not self._upload.ended:

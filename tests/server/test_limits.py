@@ -1,5 +1,6 @@
 """Input past each limit is refused with its flag's name, is not buffered, and ends no session."""
 
+import pytest
 from processes import peak_memory
 
 ATTEMPT = """
@@ -65,3 +66,13 @@ attempt(lambda: [make().block_until_ready().sum() for _ in range(10)])
     lines = client.succeeds().stdout.splitlines()
     assert ["--session-memory is 20.0 MiB" in line for line in lines[:4]] == [True] * 4, lines
     assert lines[4:] == ["fine"] * 2
+
+
+@pytest.mark.slow
+def test_a_full_backlog_never_keeps_out_the_uploads_that_it_waits_for(launch):
+    server = launch.server("--max-queued-steps", 4)
+    code = """
+        xs = [jax.device_put(np.full(2**15, i, np.int32)) for i in range(600)]
+        print(jax.jit(lambda xs: xs[-1][0] + xs[300][0])(xs))
+    """
+    assert launch.program(code, target=server.target).succeeds().stdout == "899\n"

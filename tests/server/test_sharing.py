@@ -32,7 +32,8 @@ def test_eight_clients_get_right_answers_while_two_more_are_killed(launch, tmp_p
         launch.program(worker.replace("SEED", str(i)), target=server.target) for i in range(8)
     ]
     assert [client.read_line() for client in workers] == ["started"] * 8
-    idle = server.memory()
+    head, theirs = psutil.Process(server.pid), server.device_processes()
+    idle = head.memory_info().rss
 
     computing = launch.program(
         SPIN + "held = jnp.ones(2**26).block_until_ready(); y = spin(1.0, 3 * 10**8)\n"
@@ -58,7 +59,8 @@ def test_eight_clients_get_right_answers_while_two_more_are_killed(launch, tmp_p
         os.kill(victim.pid, signal.SIGKILL)
     wait_until(lambda: len(server.status()["sessions"]) == 8)
     assert sum(device["bytes_in_use"] for device in server.status()["devices"]) < MIB
-    wait_until(lambda: server.memory() < idle + 150 * MIB)
+    wait_until(lambda: server.device_processes() == theirs)
+    wait_until(lambda: head.memory_info().rss < idle + 150 * MIB)
     (tmp_path / "both killed").touch()
     for client in workers:
         client.succeeds()
