@@ -82,7 +82,8 @@ class Manager:
         raise StatusError(Code.FAILED_PRECONDITION, "That allotment is over.")
 
     def must_queue(self, devices: int, offers_to_share: bool, has_xla_flags: bool) -> bool:
-        if self._count_for(devices) or has_xla_flags:
+        # Accelerators are slow to open, and `memory_stats` has to find them open.
+        if self._count_for(devices) or has_xla_flags or self.platform.name != "cpu":
             return True
         with self._lock:
             self._catch_up()

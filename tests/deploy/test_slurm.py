@@ -33,7 +33,7 @@ import inspect
 for frame in inspect.stack():
     if form := frame.frame.f_locals.get("form"):
         with open({file!r}, "a") as file:
-            print(form.secret, form.ticket, frame.frame.f_locals["options"].token, file=file)
+            print(form.secret, form.process_key, frame.frame.f_locals["options"].token, file=file)
 """
 
 
@@ -142,7 +142,7 @@ def test_a_jobs_traffic_holds_no_token_secret_or_pickle(real_slurm, submit, laun
     tcpdump.wait()
     traffic = capture.read_bytes()
     hidden = {re.search(r"token: (\S+) 6", job.log)[1], *(tmp_path / "secrets").read_text().split()}
-    assert len(hidden) == 5  # The job's token and secret, the workers' token, and two tickets.
+    assert len(hidden) == 5  # The job's token and secret, the workers' token, and two keys.
     assert [secret for secret in hidden if secret.encode() in traffic] == []
     assert not re.search(
         rb"\x80[\x04\x05]\x95.{4}\0{4}", traffic, re.DOTALL
