@@ -56,9 +56,7 @@ class Claim:
     requests: list[Request] = dataclasses.field(default_factory=list)
     state: State = State.WAITING
     slots: Slots = frozenset()  # The devices that its clients have seen, if any have.
-    held: Slots = (
-        frozenset()
-    )  # The devices that it holds, until its processes are known to be gone.
+    held: Slots = frozenset()  # The devices that it holds, until its processes are gone.
     last_used: float = 0.0
     goes_first: bool = False  # It is a child, and others in line may be waiting for its parent.
     is_asked: bool = False  # Whether an `Ask` is outstanding, or has been answered in `spillage`.
@@ -70,9 +68,7 @@ class Claim:
 
     @property
     def owner(self) -> str:
-        """A name that a client only states never stands for the user who has that token."""
-        name = self.maker.caller.name
-        return f"token {name}" if name else f"stated {self.maker.user}"
+        return self.maker.caller.owner(self.maker.user)
 
     @property
     def hosts(self) -> set[int]:

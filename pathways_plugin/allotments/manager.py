@@ -81,13 +81,13 @@ class Manager:
                     return processes.cluster
         raise StatusError(Code.FAILED_PRECONDITION, "That allotment is over.")
 
-    def must_queue(self, devices: int, offers_to_share: bool, has_xla_flags: bool) -> bool:
+    def must_queue(self, devices: int, has_xla_flags: bool) -> bool:
         # Accelerators are slow to open, and `memory_stats` has to find them open.
         if self._count_for(devices) or has_xla_flags or self.platform.name != "cpu":
             return True
         with self._lock:
             self._catch_up()
-            return not self._line.is_open_to(self._is_shared(0, offers_to_share))
+            return not self._line.is_open_to(is_shared=True)
 
     def why_impossible(self, count: int) -> str:
         platform, most = self._hosts.platform, self._limits.max_devices
@@ -192,7 +192,7 @@ class Manager:
 
     def _redeem(self, ticket: str, tenant: Tenant) -> Request:
         for request, own in self._tickets.items():
-            if own == ticket and request.caller.name == tenant.caller.name:
+            if own == ticket and request.caller.is_same_user(tenant.caller):
                 del self._tickets[request], self._waiters[request]
                 return request
         raise StatusError(Code.FAILED_PRECONDITION, "It has left the line. Try again.")

@@ -38,6 +38,10 @@ class Caller:
     def role(self) -> str:
         return "admin" if self.is_admin else "user"
 
+    def owner(self, stated: str) -> str:
+        """A name that a client only states never stands for the user who has that token."""
+        return f"token {self.name}" if self.name else f"stated {stated}"
+
     def is_same_user(self, other: "Caller") -> bool:
         return self.name == other.name
 

@@ -81,9 +81,7 @@ def _hello(server: Server, call: Call, request: Any) -> None:
     handshake.check_protocol(client=request.protocol)
     server.limits.check_share(request.share)
     server.check_room()
-    must_queue = server.allotments.must_queue(
-        request.devices, request.share > 0, request.has_xla_flags
-    )
+    must_queue = server.allotments.must_queue(request.devices, request.has_xla_flags)
     reply = messages.HelloReply(must_queue=must_queue, protocol=extensions.PROTOCOL)
     call.reply(reply.SerializeToString())
 

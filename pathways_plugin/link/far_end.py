@@ -69,9 +69,8 @@ class Links:
             peer = transport.socket.getpeername()
             return LinkReply(peer=str(TcpAddress(*sockets.host_and_port(peer))) if peer else "")
         if request.intent != Intent.OPEN and request.instance != self._instance:
-            return LinkReply(
-                refusal=endings.RESTARTED
-            )  # Before the token, which a restart may change.
+            # This comes before the token, which a restart may change.
+            return LinkReply(refusal=endings.RESTARTED)
         link = self._links.get(request.secret)
         origin = sockets.describe_peer(transport.socket.getpeername())
         try:

@@ -74,7 +74,7 @@ class Allotments(Protocol):
     roots: Roots
     is_cluster: bool  # Whether this is the head of a cluster.
 
-    def must_queue(self, devices: int, offers_to_share: bool, has_xla_flags: bool) -> bool:
+    def must_queue(self, devices: int, has_xla_flags: bool) -> bool:
         """Whether such a client has to make the Queue call. Raises if it could never start."""
 
     def admit(self, tenant: Tenant, ticket: str) -> Allotment: ...
@@ -101,7 +101,7 @@ class SingleProcess:
         self.platform, self.roots, self.is_cluster = runtime.platform, runtime.roots, False
         self._only, self.compilations = Allotment(runtime), runtime.compilations
 
-    def must_queue(self, devices: int, offers_to_share: bool, has_xla_flags: bool) -> bool:
+    def must_queue(self, devices: int, has_xla_flags: bool) -> bool:
         if devices:
             raise StatusError(
                 Code.FAILED_PRECONDITION,

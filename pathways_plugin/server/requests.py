@@ -165,9 +165,7 @@ class SessionCall(Handler):
             session = Session(server, call.send, identity, link, caller, ticket, hang_up)
         self._session = session
         if call.header(early_replies.HEADER, required=False):
-            runtime = session.allotment.runtime
-            # A name that a client only states never stands for the user who has that token.
-            user = f"token {caller.name}" if caller.name else f"stated {identity.user}"
+            user, runtime = caller.owner(identity.user), session.allotment.runtime
             session.early_replies = EarlyReplies(server.recent_programs, user, runtime, call.send)
         self._call = call
         self._reader = framing.MessageReader(

@@ -81,7 +81,7 @@ class Hosts:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.ready = settings, threading.Event()
         self.lock = threading.RLock()  # Each allotment's `Jobs` uses this lock too.
-        self.by_rank: dict[int, Host] = {}  # By rank.
+        self.by_rank: dict[int, Host] = {}
         self.allotments: dict[int, AllotmentJobs] = {}  # By the allotment's number.
         self.losses = [0] * settings.workers
         size = settings.workers // settings.slices

@@ -59,7 +59,7 @@ def _run(job: Job, listener: int, spill_file: int, lock_file: int) -> NoReturn:
         wire_format.ALLOTMENT_HEADER: str(job.allotment),
     }
     head, peers = Endpoint(options.head, options.token), socket.socket(fileno=listener)
-    serving.serve(head, headers, form.rank, form, machine, rank_of, peers, spill_file)
+    serving.serve(head, headers, form, machine, rank_of, peers, spill_file)
 
 
 def _add_xla_flags(more: str, roots: Roots) -> None:

@@ -39,7 +39,6 @@ def _exit_if_broken(error: StatusError) -> None:
 def serve(
     endpoint: Endpoint,
     headers: Mapping[str, str],
-    rank: int,
     form: Form,
     machine: Machine,
     rank_of: list[int],
@@ -47,7 +46,7 @@ def serve(
     spill_file: int,
 ) -> NoReturn:
     """`headers` name this process to the head. Other workers connect to `listener`."""
-    sending, has_spilled = threading.Lock(), threading.Event()
+    rank, sending, has_spilled = form.rank, threading.Lock(), threading.Event()
 
     def tell_head(message: messages.ToHead) -> None:
         if isinstance(message, messages.Answer) and message.error:
