@@ -20,9 +20,9 @@ import psutil
 
 from pathways_plugin.cluster.worker import gpus, tpus
 from pathways_plugin.cluster.worker.supervisor import Devices, WorkerOptions
+from pathways_plugin.common.cache_folder import open_folder
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.compat import devices
-from pathways_plugin.runtime.cache import new_cache
 from pathways_plugin.runtime.machine import preload
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ _LOG_PREFIX = re.compile(r"^.*?\.cc:\d+\] ")
 
 def describe(options: WorkerOptions) -> Devices:
     tpus.check_before_opening(options.platform, os.environ)
-    new_cache(pathlib.Path(options.cache_dir) if options.cache_dir else None)  # Tries the folder.
+    open_folder(pathlib.Path(options.cache_dir) if options.cache_dir else None)  # To fail early.
     os.environ.update(gpus.WITHOUT_PREALLOCATION)
     found, rank = _describe(options), options.rank or 0
     if share := gpus.share(found.platform, found.ordinals, rank, options.local_workers, os.environ):
