@@ -94,6 +94,12 @@ def peak_memory(pid):
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
+def reset_peak_memory(pid):
+    """Gives what the process has now."""
+    pathlib.Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return peak_memory(pid)
+
+
 def ask(process, question, *arguments):
     """psutil's list, or an empty one: any process may end between being found and being asked."""
     try:

@@ -187,7 +187,8 @@ class Manager:
         return count
 
     def _is_shared(self, count: int, offers_to_share: bool) -> bool:
-        """JAX never gives an accelerator's memory back, so two programs' peaks would add up."""
+        """CPUs are shared unless a count is asked for. Accelerators are shared only on request:
+        JAX never gives their memory back, so two programs' peaks would add up."""
         return not count if self.platform.name == "cpu" else offers_to_share and self._can_share
 
     def _redeem(self, ticket: str, tenant: Tenant) -> Request:

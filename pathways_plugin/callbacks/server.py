@@ -102,7 +102,7 @@ class CallbackChannel:
         return answer
 
     def _watch(self, closed: threading.Event) -> None:
-        oldest, others_waited = None, 0.0
+        oldest, waited = None, collections.defaultdict[str, float](float)  # Seconds, by flag.
         while not closed.wait(_STALL_SECONDS):
             before, oldest = oldest, next(iter(self._waiting.copy()), None)
             is_stalled = oldest is not None and oldest == before
@@ -110,10 +110,13 @@ class CallbackChannel:
                 self._on_stall()
                 if self._holds_up_threads() and (send := self._send):
                     send(messages.CallbackCall(in_the_way=self._waiting.copy()).SerializeToString())
-            limit = self._limit() if is_stalled else None
-            others_waited = others_waited + _STALL_SECONDS if limit else 0
-            if limit and others_waited >= limit[1]:
-                self._fail_all(_OVERDUE.format(*limit))
+            if is_stalled and (limit := self._limit()):
+                flag, seconds = limit
+                waited[flag] += _STALL_SECONDS
+                if waited[flag] >= seconds:
+                    self._fail_all(_OVERDUE.format(flag, seconds))
+            else:
+                waited.clear()
 
     def _fail_all(self, reason: str) -> None:
         with self._lock:

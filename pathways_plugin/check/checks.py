@@ -54,7 +54,7 @@ def _run(trial: Trial, server: CheckedServer, *arguments: str, **variables: str)
 
 
 def _own_devices(trial: Trial, server: CheckedServer) -> str:
-    if not (before := server.status()).get("has_queue"):
+    if not (before := server.status())["has_queue"]:
         raise Skipped("this server gives no session devices of its own")
     count = _count_to_ask(before["devices"])
     program = trial.program(server, "hold", **{config.DEVICES: str(count)})

@@ -102,7 +102,7 @@ def _read_all(session: Session, requests: list[Fields]) -> PluginProgram:
 
 
 def _array_to_read(session: Session, fields: Fields) -> ArraySpec:
-    if (old := "b64_shape_proto_string") in fields:
+    if (old := "b64_shape_proto_string") in fields:  # As older pathwaysutils spells it.
         proto = fields.check(old, lambda: messages.XlaShape.FromString(fields.decoded(old)))
         dtype = fields.check(old, lambda: arrays.dtype_of_primitive(proto.element_type))
         shape = fields.check(old, lambda: arrays.checked_shape(proto.dimensions))

@@ -154,7 +154,7 @@ def _give_flags_a_value_in_each_scope() -> None:
 
 
 def _keep_updates_in_their_session(kind: Any) -> None:
-    """Or a function that turned `jax_enable_x64` off would narrow every session's arrays."""
+    """Or a function that turned `jax_enable_x64` off would narrow other sessions' arrays."""
     set_everywhere = kind._set
 
     def update(holder: Any, value: Any) -> None:

@@ -210,7 +210,7 @@ def _layouts(query: Callable[[], Any], shapes: list[Any]) -> list[Any]:
 
 
 def _with_layouts(shapes: list[Any], found: list[Any], device: Any) -> list[tuple[Any, str]]:
-    """Pairs each of a program's parameters or results with its layout, as an `ArraySpec` has it."""
+    """Pairs each shape with its layout's text, or `layouts.DEFAULT` for the device's default."""
 
     def relative(shape: Any, layout: Any) -> str:
         if shape.is_token():

@@ -15,7 +15,7 @@ from jax._src.lib import _jax
 from pathways_plugin.common import config
 
 # XLA aborts the process when one GPU is 30 or 40 s late to a rendezvous of its threads, as it is
-# when a callback pauses. That would take every session's arrays. `pathways kill` ends a real hang.
+# when a callback pauses. That would take the program's arrays. `pathways kill` ends a real hang.
 _START_TIMER = "xla_gpu_executable_terminate_timeout"
 _FIRST_COLLECTIVE_TIMER = "xla_gpu_first_collective_call_terminate_timeout_seconds"
 _NEVER_SECONDS = 10**8

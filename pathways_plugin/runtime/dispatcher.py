@@ -164,7 +164,7 @@ class Dispatcher:
         if in_order:
             self.submitted += 1
             self._last_end = results[-1]
-        # A completion is cheap locally, but on a cluster it takes messages to every worker.
+        # A completion is cheap locally, but from a head it takes a message to each device process.
         completes = with_completion or not self._is_remote
 
         def action() -> None:

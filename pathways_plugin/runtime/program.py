@@ -150,8 +150,8 @@ class Program:
                 locks.runaway = StatusError(
                     Code.FAILED_PRECONDITION,
                     f"The devices are held by {self.signature.name}, which has not ended since one "
-                    "of its callbacks failed. XLA cannot stop it. If it loops for ever, restart "
-                    "the server, or this program if the server is embedded.",
+                    "of its callbacks failed. XLA cannot stop it. Try again, and if this error "
+                    "stays, restart this program, or the server if that has --single-process.",
                 )
                 held.callback(setattr, locks, "runaway", None)
                 release = held.pop_all().close

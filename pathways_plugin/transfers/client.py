@@ -101,11 +101,11 @@ class TransferStream:
         self._server_process = pid if challenge.startswith(f"{pid}:") else None
         self.is_reusable = True  # False while an answer is outstanding.
 
-    def fetch_program(self, devices: Sequence[int], shards: Sequence[int]) -> dict[str, Any]:
+    def describe_fetch(self, devices: Sequence[int], shards: Sequence[int]) -> dict[str, Any]:
         fields = {"devices": {"device_ids": devices}, "may_share": bool(self._server_process)}
         return {wire_format.FETCH_REQUEST: {"stream": self.number, "shards": shards, **fields}}
 
-    def upload_program(self, array: dict[str, Any], parts: Sequence[int]) -> dict[str, Any]:
+    def describe_upload(self, array: dict[str, Any], parts: Sequence[int]) -> dict[str, Any]:
         """`parts` says, for each device, which of the uploaded parts is its shard."""
         return {wire_format.UPLOAD_REQUEST: {"stream": self.number, "parts": parts, **array}}
 

@@ -1,6 +1,7 @@
 """jaxlib's uploads and downloads of one session, while they wait in host memory.
 
-They travel beside its requests, on other connections, so either may arrive first.
+They travel beside its requests, on other connections, so either may arrive first. Transfer
+streams use `send` too, to cut a download into chunks.
 """
 
 import threading

@@ -42,7 +42,7 @@ def upload_program(session: Session, fields: Fields) -> PluginProgram:
             return [distinct[part] for part in parts]
 
         try:
-            if not session.server.allotments.is_cluster:  # A cluster's head never holds it whole.
+            if not session.server.allotments.is_cluster:  # The bytes take this machine's memory.
                 buffers.check_room(upload.size)
             blocks = [staging.allocate(tuple(d), size) if staging else Block(size) for d in holders]
             array = session.dispatcher.put(spec, [upload.operation] * len(holders), shards)

@@ -1,7 +1,7 @@
 """A head's handle on a shard's bytes in a device process, which it writes or reads there in chunks.
 
-So a head never needs room for a whole large shard. On one machine only an address travels, and the
-process that needs the bytes copies them from there.
+So a transfer stream needs no room in the head for a whole large shard. On one machine only an
+address travels, and the process that needs the bytes copies them from there.
 """
 
 import collections
@@ -10,7 +10,8 @@ import math
 import os
 import pickle
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head.layout import Ranks
@@ -25,6 +26,8 @@ _CHUNKS_AHEAD = 2  # Of each download. It is small, as jaxlib's client keeps 64 
 # A copy from memory is cut in up to so many parts of at least this size, each for a thread.
 _COPYING_THREADS, _MIN_COPIED_BYTES = 4, 2**23
 _MAX_OFFERS = 16
+
+Shard: TypeAlias = "HostArray | StagedBytes"
 
 
 class ClusterStaging:
@@ -41,22 +44,28 @@ class ClusterStaging:
     def allocate(self, devices: tuple[int, ...], size: int) -> "StagedBytes":
         return StagedBytes(self, self.workers.layout.ranks(devices), size)
 
-    def offer(self, device: int, shard: "HostArray | StagedBytes") -> "HostArray | StagedBytes":
-        """Stages a large shard that jaxlib has uploaded, if its worker can copy it from here."""
-        workers = self.workers
-        if isinstance(shard, StagedBytes) or workers.layout.rank_of[device] in workers.distant:
+    def offer(self, devices: Sequence[int], shards: Sequence[Shard]) -> list[Shard]:
+        """Stages the large shards that jaxlib has uploaded, if their workers can copy them from
+        here. Replicas on one worker share one copy."""
+        ranks = [self.workers.layout.rank_of[device] for device in devices]
+        distinct = {(rank, id(shard)): shard for rank, shard in zip(ranks, shards, strict=True)}
+        staged = {key: self._offer(key[0], shard) for key, shard in distinct.items()}
+        return [staged[key] for key in zip(ranks, map(id, shards), strict=True)]
+
+    def _offer(self, rank: int, shard: Shard) -> Shard:
+        if isinstance(shard, StagedBytes) or rank in self.workers.distant:
             return shard
         if shard.nbytes < MIN_SHARED_BYTES or shard.dtype.hasobject or not shard.flags.c_contiguous:
             return shard
         if not self._waiters.acquire(blocking=False):
             return shard
         try:
-            staged = self.allocate((device,), shard.nbytes)
+            staged = StagedBytes(self, (rank,), shard.nbytes)
             if staged.copy_from(os.getpid(), shard.ctypes.data):
                 return staged
         finally:
             self._waiters.release()
-        workers.distant.update(staged.ranks)
+        self.workers.distant.add(rank)
         return shard
 
 

@@ -1,6 +1,11 @@
 """What would wait for ever around a callback ends with an error."""
 
+import itertools
+import threading
+
 import pytest
+
+from pathways_plugin.callbacks import server as callbacks
 
 IMPATIENT = "from pathways_plugin.callbacks import deadlocks; deadlocks._WAITING_SECONDS = 2\n"
 WITH_A_THREAD = """if True:
@@ -54,3 +59,15 @@ def test_a_loop_that_dummy_values_cannot_end(launch, flags, afterwards):
     client = launch.program(code, target=launch.server(*flags).target)
     error, after = client.succeeds().stdout.splitlines()
     assert "ZeroDivisionError" in error and afterwards in after
+
+
+def test_time_under_one_limit_does_not_count_towards_another(monkeypatch):
+    monkeypatch.setattr(callbacks, "_STALL_SECONDS", 2**-10)
+    long, short = ("--idle-timeout", 30 * 2**-10), ("--callback-timeout", 10 * 2**-10)
+    limits = itertools.chain([long] * 20, [short], itertools.repeat(long))
+    channel = callbacks.CallbackChannel(lambda: None, 1, lambda: next(limits), lambda: False)
+    channel._send, closed = lambda data: None, threading.Event()
+    answer = channel.start([])
+    answer.add_done_callback(lambda _: closed.set())
+    channel._watch(closed)
+    assert "--idle-timeout" in answer.result().error

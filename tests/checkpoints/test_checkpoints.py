@@ -4,7 +4,7 @@ import pathlib
 import re
 
 import pytest
-from processes import TRAIN, peak_memory
+from processes import TRAIN, peak_memory, reset_peak_memory
 
 FORMATS = pathlib.Path(__file__).with_name("checkpoint_formats.py")
 ON = {"ENABLE_PATHWAYS_PERSISTENCE": 1}
@@ -176,12 +176,12 @@ def test_orbaxs_limits_bound_the_workers_memory(launch):
     server = launch.server(MALLOC_MMAP_THRESHOLD_=2**20)  # So that freed memory is given back.
     program = launch.program(LIMITED, target=server.target, **ON)
     assert program.read_line() == "ready"
+    (worker,) = server.device_processes()
     for stage in ("saved", "restored"):
-        pathlib.Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # Resets the peak.
-        before = server.memory()
+        before = reset_peak_memory(worker.pid)
         program.resume()
         assert program.read_line() == stage
-        assert peak_memory(server.pid) - before < 160 * 2**20, stage  # The state is 384 MiB.
+        assert peak_memory(worker.pid) - before < 160 * 2**20, stage  # The state is 384 MiB.
     program.resume()
     program.succeeds()
 

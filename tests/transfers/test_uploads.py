@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracle import assert_same, split
+from processes import peak_memory, reset_peak_memory
 
 from pathways_plugin.common.errors import StatusError
 from pathways_plugin.transfers import client as transfers
@@ -114,6 +115,29 @@ def test_the_transfer_guard_still_applies(remote):
         negate(np.ones(5))
     with jax.transfer_guard("disallow"), pytest.raises(jax.errors.JaxRuntimeError, match="Disall"):
         negate(np.ones(5))
+
+
+@pytest.mark.parametrize("speed", [0, 1])  # jaxlib's own upload, and ours.
+def test_replicas_share_one_copy_in_host_memory(launch, vacant_server, speed):
+    code = """
+        everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P())
+        jax.device_put(np.arange(4), everywhere).block_until_ready()
+        print(); input()
+        values = np.arange(2**24, dtype=np.int32)
+        x = jax.device_put(values, everywhere).block_until_ready()
+        print(); input()
+        x = jax.jit(lambda x: x + 1, donate_argnums=0)(x)
+        assert all((np.asarray(shard.data) == values + 1).all() for shard in x.addressable_shards)
+    """
+    program = launch.program(code, target=vacant_server.target, PATHWAYS_SPEED_PATCHES=speed)
+    program.read_line()
+    process = vacant_server.device_processes()[-1]
+    before = reset_peak_memory(process.pid)
+    program.resume()
+    program.read_line()
+    assert 60 < (peak_memory(process.pid) - before) / 2**20 < 100  # 64 MiB, on two devices.
+    program.resume()
+    program.succeeds()
 
 
 def test_sockets_serve_where_the_processes_may_not_read_each_other(launch, server):

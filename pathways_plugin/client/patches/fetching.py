@@ -93,4 +93,4 @@ def fetch(
 
 @cache_programs
 def _program(group: Group, stream: TransferStream) -> PluginExecutable:
-    return PluginExecutable(group.client, stream.fetch_program(group.devices, group.shards))
+    return PluginExecutable(group.client, stream.describe_fetch(group.devices, group.shards))

@@ -58,7 +58,7 @@ def _deny_being_a_proxy_once(multihost: Any) -> None:
 
 
 def register_caches() -> None:
-    """Has `jax.clear_caches()` empty them too."""
+    """Makes `jax.clear_caches()` also empty Orbax's function caches."""
     for module in _WITH_CACHES:
         imports.when_imported(module, functools.partial(_register_caches_of, module))
 

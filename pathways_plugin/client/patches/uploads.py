@@ -139,7 +139,7 @@ class _Kind:
                 array = describe_array(aval.shape, aval.dtype, sharding)
                 self._programs[stream.number] = PluginExecutable(
                     client_of(sharding),
-                    stream.upload_program(array, self._part_of_device),
+                    stream.describe_upload(array, self._part_of_device),
                     [self._output],
                     self._committed,
                 )

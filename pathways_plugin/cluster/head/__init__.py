@@ -1,1 +1,1 @@
-"""The head: many workers behind the interface of one machine (runtime/interface.py)."""
+"""The head: one or more workers behind the interface of one machine (runtime/interface.py)."""

@@ -1,4 +1,4 @@
-"""The `Driver` for a cluster: turns one session's operations into messages for the workers.
+"""The head's `Driver`: turns one session's operations into messages for its device processes.
 
 Its values are only ids. Launches, copies and uploads get no answer.
 """
@@ -44,7 +44,7 @@ class ClusterDriver:
         pass
 
     def put(self, spec: ArraySpec, shards: Sequence[HostArray | StagedBytes]) -> Remote:
-        shards = list(map(self.staging.offer, spec.devices, shards))
+        shards = self.staging.offer(spec.devices, shards)
         staged = [shard for shard in shards if isinstance(shard, StagedBytes)]
         for shard in staged:
             shard.wait()

@@ -127,7 +127,7 @@ class SpillWriter:
                 return StatusError(
                     Code.DATA_LOSS,
                     f"This was still running on worker {executor.network.rank} after "
-                    f"{messages.SPILL_SECONDS:g} s, while the cluster had to form again.",
+                    f"{messages.SPILL_SECONDS:g} s, while its process had to be replaced.",
                 )
             time.sleep(_POLL_SECONDS)
 

@@ -14,7 +14,7 @@ class StagedBlocks(dict[int, memoryview]):
     """Each block of bytes, by its id."""
 
     def __missing__(self, id: int) -> memoryview:
-        raise StatusError(Code.DATA_LOSS, "A transfer was cut short as the cluster re-formed.")
+        raise StatusError(Code.DATA_LOSS, "A transfer was cut short, as its process was replaced.")
 
     def keep(self, id: int, shard: HostArray) -> tuple[str, int]:
         self[id] = block = memoryview(host_data.to_buffer(shard))
