@@ -54,9 +54,9 @@ def versions_of(pathways: str) -> "str | None":
         answer = ask(*python, "-c", f"import pathways_plugin{_PRINT_VERSIONS}")
     else:
         answer = _ask_wrapper(pathways)
-    found = re.search(r"has (jax \d[\w.]*( and protocol \d+)?)", answer)
+    found = re.search(r"has (jax \d[\w.]*)( and protocol \d+)?", answer)
     if found:
-        return found.group(1)
+        return found.group(1) + (found.group(2) or " and protocol 1")
     return "unknown versions" if "usage: pathways" in answer else None
 
 
