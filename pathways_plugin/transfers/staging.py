@@ -27,7 +27,7 @@ _CHUNKS_AHEAD = 2  # Of each download. It is small, as jaxlib's client keeps 64 
 _COPYING_THREADS, _MIN_COPIED_BYTES = 4, 2**23
 _MAX_OFFERS = 16
 
-Shard: TypeAlias = "HostArray | StagedBytes"
+_Uploaded: TypeAlias = "HostArray | StagedBytes"
 
 
 class ClusterStaging:
@@ -44,7 +44,7 @@ class ClusterStaging:
     def allocate(self, devices: tuple[int, ...], size: int) -> "StagedBytes":
         return StagedBytes(self, self.workers.layout.ranks(devices), size)
 
-    def offer(self, devices: Sequence[int], shards: Sequence[Shard]) -> list[Shard]:
+    def offer(self, devices: Sequence[int], shards: Sequence[_Uploaded]) -> list[_Uploaded]:
         """Stages the large shards that jaxlib has uploaded, if their workers can copy them from
         here. Replicas on one worker share one copy."""
         ranks = [self.workers.layout.rank_of[device] for device in devices]
@@ -52,7 +52,7 @@ class ClusterStaging:
         staged = {key: self._offer(key[0], shard) for key, shard in distinct.items()}
         return [staged[key] for key in zip(ranks, map(id, shards), strict=True)]
 
-    def _offer(self, rank: int, shard: Shard) -> Shard:
+    def _offer(self, rank: int, shard: _Uploaded) -> _Uploaded:
         if isinstance(shard, StagedBytes) or rank in self.workers.distant:
             return shard
         if shard.nbytes < MIN_SHARED_BYTES or shard.dtype.hasobject or not shard.flags.c_contiguous:
