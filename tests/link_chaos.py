@@ -73,10 +73,10 @@ class Run:
 
     def __init__(self, launch, folder, route):
         self._launch, self._network, self.results = launch, Network(launch), []
-        under, self._private_servers = self._network.box, list
+        under, self._own_servers = self._network.box, list
         if route == "ssh":
             self._box = sshd.start(launch, folder, BOX, under)
-            self._private_servers = lambda: sshd.private_servers(self._box)
+            self._own_servers = lambda: sshd.own_servers(self._box)
             settings = self._box.client
         else:
             flags = ["--cpu-devices", 2, "--tls-self-signed" if route == "tls" else "--insecure"]
@@ -133,7 +133,7 @@ class Run:
 
     def finish(self, faults):
         # An sshd that serves a vanished address stays until its TCP gives up. That is not ours.
-        everyone = [*self._client.children(), *self._private_servers()]
+        everyone = [*self._client.children(), *self._own_servers()]
         on_the_box = [child for child in self._box.children() if child not in self._lasting]
         everyone += [child for child in on_the_box if "sshd" not in ask(child, "name")]
         folders = private_folders(everyone)

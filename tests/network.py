@@ -3,8 +3,11 @@
 Run as a program, this is the slow link: it carries packets between two TUN devices.
 """
 
-import collections
 import fcntl
+import heapq
+import itertools
+import json
+import math
 import os
 import select
 import shutil
@@ -68,11 +71,18 @@ def _ip(under, *steps):
 class Network:
     """A laptop and a box, with a link between them that can be cut."""
 
-    def __init__(self, launch, round_trip=0.020):
-        self._link = launch.command("unshare", "--net", sys.executable, __file__, round_trip / 2)
+    def __init__(self, launch, round_trip=0.020, up_rate=math.inf):
+        """`up_rate` is in bytes a second, from the laptop."""
+        shape = round_trip / 2, up_rate
+        self._link = launch.command("unshare", "--net", sys.executable, __file__, *shape)
         self._host = 1  # The last part of the laptop's address.
         pids = self._link.read_line().split()
         self.laptop, self.box = (["nsenter", "--net", "--target", pid] for pid in pids)
+
+    def bytes_sent(self):
+        """By the laptop, with every header."""
+        shown = subprocess.check_output([*self.laptop, "ip", "-j", "-s", "link", "show", "near"])
+        return json.loads(shown)[0]["stats64"]["tx"]["bytes"]
 
     def cut_or_mend(self):
         self._link.resume()
@@ -98,7 +108,7 @@ def _device(name):
     return descriptor
 
 
-def _main(one_way):
+def _main(one_way, up_rate):
     near, far = _device(b"near"), _device(b"far")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     box = subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; exec cat"], **pipes)
@@ -113,7 +123,8 @@ def _main(one_way):
             f"link set {name} up mtu 9000",
         )
     print(os.getpid(), box.pid, flush=True)
-    travelling, is_cut = collections.deque(), False
+    travelling, is_cut = [], False
+    order, line_free_at = itertools.count(), 0
     while True:
         wait = max(travelling[0][0] - time.monotonic(), 0) if travelling else None
         for source in select.select([0, near, far], [], [], wait)[0]:
@@ -122,10 +133,14 @@ def _main(one_way):
             if source == 0:
                 print(is_cut := not is_cut, flush=True)
             elif not is_cut:
-                travelling.append((time.monotonic() + one_way, near + far - source, data))
+                leaves_at = time.monotonic()
+                if source == near:
+                    leaves_at = line_free_at = max(leaves_at, line_free_at) + len(data) / up_rate
+                packet = leaves_at + one_way, next(order), near + far - source, data
+                heapq.heappush(travelling, packet)
         while travelling and travelling[0][0] <= time.monotonic():
-            os.write(*travelling.popleft()[1:])
+            os.write(*heapq.heappop(travelling)[2:])
 
 
 if __name__ == "__main__":
-    _main(float(sys.argv[1]))
+    _main(*map(float, sys.argv[1:]))

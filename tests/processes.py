@@ -30,6 +30,8 @@ TRAIN = REPOSITORY / "examples/train.py"
 PATHWAYS = [sys.executable, "-P", "-m", "pathways_plugin"]
 PATIENCE_SECONDS = 90
 _OURS = ("JAX_", "XLA_", "PATHWAYS_", "IFRT_", "TF_CPP_", "ENABLE_PATHWAYS")
+OFFLINE = {"NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true"}
+OFFLINE |= {f"GCE_METADATA_{name}": "127.0.0.1:9" for name in ("HOST", "ROOT", "IP")}
 # So that a server goes even if pytest is killed.
 _END_WITH_STDIN = """import os, threading
 threading.Thread(target=lambda: os.read(0, 1) or os._exit(0), daemon=True).start()"""
@@ -44,13 +46,10 @@ def sharded(values, devices=None):
 def environment(**variables):
     """Without the developer's own settings or GPUs, and with no cloud metadata server to ask."""
     clean = {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
-    offline = {"NO_GCE_CHECK": "true", "GCE_METADATA_HOST": "127.0.0.1:9"}
-    offline |= {"GCE_METADATA_ROOT": "127.0.0.1:9", "AWS_EC2_METADATA_DISABLED": "true"}
-    offline |= {"GCE_METADATA_IP": "127.0.0.1:9"}
     given = {name: str(value) for name, value in variables.items() if value is not None}
     # OpenBLAS's threads spin as numpy loads. Without bytecode, each process would compile it all.
     quick = {"OPENBLAS_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "", "PYTHONUNBUFFERED": "1"}
-    return {**clean, **offline, **quick, "CUDA_VISIBLE_DEVICES": "", **given}
+    return {**clean, **OFFLINE, **quick, "CUDA_VISIBLE_DEVICES": "", **given}
 
 
 def imitation_gpus(file, words):

@@ -5,22 +5,32 @@ import getpass
 import os
 import shlex
 import shutil
+import signal
+import sys
+import tempfile
 
 import psutil
-from processes import PATHWAYS, free_port, wait_until
+from processes import OFFLINE, PATHWAYS, free_port, wait_until
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 
 
-def start(launch, tmp_path, host="127.0.0.1", under=(), *options):
-    """Gives its process, with the `client` settings under which `ssh://GpuBox` reaches it."""
+def start(launch, tmp_path, host="127.0.0.1", under=(), *options, **variables):
+    """Gives its process, with the `client` settings under which `ssh://GpuBox` reaches it.
+    `variables` are for its logins. By default a server there exits as soon as it is idle."""
     if os.geteuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)
     for key in ("host_key", "user_key"):
         launch.command("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key).succeeds()
     port = free_port()
+    temporary = launch.at_close.enter_context(tempfile.TemporaryDirectory())  # Short, for sockets.
+    own = {"TMPDIR": temporary, "XDG_CACHE_HOME": tmp_path / "box-cache"}
+    own |= {"PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin", "CUDA_VISIBLE_DEVICES": ""}
+    own |= {"PATHWAYS_SSH_IDLE_SECS": 0, **OFFLINE, **variables}
+    settings = " ".join(f'"{name}={value}"' for name, value in own.items() if value is not None)
     options = [
         *options,
+        f"SetEnv={settings}",
         f"ListenAddress={host}:{port}",
         f"HostKey={tmp_path}/host_key",
         f"AuthorizedKeysFile={tmp_path}/user_key.pub",
@@ -47,28 +57,34 @@ def start(launch, tmp_path, host="127.0.0.1", under=(), *options):
     ssh.write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {tmp_path}/config "$@"\n')
     ssh.chmod(0o755)
     sshd.port = port
+    sshd.temporary = temporary
     launch.at_close.callback(_stop_servers, sshd)
     sshd.client = {
         "target": "ssh://GpuBox",
         "PATH": f"{ssh.parent}:{os.environ['PATH']}",
-        "PATHWAYS_SSH_COMMAND": f"CUDA_VISIBLE_DEVICES= {shlex.join(PATHWAYS)}",
+        "PATHWAYS_SSH_COMMAND": shlex.join(PATHWAYS),
     }
     wait_until(lambda: "Server listening" in sshd.stderr)
     return sshd
 
 
-def private_servers(sshd):
+def without_a_command(sshd):
+    """A client's settings under which it looks for `pathways` on the host, as by default."""
+    return {**sshd.client, "PATHWAYS_SSH_COMMAND": None}
+
+
+def own_servers(sshd):
     """The servers that were started through it. As daemons, they are not among its children."""
     return [
         process
         for process in psutil.process_iter(["cmdline", "environ"])
-        if "--resumable" in (process.info["cmdline"] or [])
+        if "--own" in (process.info["cmdline"] or [])
         and (process.info["environ"] or {}).get("SSH_CONNECTION", "").endswith(f" {sshd.port}")
-        and os.path.realpath(f"/proc/{process.pid}/fd/0") == os.devnull
     ]
 
 
 def _stop_servers(sshd):
-    for process in private_servers(sshd):
+    for process in own_servers(sshd):
         with contextlib.suppress(psutil.NoSuchProcess):
-            process.terminate()
+            process.send_signal(signal.SIGINT)
+    wait_until(lambda: not own_servers(sshd))

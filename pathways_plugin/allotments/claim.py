@@ -7,6 +7,17 @@ from collections.abc import Mapping, Sequence
 from pathways_plugin.allotments import placement
 from pathways_plugin.allotments.placement import Slots
 from pathways_plugin.common.credentials import ADMIN, Caller
+from pathways_plugin.rpc.connection import Link
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """The settings that a program brings for its device processes."""
+
+    xla_flags: str = ""
+    variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    jax_settings: str = ""  # JSON, or nothing.
+    cpu_devices: int = 0  # On a user's own server, how many to make if it has only CPUs.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -18,7 +29,8 @@ class Request:
     caller: Caller = ADMIN
     lineage: Sequence[str] = ()  # Names the process, and then its ancestors.
     devices: int = 0  # Its PATHWAYS_DEVICES, if it has set that.
-    xla_flags: str = ""
+    setup: Setup = dataclasses.field(default_factory=Setup)
+    link: Link | None = None
 
     def descends_from(self, other: "Request") -> bool:
         """Whether the other is this same process, or an ancestor with the same user's token."""
@@ -75,6 +87,7 @@ class Claim:
         return set(placement.by_host(self.held))
 
     def suits(self, request: Request) -> bool:
-        """Whether it has whatever count and flags that asks for."""
-        has_flags = request.xla_flags in ("", self.maker.xla_flags)
-        return has_flags and request.devices in (0, self.count or len(self.slots))
+        """Whether it has whatever count and settings that asks for."""
+        pairs = zip(vars(request.setup).values(), vars(self.maker.setup).values(), strict=True)
+        has_settings = all(not asked or asked == own for asked, own in pairs)
+        return has_settings and request.devices in (0, self.count or len(self.slots))

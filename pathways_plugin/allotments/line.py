@@ -7,6 +7,7 @@ Invariants:
     waits for its user's own limit, for host memory or for a lost worker is passed by.
   * A program's child process never waits for it, as the program may be waiting for the child. It
     joins its allotment, or goes to the front of the line, or is refused.
+  * A claim on a number of devices to itself gets none that is in use outside the server.
   * An idle allotment gives way only if that lets another start.
   * A machine's free memory has to cover all the starts and the spills that are under way on it.
 """
@@ -76,6 +77,7 @@ class Line:
         self.waiting: list[Claim] = []
         self.claim_of: dict[Request, Claim] = {}
         self.rooms: Mapping[int, Room] = {}  # Of the workers that are there, by rank.
+        self.used_outside: Mapping[Slot, str] = {}  # By whom. It counts for devices with no holder.
         self.now = 0.0
         self._max_devices, self._idle_timeout = max_devices, idle_timeout
 
@@ -137,6 +139,10 @@ class Line:
         """Whether somebody waits who might start if that ended."""
         return any(not c.waits_because or c.owner == claim.owner for c in self.waiting)
 
+    def busy(self) -> Slots:
+        """The devices that have no holder, and are in use outside the server."""
+        return frozenset(self.used_outside).difference(*(claim.held for claim in self.claims))
+
     def decide(self) -> list[Instruction]:
         instructions: list[Instruction] = []
         for claim in [claim for claim in self.waiting if not claim.slots]:
@@ -144,7 +150,7 @@ class Line:
                 instructions += [Refuse(request, _BEHIND_ITS_PARENT) for request in claim.requests]
                 self.end(claim)
         self.waiting.sort(key=lambda claim: not claim.goes_first)
-        asked: list[Claim] = []
+        asked, busy = list[Claim](), self.busy()
         for claim in list(self.waiting):
             claim.waits_because = ""
             if not self._fits(claim, self.claims):
@@ -152,8 +158,9 @@ class Line:
             elif not self._is_within_limit(claim, ()):
                 claim.waits_because = f"One user may hold {self._max_devices} at most."
                 asked += self._choose(functools.partial(self._is_within_limit, claim), instructions)
-            elif claim.held or not (slots := self._place(claim, ())):
-                asked += self._choose(functools.partial(self._fits, claim), instructions)
+            elif claim.held or not (slots := self._place(claim, (), busy)):
+                fits = functools.partial(self._fits, claim, busy=busy)
+                asked += self._choose(fits, instructions)
                 break
             # One that has spilled is let back in any case, as its arrays may be what fills memory.
             elif claim.state is State.WAITING and (lack := self._lack_of_memory(slots)):
@@ -204,10 +211,12 @@ class Line:
         own = (c for c in self.claims if c.count and c.owner == claim.owner and c not in gone)
         return claim.count + sum(len(c.held) for c in own if c is not claim) <= self._max_devices
 
-    def _fits(self, claim: Claim, gone: Collection[Claim]) -> bool:
-        return self._place(claim, gone) is not None
+    def _fits(self, claim: Claim, gone: Collection[Claim], busy: Slots = frozenset()) -> bool:
+        return self._place(claim, gone, busy) is not None
 
-    def _place(self, claim: Claim, gone: Collection[Claim]) -> Slots | None:
+    def _place(
+        self, claim: Claim, gone: Collection[Claim], busy: Slots = frozenset()
+    ) -> Slots | None:
         """Where it would go if the claims in `gone` held nothing: on the least used devices."""
         holders = [c for c in self.claims if c not in gone and c is not claim]
         closed = [c.held for c in holders if not (c.is_shared and claim.is_shared)]
@@ -215,6 +224,8 @@ class Line:
         if not claim.count:  # A lost worker's too: the program may be able to go on without it.
             return usable if len(usable) == len(self.slots) else None
         load = collections.Counter(slot for holder in holders for slot in holder.held)
+        load.update(busy)
+        usable -= frozenset() if claim.is_shared else busy
         for most in sorted({load[slot] for slot in usable}):
             free = frozenset(slot for slot in usable if load[slot] <= most)
             if claim.slots:  # Its arrays are in those hosts' memory.

@@ -1,26 +1,29 @@
 """The resource manager: carries out what line.py decides, and lets sessions into allotments."""
 
 import collections
+import dataclasses
 import itertools
 import secrets
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from absl import logging
 
 from pathways_plugin.allotments import line, placement, reports
 from pathways_plugin.allotments.claim import Claim, Request, State
+from pathways_plugin.allotments.host_gpus import HostGpus
 from pathways_plugin.allotments.line import Line, Room
 from pathways_plugin.allotments.placement import Slot
 from pathways_plugin.allotments.processes import Processes
 from pathways_plugin.cluster.head.cluster import Cluster
 from pathways_plugin.cluster.head.hosts import Hosts
-from pathways_plugin.cluster.head.jobs import Plan
+from pathways_plugin.cluster.head.jobs import LocalDevices, Plan
 from pathways_plugin.cluster.wire_format import HEARTBEAT_SECONDS
 from pathways_plugin.cluster.worker import gpus
 from pathways_plugin.common import config, threads
-from pathways_plugin.common.errors import Code, StatusError
+from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.common.specs import Platform
 from pathways_plugin.runtime.fair_share import PATIENCE_SECONDS, Scheduler
 from pathways_plugin.server.allotment import Allotment, Tenant
@@ -44,8 +47,11 @@ class Waiter(Protocol):
 class Manager:
     """The `Allotments` of every server that has device processes."""
 
-    def __init__(self, hosts: Hosts, limits: Limits) -> None:
-        self._hosts, self._limits = hosts, limits
+    def __init__(self, hosts: Hosts, limits: Limits, is_users_own: bool = False) -> None:
+        """A user's own server shares its machine with other accounts. If that has only CPUs, each
+        program gets as many devices as it asks for, and waits for nobody, as under plain JAX."""
+        self._hosts, self._limits, self._is_users_own = hosts, limits, is_users_own
+        self._host_gpus: HostGpus | None = None
         self.roots, self.is_cluster = hosts.settings.roots, hosts.settings.is_cluster
         self.platform = Platform("", "", (), {})
         self._lock, self._has_changed = threading.RLock(), threading.Event()
@@ -65,6 +71,9 @@ class Manager:
         each = len(devices) // self._hosts.settings.workers
         self._line.slots = [Slot(*divmod(device.id, each), device.kind) for device in devices]
         self._can_share = all(h.said.can_be_shared for h in self._hosts.by_rank.copy().values())
+        name = self._hosts.platform.name
+        if self._is_users_own and name != "cpu" and gpus.can_divide(name):
+            self._host_gpus = HostGpus(name, self._hosts.by_rank[0].said.ordinals)
         self.platform = self._hosts.platform
         threads.start("allotments", self._run, on_failure=threads.exit_process)
 
@@ -80,6 +89,24 @@ class Manager:
                 if processes.allotment.number == number:
                     return processes.cluster
         raise StatusError(Code.FAILED_PRECONDITION, "That allotment is over.")
+
+    def show(self, number: int, output: bytes) -> None:
+        """Passes what an allotment's device process has printed to the oldest of its programs."""
+        with self._lock:
+            claims = [c for c, p in self._processes.items() if p.allotment.number == number]
+            links = [request.link for c in claims for request in (*c.requests, c.maker)]
+        if link := next(filter(None, links), None):
+            link.show(output)
+
+    def adapt(self, request: Request) -> Request:
+        """Turns a count of devices into a count of CPUs to make, or drops the latter."""
+        devices, cpus = request.devices, 0
+        if self._makes_cpus:
+            devices, cpus = 0, devices or request.setup.cpu_devices
+        if cpus > config.MAX_CPU_DEVICES:
+            raise invalid(f"It asks for {cpus} CPU devices. XLA allows {config.MAX_CPU_DEVICES}.")
+        setup = dataclasses.replace(request.setup, cpu_devices=cpus)
+        return dataclasses.replace(request, devices=devices, setup=setup)
 
     def must_queue(self, devices: int, has_xla_flags: bool) -> bool:
         # Accelerators are slow to open, and `memory_stats` has to find them open.
@@ -168,13 +195,24 @@ class Manager:
             total = len(self._line.slots)
             return {
                 "allotments": [
-                    reports.allotment(claim, processes.allotment)
+                    reports.allotment(claim, processes.allotment, processes.cluster.jobs.pids())
                     for claim, processes in self._processes.items()
                 ],
                 "queue": [reports.waiting(claim, total) for claim in self._line.waiting],
                 "spares": self._hosts.spares(),
                 "has_queue": True,
             }
+
+    @property
+    def _makes_cpus(self) -> bool:
+        return self._is_users_own and self.platform.name == "cpu"
+
+    def _devices(self, claim: Claim) -> tuple[Sequence[int], LocalDevices]:
+        """The server's ids of its devices, and their indices on each worker."""
+        if count := claim.maker.setup.cpu_devices:
+            return list(range(count)), {0: range(count)}
+        ids = [id for id, slot in enumerate(self._line.slots) if slot in claim.slots]
+        return ids, placement.by_host(claim.slots)
 
     def _count_for(self, devices: int) -> int:
         """How many a client gets that asks for so many, or for none. Raises if it never could."""
@@ -200,9 +238,10 @@ class Manager:
 
     def _processes_of(self, claim: Claim) -> Processes:
         if claim not in self._processes:
-            devices, flags = placement.by_host(claim.slots), claim.maker.xla_flags
-            plan = Plan(next(self._numbers), devices, claim.is_shared, flags)
-            scheduler = self._scheduler if claim.is_shared else Scheduler(PATIENCE_SECONDS)
+            _, devices = self._devices(claim)
+            plan = Plan(next(self._numbers), devices, claim.is_shared, claim.maker.setup)
+            takes_turns = claim.is_shared and not self._makes_cpus
+            scheduler = self._scheduler if takes_turns else Scheduler(PATIENCE_SECONDS)
             cluster = Cluster(self._hosts, plan, scheduler)
             self._processes[claim] = Processes(cluster, plan.number, self._has_changed.set)
         return self._processes[claim]
@@ -217,14 +256,36 @@ class Manager:
             is_quiet = all(claim.state is State.RUNNING for claim in self._line.claims.copy())
             self._has_changed.wait(_QUIET_TICK_SECONDS if is_quiet else _TICK_SECONDS)
             self._has_changed.clear()
+            users = self._survey()
             with self._lock:
                 self._catch_up()
                 for claim in self._line.claims.copy():
                     self._follow(claim)
-                for instruction in self._line.decide():
+                for instruction in self._decide(users):
                     self._carry_out(instruction)
                 self._answer_waiters()
                 self._tell_waiters()
+
+    def _survey(self) -> dict[int, str] | None:
+        """Without the lock, as it is slow. None if no claim needs it."""
+        if self._host_gpus and any(claim.count for claim in self._line.waiting.copy()):
+            return self._host_gpus.survey()
+        return None
+
+    def _decide(self, users: dict[int, str] | None) -> list[line.Instruction]:
+        """`users` says who uses each of the machine's GPUs."""
+        if not self._host_gpus:
+            return self._line.decide()
+        slots = self._line.slots
+        if users is not None:
+            users = self._host_gpus.reserve(range(len(slots))) | users
+            self._line.used_outside = {slots[index]: user for index, user in users.items()}
+        elif any(claim.count for claim in self._line.waiting):
+            self._has_changed.set()  # It has just come, and needs a survey.
+            return []
+        instructions = self._line.decide()
+        self._host_gpus.reserve({slot.local for c in self._line.claims for slot in c.held})
+        return instructions
 
     def _catch_up(self) -> None:
         self._line.now = time.monotonic()
@@ -252,8 +313,8 @@ class Manager:
                     for request in claim.requests.copy():
                         self._refuse(request, _NO_THREAD.format(error))
                     return
-                ids = [id for id, slot in enumerate(self._line.slots) if slot in claim.held]
-                processes.start(ids, placement.by_host(claim.held))
+                ids, devices = self._devices(claim)
+                processes.start(ids, devices)
                 logging.info(
                     "Allotment %d has devices %s, for %r of %r.",
                     *(processes.allotment.number, ids, who.program, who.user),

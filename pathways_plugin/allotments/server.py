@@ -1,9 +1,9 @@
 """The server's end of the Queue call, in which a client waits for devices."""
 
-from pathways_plugin.allotments.claim import Request
+from pathways_plugin.allotments.claim import Request, Setup
 from pathways_plugin.allotments.manager import Manager
 from pathways_plugin.common.errors import Code, StatusError, invalid
-from pathways_plugin.protocol import extensions, messages
+from pathways_plugin.protocol import extensions, handshake, messages
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.connection import Call
 from pathways_plugin.rpc.handlers import Streaming
@@ -39,10 +39,16 @@ class QueueCall(Streaming):
             raise invalid("This method takes a single message.")
         self._has_asked = True
         asked, caller = messages.QueueRequest.FromString(data), self._call.caller
+        handshake.check_protocol(client=asked.protocol)
         self._server.check_room()
         self._manager.roots.admit_xla_flags(asked.xla_flags)
         user, program = caller.name or as_name(asked.user), as_name(asked.program)
-        request = Request(user, program, caller, asked.lineage[:], asked.devices, asked.xla_flags)
+        setup, link = Setup(asked.xla_flags), self._call.connection.link
+        if self._server.own_socket:
+            variables, count = dict(asked.variables), asked.cpu_devices
+            setup = Setup(asked.xla_flags, variables, asked.jax_settings, count)
+        request = Request(user, program, caller, asked.lineage[:], asked.devices, setup, link)
+        request = self._manager.adapt(request)
         self._manager.enqueue(request, asked.offers_to_share, self)
         self.cleanup.callback(self._manager.withdraw, request)
 

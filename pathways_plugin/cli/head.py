@@ -60,7 +60,7 @@ def start(
             resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
         )
     shared_memory.allow_child(os.getpid())  # Local workers copy large uploads from here.
-    manager = Manager(hosts := Hosts(settings), options.limits)
+    manager = Manager(hosts := Hosts(settings), options.limits, flags.own)
     methods, local = worker_methods.table(hosts, manager.cluster_of), []
     server = startup.serve(listener, manager, options, links, methods if flags.workers else None)
     own_host = concurrent.futures.Future[None]()
@@ -73,7 +73,8 @@ def start(
     elif flags.local_workers:
         local = _start_local_workers(flags, _listen_privately(server, methods, on_exit), on_exit)
     else:
-        _start_own_host(flags, _listen_privately(server, methods, on_exit), own_host, on_exit)
+        head = _listen_privately(server, methods, on_exit)
+        _start_own_host(flags, head, manager, own_host, on_exit)
     on_exit.callback(manager.stop)
 
     def kill_if_local(pid: int) -> None:
@@ -126,6 +127,7 @@ def _start_local_workers(
 def _start_own_host(
     flags: argparse.Namespace,
     head: Endpoint,
+    manager: Manager,
     failure: concurrent.futures.Future[None],
     on_exit: contextlib.ExitStack,
 ) -> None:
@@ -135,6 +137,7 @@ def _start_own_host(
         head.address, head.token, "127.0.0.1", "127.0.0.1", 0, cache_dir=cache_dir, is_in_head=True
     )
     host = SupervisorIo(head, options, _PATIENCE_SECONDS)
+    host.on_output = manager.show if flags.own else None  # Nobody watches that server's own output.
 
     def run() -> None:
         try:

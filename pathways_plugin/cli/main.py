@@ -35,7 +35,8 @@ def _parser() -> argparse.ArgumentParser:
     serve_flags.add_to_serve(commands.add_parser("serve", help="run a server", allow_abbrev=False))
     serve_flags.add_to_worker(commands.add_parser("worker", help="join a head", allow_abbrev=False))
 
-    commands.add_parser("relay").add_argument("socket")  # For ssh:// clients, so not in the help.
+    # For ssh:// clients, so it is not in the help.
+    commands.add_parser("relay").add_argument("settings", nargs="?", default="")
 
     scheduler_flags.add_to_slurm(
         commands.add_parser(
@@ -65,6 +66,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SESSION",
         help="its number in `pathways status`",
     )
+
+    about_a_server("clear", "delete what a server keeps of your uploads")
 
     profile = about_a_server("profile", "trace a running server's workers")
     profile.add_argument(

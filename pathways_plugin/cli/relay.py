@@ -1,4 +1,4 @@
-"""`pathways relay`, which a client runs through ssh to reach its private server again."""
+"""`pathways relay`, which a client runs through ssh to reach the user's own server."""
 
 import argparse
 from typing import NoReturn
@@ -7,4 +7,4 @@ from pathways_plugin.front import relay
 
 
 def run(arguments: argparse.Namespace) -> NoReturn:
-    relay.reach_server(arguments.socket)
+    relay.run(arguments.settings)

@@ -3,27 +3,30 @@
 import argparse
 import contextlib
 import dataclasses
-import os
-import shutil
+import functools
+import pathlib
 import sys
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from absl import logging
 
 from pathways_plugin.cluster.head.membership import check_slices
-from pathways_plugin.common import address, config, exit_handlers, logs, socket_folder
-from pathways_plugin.common.address import Address, TcpAddress, UnixAddress
+from pathways_plugin.common import address, config, logs, socket_folder, threads
+from pathways_plugin.common.address import TcpAddress, UnixAddress
 from pathways_plugin.common.errors import SetupError
-from pathways_plugin.front import relay
+from pathways_plugin.front import own_server, relay
 from pathways_plugin.front.security import Security, check_security
 from pathways_plugin.front.shutdown import Shutdown
 from pathways_plugin.link.far_end import Links
 from pathways_plugin.rpc.listener import Listener
 from pathways_plugin.server.limits import Limits
 
+if TYPE_CHECKING:
+    from pathways_plugin.server.session import Server
+
 
 def run(flags: argparse.Namespace) -> NoReturn:
-    level = "WARNING" if flags.resumable else "INFO"
+    level = "WARNING" if flags.own else "INFO"
     logs.set_up_server(as_json := flags.log_format == "json", level)
     try:
         with contextlib.ExitStack() as on_exit:
@@ -39,21 +42,21 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
     check_slices(flags.workers or flags.local_workers or 1, flags.slices)
     if flags.workers and flags.cache_dir:
         raise SetupError("A head compiles nothing. Give --cache-dir to each `pathways worker`.")
-    is_one_process = flags.single_process or flags.resumable
-    is_one_process &= not (flags.workers or flags.local_workers)
     if flags.single_process and (flags.default_devices or flags.max_devices):
         raise SetupError(
             "--single-process has no allotments, so it takes no --default-devices or --max-devices."
         )
     listen = address.parse_listening(flags.listen, "--listen")
     limits = Limits(**{f.name: getattr(flags, f.name) for f in dataclasses.fields(Limits)})
-    shutdown = _start_private(listen, on_exit) if flags.resumable else Shutdown(on_exit)
+    shutdown = Shutdown(on_exit)
+    own_socket = pathlib.Path(getattr(listen, "path", "")) if flags.own else None
     check_security(flags, listen)
     listener = Listener(listen, limits.timeout_without_resuming, flags.workers or 0)
     on_exit.callback(listener.close)
     security = Security(flags, listen, listener.address)
     security.protect(listener, "h2")
-    links = Links(listener, security.users, limits.timeout_to_resume)
+    instance = relay.instance(str(own_socket)) if own_socket else ""
+    links = Links(listener, security.users, limits.timeout_to_resume, instance)
     tcp = listener.address if isinstance(listener.address, TcpAddress) else None
     metrics = None
     if flags.metrics_port is not None:
@@ -73,7 +76,6 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
     options = startup.Options(
         platform=flags.platform,
         cpu_devices=flags.cpu_devices,
-        device_count=flags.default_devices,
         preload=[*config.preloaded_modules(), *flags.preload],
         cache_dir=flags.cache_dir,
         storage_roots=flags.storage_root,
@@ -81,8 +83,10 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
         allow_python=flags.allow_python,
         users=security.users,
         limits=limits,
+        upload_cache=flags.upload_cache or 0,
+        own_socket=own_socket,
     )
-    if is_one_process:
+    if flags.single_process:
         server = startup.serve(listener, startup.open_machine(options), options, links)
     else:
         from pathways_plugin.cli import head
@@ -95,25 +99,32 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
     logging.info(
         "Serving %d %s devices on %s.", len(platform.devices), platform.name, listener.address
     )
-    if flags.resumable:
-        shutdown.stop_after(links)
-    else:
-        print(f"{config.TARGET}={security.target(listener.address)}", flush=True)
+    if own_socket:
+        _look_after(own_socket, server, links, shutdown, on_exit)
+    print(f"{config.TARGET}={security.target(listener.address)}", flush=True)
     shutdown.wait(server, flags.drain_seconds)
 
 
-def _start_private(listen: Address, on_exit: contextlib.ExitStack) -> Shutdown:
-    """Makes the socket's folder for a server that ssh has started, and leaves ssh's session."""
-    if not isinstance(listen, UnixAddress):
-        raise SetupError("--resumable needs a Unix socket.")
-    try:
-        # This fails if the folder exists, as another user could have made it.
-        os.mkdir(folder := os.path.dirname(listen.path), 0o700)
-    except OSError as error:
-        raise SetupError(f"Cannot make a folder for the socket: {error}") from None
-    relay.fork_server(listen.path)
-    shutdown = Shutdown(on_exit, is_private=True)
-    on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
-    on_exit.callback(socket_folder.keep(listen.path))
-    on_exit.callback(exit_handlers.run)
-    return shutdown
+def _look_after(
+    path: pathlib.Path,
+    server: "Server",
+    links: Links,
+    shutdown: Shutdown,
+    on_exit: contextlib.ExitStack,
+) -> None:
+    """Keeps the socket of a user's own server, and has that exit once it is idle."""
+    from pathways_plugin.front import service
+
+    def listen_again() -> None:
+        listener = Listener(UnixAddress(str(path)), server.limits.timeout_without_resuming)
+        listener.listen()
+        listener.start(functools.partial(service.route, server), links.take)
+
+    def is_used() -> object:
+        return links or server.sessions or server.allotments.holders()
+
+    server.session_numbers = own_server.session_numbers(path.parent)
+    on_exit.callback(own_server.log_of(path).unlink, missing_ok=True)
+    on_exit.callback(socket_folder.keep(str(path), listen_again))
+    idle = path.parent, config.ssh_idle_seconds(), is_used, shutdown.stop
+    threads.start("idle", own_server.exit_when_idle, *idle, on_failure=threads.exit_process)

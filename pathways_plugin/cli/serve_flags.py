@@ -8,7 +8,6 @@ from pathways_plugin.cli import values
 from pathways_plugin.common import config, sizes
 from pathways_plugin.server.limits import Limits
 
-_MAX_CPU_DEVICES = 2048  # XLA's limit for one process.
 MAX_WORKERS = 4096
 _DRAIN_SECONDS = 25  # Kubernetes kills a process 30 s after SIGTERM.
 
@@ -34,8 +33,14 @@ def add_to_serve(serve: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how long sessions may go on after SIGTERM; default: %(default)s",
     )
-    # The client of an ssh:// target gives this flag to its private server.
-    serve.add_argument("--resumable", action="store_true", help=argparse.SUPPRESS)
+    serve.add_argument(
+        "--upload-cache",
+        type=values.size,
+        metavar="SIZE",
+        help="keep so much of each token's uploads on disk, for its later runs; default: none",
+    )
+    # `pathways relay` gives this flag to the server that it starts for a user.
+    serve.add_argument("--own", action="store_true", help=argparse.SUPPRESS)
     _add_cluster(serve.add_argument_group("cluster"))
     _add_security(serve.add_argument_group("security"))
     _add_allotments(serve.add_argument_group("allotments"))
@@ -65,7 +70,7 @@ def _add_devices(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument(
         "--cpu-devices",
-        type=values.whole_number(1, _MAX_CPU_DEVICES),
+        type=values.whole_number(1, config.MAX_CPU_DEVICES),
         metavar="N",
         help="how many CPU devices",
     )

@@ -14,6 +14,7 @@ from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import grpcio_client
 
 _WATCH_SECONDS = 1.0
+_MAX_PIDS = 4
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -40,6 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _describe(report: dict[str, Any]) -> str:
+    """The server may be of any release, and so lack the newer keys."""
     by_number = {session["number"]: session for session in report["sessions"]}
     allotments = [
         {
@@ -48,6 +50,7 @@ def _describe(report: dict[str, Any]) -> str:
             "FOR": _age(allotment["seconds"]),
             "DEVICES": _numbers(allotment["devices"]) + ", shared" * allotment["shared"],
             "SESSIONS": _numbers(allotment["sessions"]),
+            "DEVICE PIDS": _pids(allotment.get("pids", ())),
             "": allotment["stays_because"] and f"Idle, but {allotment['stays_because']}.",
         }
         for allotment in report["allotments"]
@@ -57,6 +60,7 @@ def _describe(report: dict[str, Any]) -> str:
             "PLACE": place,
             "USER": request["user"] or "-",
             "PROGRAM": request["program"] or "-",
+            "PID": _process(request),
             "WANTS": f"{request['devices']}{', shared' * request['shared']}"
             + ", again" * request["resumes"],
             "WAITED": _age(request["seconds"]),
@@ -102,6 +106,7 @@ def _describe(report: dict[str, Any]) -> str:
             "SESSION": session["number"],
             "USER": session["user"] or "-",
             "PROGRAM": session["program"] or "-",
+            "PID": _process(session),
             "AGE": _age(session["age_seconds"]),
             "SHARE": f"{session['share']:g}",
             "ARRAYS": session["arrays"],
@@ -120,9 +125,27 @@ def _describe(report: dict[str, Any]) -> str:
             *map(_table, filter(None, (allotments, queue))),
             "Compilations: {hits} from the cache, {misses} compiled.".format(
                 **report["compilations"]
+            )
+            + _upload_cache(**report.get("upload_cache", {"bytes": 0, "bytes_limit": 0})),
+            *(
+                f"Another server of yours there has {_describe(other)}"
+                for other in report.get("other_servers", ())
             ),
         ]
     )
+
+
+def _upload_cache(bytes: int, bytes_limit: int) -> str:
+    text = f"\nYour uploads: {sizes.show(bytes)} kept, of at most {sizes.show(bytes_limit)}."
+    return text if bytes_limit else ""
+
+
+def _process(program: Mapping[str, Any]) -> str:
+    return f"{program['pid']} on {program['host']}" if program.get("pid") else "-"
+
+
+def _pids(pids: Sequence[int]) -> str:
+    return ",".join(map(str, pids[:_MAX_PIDS])) + ",..." * (len(pids) > _MAX_PIDS) or "-"
 
 
 def _holders(

@@ -25,11 +25,9 @@ def named_in(arguments: argparse.Namespace, command: str = "") -> Iterator[Endpo
         )
     target = address.parse_target(text, "The target")
     if isinstance(target, address.SshTarget):
-        raise SetupError(
-            f"{target} stands for a private server that each program starts for itself, so there "
-            "is none to ask. Start a shared one there with `pathways serve`."
-        )
-    server = routes.to_running_server(target, TIMEOUT_SECONDS)
+        server = routes.through_ssh(target)
+    else:
+        server = routes.to_running_server(target, TIMEOUT_SECONDS)
     try:
         if not server.address.is_local:  # Never send the token in plaintext to a TLS port.
             probe.refuse_if_tls(server)

@@ -34,17 +34,17 @@ def to_target(target: address.Target) -> tuple[Any, Endpoint]:
     from pathways_plugin.client import probe
     from pathways_plugin.link import routes
 
+    config.upload_cache()  # A bad value is reported before anything has started.
     timeout = config.connection_timeout()
     deadline = time.monotonic() + timeout
     if isinstance(target, address.SshTarget):
-        # That server is private, and was told how many devices to open.
-        return _to_server(routes.through_ssh(target, proxy.configured_cpu_devices()), deadline, 0)
+        return _to_own_server(routes.through_ssh(target))
     probe.wait_for_listener(address.listener_of(target), timeout)
     has_said = False
     while True:
         try:  # This finds the token and the certificate afresh, as a successor may have others.
             server = routes.to_running_server(target, timeout, for_session=True)
-            return _to_server(server, deadline, config.devices())
+            return _to_server(server, deadline)
         except probe.Draining:
             if not has_said:
                 deadline = time.monotonic() + timeout  # Any time in the queue does not count.
@@ -60,11 +60,24 @@ def to_target(target: address.Target) -> tuple[Any, Endpoint]:
             )
 
 
-def _to_server(server: Endpoint, deadline: float, devices: int) -> tuple[Any, Endpoint]:
+def _to_own_server(server: Endpoint) -> tuple[Any, Endpoint]:
+    """ssh has found it ready, so it needs no probe, which would take two round trips."""
+    from pathways_plugin.allotments import client as queue
+
+    try:
+        with queue.ticket(server, _user_name(), _program_name()) as ticket:
+            return in_plaintext(server, ticket), server
+    except BaseException:
+        server.close()
+        raise
+
+
+def _to_server(server: Endpoint, deadline: float) -> tuple[Any, Endpoint]:
     from pathways_plugin.allotments import client as queue
     from pathways_plugin.client import probe
     from pathways_plugin.link import routes
 
+    devices = config.devices()
     try:
         if not (server.address.is_local or server.token or config.plaintext_allowed()):
             _check_without_queue(server, devices)
@@ -84,7 +97,6 @@ def _to_server(server: Endpoint, deadline: float, devices: int) -> tuple[Any, En
                 ticket = stack.enter_context(queue.ticket(server, _user_name(), _program_name()))
             else:
                 _check_without_queue(server, devices)
-            routes.announce_session(server)
             return in_plaintext(server, ticket), server
     except BaseException as error:
         server.close()
@@ -166,7 +178,7 @@ def _as_name(text: str) -> str:
 def _open(
     server: Endpoint, environment: Mapping[str, str], retry_seconds: float, ticket: str = ""
 ) -> Any:
-    url, introduction = address.url(server.address), _introduction(server, ticket)
+    url, introduction = address.url(server.for_jaxlib), _introduction(server, ticket)
     client: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
     def attempt() -> None:

@@ -23,7 +23,7 @@ class ConnectedServer:
         self.endpoint = endpoint
         self.embedded_cache = embedded_cache  # A folder or "" if it is embedded, and else None.
         self._key = id(client)
-        self.sockets = Connections(endpoint.address)
+        self.sockets = Connections(endpoint)
         self.session_id: int = getattr(client, extensions.SESSION_ATTRIBUTE)
         self.jaxlib: str = getattr(client, extensions.JAXLIB_ATTRIBUTE)
         self.has_our_jaxlib = self.jaxlib == jax.lib.__version__

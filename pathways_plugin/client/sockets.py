@@ -10,16 +10,18 @@ import stat
 from collections.abc import Iterator
 from typing import Any
 
-from pathways_plugin.common.address import Address
+from pathways_plugin.common.address import Endpoint
 from pathways_plugin.rpc import sockets
 
 _CONNECT_SECONDS = 10.0
 
 
 class Connections:
-    def __init__(self, server: Address) -> None:
-        with sockets.connect(server, _CONNECT_SECONDS) as probe:
-            self._peer = _peer(probe)
+    def __init__(self, server: Endpoint) -> None:
+        self._peers = []
+        for address in {server.address, server.for_jaxlib}:
+            with sockets.connect(address, _CONNECT_SECONDS) as probe:
+                self._peers.append(_peer(probe))
 
     def disown(self) -> None:
         """Drops a forked child's copies of the sockets. With them, a data loader could keep a dead
@@ -40,7 +42,7 @@ class Connections:
             with contextlib.suppress(OSError):
                 if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
                     with _duplicate(descriptor) as duplicate:
-                        if _peer(duplicate) == self._peer:
+                        if _peer(duplicate) in self._peers:
                             yield descriptor, duplicate
 
 

@@ -1,9 +1,9 @@
 """Warns, once each, of the settings that plain JAX would honour and that have no effect here."""
 
 import functools
-import re
 from typing import Any
 
+from pathways_plugin.client import servers
 from pathways_plugin.common import config
 from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import proxy, settings
@@ -57,15 +57,19 @@ def _check_devices_of_a_running_server(client: Any) -> None:
     changed = settings.changed_for_devices()
     wanted, count = changed.pop("jax_num_cpu_devices", None), client.device_count()
     if client.platform != "cpu":
-        for name in (*changed, *config.accelerator_variables()):
+        server, unused = servers.of(client), [*changed, *config.visible_devices_variables()]
+        if server and server.endpoint.is_over_ssh:
+            unused = [name for name in unused if name != settings.CLIENT_OPTIONS]
+        else:
+            unused += config.memory_settings()
+        for name in unused:
             warn(name, "the server opened its own devices. Set it where `pathways serve` runs")
         return
     reason = f"this session has {count}, from the server's --cpu-devices or {config.DEVICES}"
     if wanted not in (None, count) and not proxy.cpu_is_local(client):
         warn(f"jax_num_cpu_devices={wanted}", reason)
-    forced = re.search(r"--xla_force_host_platform_device_count=(\d+)", config.xla_flags_text())
-    if forced and int(forced[1]) != count and not proxy.cpu_is_local(client):
-        warn(forced[0], reason)
+    if (forced := config.forced_cpu_devices()) not in (0, count) and not proxy.cpu_is_local(client):
+        warn(f"--xla_force_host_platform_device_count={forced}", reason)
 
 
 def check_at_compile(cache_in_use: str | None) -> None:

@@ -67,7 +67,7 @@ class Settings(_message.Message):
     def __init__(self, platform: _Optional[str] = ..., cpu_devices: _Optional[int] = ..., preload: _Optional[_Iterable[str]] = ..., timeout_seconds: _Optional[float] = ..., local_workers: _Optional[int] = ..., token: _Optional[str] = ...) -> None: ...
 
 class Register(_message.Message):
-    __slots__ = ("rank", "host", "pid", "address", "devices", "process_bytes", "free_bytes", "can_be_shared")
+    __slots__ = ("rank", "host", "pid", "address", "devices", "process_bytes", "free_bytes", "can_be_shared", "ordinals")
     RANK_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +76,7 @@ class Register(_message.Message):
     PROCESS_BYTES_FIELD_NUMBER: _ClassVar[int]
     FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CAN_BE_SHARED_FIELD_NUMBER: _ClassVar[int]
+    ORDINALS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     host: str
     pid: int
@@ -84,7 +85,8 @@ class Register(_message.Message):
     process_bytes: int
     free_bytes: int
     can_be_shared: bool
-    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., devices: _Optional[bytes] = ..., process_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., can_be_shared: _Optional[bool] = ...) -> None: ...
+    ordinals: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., devices: _Optional[bytes] = ..., process_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., can_be_shared: _Optional[bool] = ..., ordinals: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("rank",)
@@ -159,7 +161,7 @@ class Fetch(_message.Message):
     def __init__(self, address: _Optional[str] = ..., offer: _Optional[_Union[Leaving, _Mapping]] = ...) -> None: ...
 
 class Form(_message.Message):
-    __slots__ = ("process_key", "secret", "coordinator_port", "peers", "device_counts", "storage_roots", "private_paths", "rank", "local_devices", "is_shared", "xla_flags")
+    __slots__ = ("process_key", "secret", "coordinator_port", "peers", "device_counts", "storage_roots", "private_paths", "rank", "local_devices", "is_shared", "xla_flags", "variables", "jax_settings")
     class Peer(_message.Message):
         __slots__ = ("rank", "address", "port")
         RANK_FIELD_NUMBER: _ClassVar[int]
@@ -169,6 +171,13 @@ class Form(_message.Message):
         address: str
         port: int
         def __init__(self, rank: _Optional[int] = ..., address: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
+    class VariablesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     PROCESS_KEY_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     COORDINATOR_PORT_FIELD_NUMBER: _ClassVar[int]
@@ -180,6 +189,8 @@ class Form(_message.Message):
     LOCAL_DEVICES_FIELD_NUMBER: _ClassVar[int]
     IS_SHARED_FIELD_NUMBER: _ClassVar[int]
     XLA_FLAGS_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    JAX_SETTINGS_FIELD_NUMBER: _ClassVar[int]
     process_key: str
     secret: str
     coordinator_port: int
@@ -191,4 +202,6 @@ class Form(_message.Message):
     local_devices: _containers.RepeatedScalarFieldContainer[int]
     is_shared: bool
     xla_flags: str
-    def __init__(self, process_key: _Optional[str] = ..., secret: _Optional[str] = ..., coordinator_port: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[Form.Peer, _Mapping]]] = ..., device_counts: _Optional[_Iterable[int]] = ..., storage_roots: _Optional[_Iterable[str]] = ..., private_paths: _Optional[_Iterable[str]] = ..., rank: _Optional[int] = ..., local_devices: _Optional[_Iterable[int]] = ..., is_shared: _Optional[bool] = ..., xla_flags: _Optional[str] = ...) -> None: ...
+    variables: _containers.ScalarMap[str, str]
+    jax_settings: str
+    def __init__(self, process_key: _Optional[str] = ..., secret: _Optional[str] = ..., coordinator_port: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[Form.Peer, _Mapping]]] = ..., device_counts: _Optional[_Iterable[int]] = ..., storage_roots: _Optional[_Iterable[str]] = ..., private_paths: _Optional[_Iterable[str]] = ..., rank: _Optional[int] = ..., local_devices: _Optional[_Iterable[int]] = ..., is_shared: _Optional[bool] = ..., xla_flags: _Optional[str] = ..., variables: _Optional[_Mapping[str, str]] = ..., jax_settings: _Optional[str] = ...) -> None: ...

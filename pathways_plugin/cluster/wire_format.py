@@ -18,6 +18,7 @@ from pathways_plugin.common.specs import aligned_bytes
 JOIN_METHOD = "/pathways_plugin.Membership/Join"
 WORK_METHOD = "/pathways_plugin.Cluster/Work"
 PROCESS_KEY_HEADER = "pathways-process-key"  # `Form.process_key`
+PID_HEADER = "pathways-pid"
 ALLOTMENT_HEADER = "pathways-allotment"  # `Command.allotment`
 
 HEARTBEAT_SECONDS = 0.5

@@ -16,10 +16,12 @@ _HOST_AND_PORT = re.compile(
     r"(?:\[([0-9a-f:.]+(?:%\w+)?)\]|([\w.-]+)):([0-9]{1,5})", re.ASCII | re.I
 )
 _TARGET_FORMS = _FORMS.replace(" or", ", grpcs://host:port, ssh://[user@]host[:port] or")
-# It allows nothing that ssh could read as an option, or a ProxyCommand's shell as syntax.
+# These allow nothing that ssh could read as an option, or a ProxyCommand's shell as another
+# command. For a user's name, that is the rule of OpenSSH since 9.6. A colon would begin a password.
 _SSH_DESTINATION = re.compile(
-    r"(?:(\w[\w.@+-]*)@)?(?:\[([0-9a-f:.]+)\]|(\w[\w.+-]*))(?::([0-9]{1,5}))?", re.ASCII | re.I
+    r"(?:([^:]+)@)?(?:\[([0-9a-f:.]+)\]|(\w[\w.+-]*))(?::([0-9]{1,5}))?", re.ASCII | re.I
 )
+_UNFIT_IN_USER = re.compile(r"""['`";&<>|(){}]|(^|\s)-|\\$""")
 MAX_SOCKET_PATH_BYTES = 103  # macOS's limit; Linux allows 107.
 
 
@@ -64,8 +66,8 @@ class SshTarget:
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
-        user, port = f"{self.user}@" if self.user else "", f":{self.port}" if self.port else ""
-        return f"ssh://{user}{host}{port}"
+        user = f"{self.user}@".replace("%", "%25").replace(":", "%3A") if self.user else ""
+        return f"ssh://{user}{host}" + (f":{self.port}" if self.port else "")
 
 
 Address = TcpAddress | UnixAddress
@@ -84,11 +86,13 @@ def parse_target(text: str, setting: str) -> Target:
         return TlsTarget(_host_and_port(rest.rstrip("/"), refuse, lowest_port=1))
     if scheme.lower() != "ssh":
         return _address(text, refuse, lowest_port=1)
-    if not (match := _SSH_DESTINATION.fullmatch(rest.rstrip("/"))):
+    match = _SSH_DESTINATION.fullmatch(rest.rstrip("/"))
+    user = urllib.parse.unquote(match[1] or "") if match else ""
+    if not match or _UNFIT_IN_USER.search(user) or not user.isprintable():
         raise refuse("which is not a plain user, host and port")
     if match[4] and not 1 <= int(match[4]) <= 65535:
         raise refuse(f"but there is no port {match[4]}")
-    return SshTarget(match[1], match[2] or match[3], int(match[4]) if match[4] else None)
+    return SshTarget(user or None, match[2] or match[3], int(match[4]) if match[4] else None)
 
 
 def parse_listening(text: str, setting: str) -> Address:
@@ -149,6 +153,17 @@ class Endpoint:
     @property
     def is_on_this_machine(self) -> bool:
         return self.address.is_local and not self.tunnel_to
+
+    @property
+    def is_over_ssh(self) -> bool:
+        return self.tunnel_to.startswith("ssh://")
+
+    @property
+    def for_jaxlib(self) -> Address:
+        """A near end has a second socket, by which it knows jaxlib's connections from ours."""
+        if self.has_link and isinstance(self.address, UnixAddress):
+            return UnixAddress(os.path.join(os.path.dirname(self.address.path), "jaxlib"))
+        return self.address
 
     def __str__(self) -> str:
         return self.tunnel_to or str(self.address)

@@ -7,6 +7,7 @@ import os
 import pathlib
 import re
 
+from pathways_plugin.common import sizes
 from pathways_plugin.common.errors import SetupError
 
 CONNECTION_TIMEOUT = "PATHWAYS_PROXY_CONNECTION_TIMEOUT_SECS"
@@ -17,6 +18,8 @@ SSH_COMMAND = "PATHWAYS_SSH_COMMAND"
 SSH_INSTALL = "PATHWAYS_SSH_INSTALL"
 SHARE = "PATHWAYS_SHARE"
 DEVICES = "PATHWAYS_DEVICES"
+UPLOAD_CACHE = "PATHWAYS_UPLOAD_CACHE"
+SSH_IDLE = "PATHWAYS_SSH_IDLE_SECS"
 PRELOAD = "PATHWAYS_PRELOAD"
 TARGET = "JAX_BACKEND_TARGET"
 INSECURE = "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"
@@ -36,10 +39,13 @@ TIMEOUT_TO_RESUME = 12 * 3600
 TIMEOUT_WITHOUT_RESUMING = 90
 LINK_TIMEOUTS = 3, 86400
 SHARES = 0.01, 100
+MAX_CPU_DEVICES = 2048  # XLA's limit for one process.
 
 # These decide which devices an embedded server has, and how it compiles for them.
 _DEVICE_VARIABLES = ("XLA_FLAGS", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", PRELOAD, DEVICES)
-_FOR_ACCELERATORS = re.compile("XLA_(PYTHON_)?CLIENT_|(CUDA|HIP)_VISIBLE_DEVICES|LIBTPU_INIT_ARGS")
+# These act as accelerators are opened. The first kind means the same on any machine.
+_MEMORY_SETTINGS = re.compile("XLA_(PYTHON_)?CLIENT_|TF_GPU_ALLOCATOR$|LIBTPU_INIT_ARGS$")
+_VISIBLE_DEVICES = re.compile("(CUDA|HIP)_VISIBLE_DEVICES")
 
 
 def connection_timeout() -> float:
@@ -65,6 +71,22 @@ def devices() -> int:
             f"{DEVICES} is {text!r}. Set it to a number of devices, such as 1, or unset it."
         )
     return int(text or 0)
+
+
+def upload_cache() -> int | None:
+    """In bytes. None if it is unset, and 0 for off."""
+    if not (text := os.environ.get(UPLOAD_CACHE, "").strip()):
+        return None
+    if (size := sizes.parse(text)) is None or 0 < size < 2**20:
+        raise SetupError(
+            f"{UPLOAD_CACHE} is {text!r}. Set it to a size of 1MiB or more, such as 64GiB, or to 0 "
+            "for no cache."
+        )
+    return size
+
+
+def ssh_idle_seconds() -> float:
+    return _number(SSH_IDLE, 600, 0, 86400, "of seconds ")
 
 
 def _number(name: str, default: float, lowest: float, highest: float, unit: str) -> float:
@@ -175,9 +197,18 @@ def hides_every_gpu() -> bool:
     return os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
 
 
-def accelerator_variables() -> list[str]:
-    """The variables that are set here, but that only a process with accelerators would read."""
-    return [name for name, text in os.environ.items() if text and _FOR_ACCELERATORS.match(name)]
+def memory_settings() -> dict[str, str]:
+    return {n: text for n, text in os.environ.items() if text and _MEMORY_SETTINGS.match(n)}
+
+
+def visible_devices_variables() -> list[str]:
+    return [name for name, text in os.environ.items() if text and _VISIBLE_DEVICES.match(name)]
+
+
+def forced_cpu_devices() -> int:
+    """The count in XLA_FLAGS, or 0."""
+    counts = re.findall(r"--xla_force_host_platform_device_count=(\d{1,6})", xla_flags_text())
+    return int(counts[-1]) if counts else 0
 
 
 def platforms() -> list[str]:

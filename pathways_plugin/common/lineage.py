@@ -2,8 +2,11 @@
 
 import contextlib
 import os
+import re
 import sys
 import time
+from collections.abc import Sequence
+from typing import Any
 
 import psutil
 
@@ -24,8 +27,23 @@ def names() -> list[str]:
     found = []
     with contextlib.suppress(psutil.Error):
         for process in (psutil.Process(), *ancestors()):
-            found.append(f"{os.uname().nodename} {process.pid} {_start(process):.2f}")
+            found.append(_name(process))
     return found
+
+
+def place(names: Sequence[str]) -> dict[str, Any]:
+    """The `host` and the `pid` of the process that has those names, or Nones. A client may have
+    made them up."""
+    parts = re.fullmatch(r"([!-~]{1,255}) ([0-9]{1,9}) \S+", "".join(names[:1]))
+    return {"host": parts and parts[1], "pid": parts and int(parts[2])}
+
+
+def is_running(name: str) -> bool:
+    """Whether the process of that name is running on this machine."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(place([name])["pid"] or 0)
+        return _name(process) == name and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def started_ns() -> int:
@@ -37,6 +55,10 @@ def started_ns() -> int:
     if sys.platform == "linux":
         start += _TICK_SECONDS + time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     return int(start * 1e9)
+
+
+def _name(process: psutil.Process) -> str:
+    return f"{os.uname().nodename} {process.pid} {_start(process):.2f}"
 
 
 def _start(process: psutil.Process) -> float:

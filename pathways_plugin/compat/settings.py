@@ -11,13 +11,14 @@ import jax
 from jax._src import distributed
 from jax._src.lib import _jax
 
+CLIENT_OPTIONS = "jax_pjrt_client_create_options"
 # What JAX reads as it opens devices, with its defaults. A test compares this with JAX's own flags.
 DEVICE_DEFAULTS: dict[str, Any] = {
     "jax_num_cpu_devices": -1,
     "jax_cuda_visible_devices": "all",
     "jax_rocm_visible_devices": "all",
     "jax_oneapi_visible_devices": "all",
-    "jax_pjrt_client_create_options": None,
+    CLIENT_OPTIONS: None,
     "jax_mock_gpu_topology": "",
     "mock_num_gpu_processes": 0,
 }

@@ -12,13 +12,13 @@ from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc.connection import Call, Handler
 from pathways_plugin.server import owners, requests
 from pathways_plugin.server.session import Server, Session
-from pathways_plugin.transfers import wire_format
+from pathways_plugin.transfers import blocks, wire_format
 
 WORKER_METHODS = JOIN_METHOD, WORK_METHOD
 # What a session's client calls for that session, naming it in a header.
 _OF_A_SESSION = (
     *(extensions.WATCH_METHOD, extensions.CALLBACKS_METHOD, extensions.PROFILE_METHOD),
-    wire_format.METHOD,
+    *(wire_format.METHOD, blocks.METHOD),
 )
 
 _NOTICE_SECONDS = 0.5  # A session's calls end sooner by themselves, as their clients expect.

@@ -1,13 +1,12 @@
 """The one table from each gRPC method to its handler, and who may call it."""
 
+import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from absl import logging
-
-from pathways_plugin.common.errors import Code, StatusError, invalid
-from pathways_plugin.front import access, health, status, tokens
+from pathways_plugin.common.errors import Code, StatusError, as_status
+from pathways_plugin.front import access, commands, health, tokens
 from pathways_plugin.profiling.server import ProfileCall
 from pathways_plugin.protocol import extensions, handshake, messages
 from pathways_plugin.rpc import framing
@@ -15,7 +14,8 @@ from pathways_plugin.rpc.connection import Call, Handler, Router
 from pathways_plugin.rpc.handlers import Streaming, Unary
 from pathways_plugin.server.requests import SessionCall
 from pathways_plugin.server.session import Server, Session
-from pathways_plugin.transfers import jaxlib_calls, wire_format
+from pathways_plugin.transfers import blocks, jaxlib_calls, wire_format
+from pathways_plugin.transfers.block_server import BlockCall
 from pathways_plugin.transfers.server import TransferCall
 
 Method = Callable[[Server, Call], Handler]
@@ -50,6 +50,21 @@ def _handler(server: Server, call: Call, for_workers: Mapping[str, Router] | Non
 def _unary(kind: Any, answer: Callable[[Server, Call, Any], None]) -> Method:
     """A method that takes one message, of that class."""
     return lambda server, call: Unary(lambda data: answer(server, call, kind.FromString(data)))
+
+
+def _slow(kind: Any, answer: Callable[[Server, Call, Any], None]) -> Method:
+    """Like `_unary`, for an answer that may wait."""
+
+    def try_to_answer(server: Server, call: Call, request: Any) -> None:
+        try:
+            answer(server, call, request)
+        except Exception as error:
+            call.finish(as_status(error))
+
+    def later(server: Server, call: Call, request: Any) -> None:
+        call.connection.after_batch(functools.partial(try_to_answer, server, call, request))
+
+    return _unary(kind, later)
 
 
 def _of_session(
@@ -92,21 +107,6 @@ def _queue(server: Server, call: Call) -> Handler:
     return QueueCall(server, call)
 
 
-def _status(server: Server, call: Call, request: Any) -> None:
-    call.reply(messages.StatusReport(json=json.dumps(status.report(server))).SerializeToString())
-
-
-def _kill(server: Server, call: Call, request: Any) -> None:
-    sessions = {session.number: session for session in server.sessions.copy().values()}
-    if (number := request.session_number) not in sessions:
-        raise invalid(f"There is no session {number}. `pathways status` lists them.")
-    access.check_owner(call, [session := sessions[number]], "kill")
-    logging.info("Session %d is being killed by %s.", number, call.who)
-    by = f", by {call.caller}" if call.caller.name else ""
-    session.end(f"This session was ended with `pathways kill`{by}.")
-    call.reply(b"")
-
-
 def _watch(session: Session, call: Call) -> Streaming:
     def answer(message: bytes) -> None:
         session.steps_per_second()  # Takes a sample, so that `pathways status` has a recent one.
@@ -143,11 +143,13 @@ METHODS: dict[str, Method] = {
     messages.SESSION: SessionCall,
     extensions.HELLO_METHOD: _unary(messages.HelloRequest, _hello),
     extensions.QUEUE_METHOD: _queue,
-    extensions.STATUS_METHOD: _unary(messages.Empty, _status),
-    extensions.KILL_METHOD: _unary(messages.KillRequest, _kill),
+    extensions.STATUS_METHOD: _slow(messages.StatusRequest, commands.report),
+    extensions.KILL_METHOD: _slow(messages.KillRequest, commands.kill),
+    extensions.CLEAR_METHOD: _slow(messages.Empty, commands.clear),
     extensions.PROFILE_METHOD: ProfileCall,
     # ABORTED tells the client that the session has ended, and not just its connection.
     extensions.WATCH_METHOD: _of_session(_watch, Code.ABORTED),
     extensions.CALLBACKS_METHOD: _of_session(lambda session, call: session.callbacks.serve(call)),
     wire_format.METHOD: _of_session(TransferCall),
+    blocks.METHOD: _of_session(BlockCall),
 }

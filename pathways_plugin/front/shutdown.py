@@ -17,27 +17,21 @@ from absl import logging
 from pathways_plugin.common import threads
 
 if TYPE_CHECKING:
-    from pathways_plugin.link.far_end import Links
     from pathways_plugin.server.session import Server
 
 _POLL_SECONDS = 0.02
 _GOODBYE_SECONDS = 1.0
-_FIRST_LINK_SECONDS = 30.0
 
 
 class Shutdown:
-    def __init__(self, on_exit: contextlib.ExitStack, is_private: bool = False) -> None:
-        """SIGHUP stops only a private server. For any other, see `on_hangup`."""
+    def __init__(self, on_exit: contextlib.ExitStack) -> None:
         self._on_exit = on_exit
         self._signals = [signal.SIGTERM, signal.SIGINT]
         self._hangups = queue.SimpleQueue[int]()
-        if not is_private:
-            signal.signal(signal.SIGHUP, lambda number, frame: self._hangups.put(number))
-        elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored.
-            self._signals.append(signal.SIGHUP)
+        signal.signal(signal.SIGHUP, lambda number, frame: self._hangups.put(number))
         self._stopping = threading.RLock()
         faulthandler.enable()
-        self._on_signals(lambda number: self._stop())
+        self._on_signals(lambda number: self.stop())
 
     def on_hangup(self, reload: Callable[[], None]) -> None:
         """Reloads at each SIGHUP, on a thread, so that a slow file holds up no other signal."""
@@ -47,17 +41,6 @@ class Shutdown:
                 reload()
 
         threads.start("reload", reload_each_time, on_failure=threads.exit_process)
-
-    def stop_after(self, links: "Links") -> None:
-        """Stops a private server when its client's link ends, or if none comes."""
-
-        def stop_if_unused() -> None:
-            if not links:
-                self._stop()
-
-        # Stopping gets a thread of its own, as the link's may not wait for exit handlers.
-        links.on_end = lambda: threads.call_later(0, stop_if_unused, self._stop)
-        threads.call_later(_FIRST_LINK_SECONDS, stop_if_unused, self._stop)
 
     def wait(self, server: "Server", drain_seconds: float) -> NoReturn:
         """Serves until a signal comes. It reads them from a pipe, because Python runs handlers
@@ -87,13 +70,13 @@ class Shutdown:
         for session in server.sessions.copy().values():
             session.end("The server was shut down.")
         wait_for_sessions(_GOODBYE_SECONDS)
-        self._stop()
+        self.stop()
 
     def _on_signals(self, handle: Callable[[int], None]) -> None:
         for number in self._signals:
             signal.signal(number, lambda number, frame: handle(number))
 
-    def _stop(self) -> NoReturn:
+    def stop(self) -> NoReturn:
         with self._stopping, contextlib.suppress(OSError):
             self._on_exit.close()
             sys.stdout.flush()

@@ -24,13 +24,14 @@ from pathways_plugin.server.allotment import Allotments, SingleProcess
 from pathways_plugin.server.early_replies import RecentPrograms
 from pathways_plugin.server.limits import Limits
 from pathways_plugin.server.session import Server
+from pathways_plugin.transfers import upload_cache
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     platform: str | None = None
     cpu_devices: int | None = None
-    device_count: int | None = None  # For a single process: open just the first so many.
+    device_count: int | None = None  # For an embedded server: open just the first so many.
     preload: Sequence[str] = ()
     cache_dir: pathlib.Path | None = None
     storage_roots: Sequence[str] = ()
@@ -39,6 +40,8 @@ class Options:
     private: bool = False  # Embedded in one program.
     users: Users = dataclasses.field(default_factory=Users)
     limits: Limits = dataclasses.field(default_factory=Limits)
+    upload_cache: int = 0  # Its size for each token.
+    own_socket: pathlib.Path | None = None  # Set for a user's own server on an ssh:// host.
 
     def roots(self) -> Roots:
         return Roots(self.storage_roots, [*self.private_paths, self.cache_dir])
@@ -63,9 +66,14 @@ def open_machine(options: Options) -> Allotments:
 def new_server(allotments: Allotments, options: Options) -> Server:
     # An embedded server has no link, and so no early replies.
     recent = RecentPrograms(None if options.private else open_folder(options.cache_dir))
+    is_own = options.own_socket is not None
+    size = upload_cache.DEFAULT_BYTES if is_own else options.upload_cache
+    uploads = upload_cache.UploadCaches(options.cache_dir, size, is_own)
+    limits, users = options.limits, options.users
     server = Server(
-        allotments, options.limits, options.allow_python, options.private, options.users, recent
+        allotments, limits, options.allow_python, options.private, users, recent, uploads
     )
+    server.own_socket = options.own_socket
     gc.freeze()  # Or every full collection would walk all of JAX's modules.
     gc.enable()
     return server

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from pathways_plugin.common import versions
+from pathways_plugin.common import lineage, versions
 from pathways_plugin.common.specs import Device
 from pathways_plugin.server.allotment import memory_limit
 from pathways_plugin.server.session import Server
@@ -31,6 +31,7 @@ def report(server: Server) -> dict[str, Any]:
                 "allotment": session.allotment.number,
                 "user": session.identity.user,
                 "program": session.identity.program,
+                **lineage.place(session.identity.lineage),
                 "share": session.identity.share or 1.0,
                 "steps": session.dispatcher.steps,
                 "steps_per_second": round(session.steps_per_second(), 1),

@@ -1,5 +1,6 @@
 """The calls of `pathways token`. service.py lets only admins make them."""
 
+import functools
 from typing import Any
 
 from absl import logging
@@ -17,7 +18,10 @@ def add(server: Server, call: Call, user: Any) -> None:
 
 
 def revoke(server: Server, call: Call, user: Any) -> None:
+    revoked = [known for known in server.users.listed() if known.name == user.name]
     server.users.revoke(user.name)
+    for caller in revoked:
+        call.connection.after_batch(functools.partial(server.upload_caches.clear, caller))
     logging.info("The token of %r was revoked by %s.", user.name, call.who)
     call.reply(b"")
 

@@ -17,9 +17,8 @@ class EarlyReplier:
         self._row_major_dtypes = set[int]()
         self._handles = itertools.count(early_replies.FIRST_HANDLE)
 
-    def learn(self, message: bytes) -> None:
-        """Takes in one of the server's messages that start with `OURS`."""
-        news = messages.EarlyReplies.FromString(message[len(OURS) :])
+    def learn(self, news: Any) -> None:
+        """Takes in an `EarlyReplies` message."""
         self._row_major_dtypes.update(news.row_major_dtypes)
         for program in news.programs:
             if program.digest:

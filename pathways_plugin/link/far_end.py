@@ -6,11 +6,11 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
+import weakref
 
 from absl import logging
 
-from pathways_plugin.common import config
+from pathways_plugin.common import config, threads
 from pathways_plugin.common.address import TcpAddress
 from pathways_plugin.common.credentials import Caller
 from pathways_plugin.common.errors import StatusError
@@ -31,10 +31,11 @@ _NOTICE_SECONDS = 2.0  # The time that a revoked user has to hear of it through 
 
 
 class Links:
-    def __init__(self, listener: Listener, users: Users, timeout: float) -> None:
+    def __init__(
+        self, listener: Listener, users: Users, timeout: float, instance: str = ""
+    ) -> None:
         self.listener, self.users, self._timeout = listener, users, timeout
-        self.on_end: Callable[[], object] = lambda: None  # Called when any link ends.
-        self._instance = secrets.token_hex(8)
+        self._instance = instance or secrets.token_hex(8)
         self._lock = threading.Lock()
         self._links: dict[str, FarEnd] = {}  # By secret, as is the next.
         self._endings: dict[str, str] = {}
@@ -61,7 +62,6 @@ class Links:
             self._endings[secret] = reason
             if len(self._endings) > _REMEMBERED_ENDINGS:
                 del self._endings[next(iter(self._endings))]
-        self.on_end()
 
     def _answer(self, transport: Transport, request: LinkRequest) -> LinkReply | None:
         """None if a link has taken the connection, and will reply itself."""
@@ -108,6 +108,7 @@ class FarEnd(Multiplexer):
         self._attempt = -1
         self._session = 0  # Its number, while it lasts.
         self._ending = ""
+        self._output = threads.Lazy(self._open_output)
         super().__init__(timeout)
         self._stop_watching = links.users.watch(caller, self._on_revoked)
 
@@ -121,6 +122,18 @@ class FarEnd(Multiplexer):
     def session_ended(self, reason: str) -> None:
         self._session, self._ending = 0, reason
         self.call(self._end_if_down)
+
+    def show(self, output: bytes) -> None:
+        """On the program's standard error. It waits while the link is far behind."""
+        with contextlib.suppress(OSError):
+            if not self.has_ended:
+                self._output.get().sendall(output)
+
+    def _open_output(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        weakref.finalize(self, theirs.close)
+        self.call(Channel, self, wire_format.OUTPUT_CHANNEL, ours)
+        return theirs
 
     def _on_revoked(self) -> None:
         """Meanwhile its channels are of no use, as each call on them is checked by itself."""

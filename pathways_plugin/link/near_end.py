@@ -17,15 +17,24 @@ import threading
 import time
 
 from pathways_plugin.common import address, config, threads
+from pathways_plugin.common.address import Address, Endpoint, UnixAddress
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.logs import logger
 from pathways_plugin.common.parent_watch import ParentWatch
-from pathways_plugin.link import endings, goodbye, routes, session_relay
-from pathways_plugin.link.channel import Channel
+from pathways_plugin.link import endings, goodbye
+from pathways_plugin.link.channel import READ_BYTES, Channel
 from pathways_plugin.link.dialing import LoginRefused, Route, TcpRoute
 from pathways_plugin.link.multiplexer import Multiplexer
+from pathways_plugin.link.session_relay import SessionRelay
 from pathways_plugin.link.transport import Transport
-from pathways_plugin.link.wire_format import Intent, Kind, LinkReply, LinkRequest, ProtocolError
+from pathways_plugin.link.wire_format import (
+    OUTPUT_CHANNEL,
+    Intent,
+    Kind,
+    LinkReply,
+    LinkRequest,
+    ProtocolError,
+)
 
 # The time for each try to reach the server. Most are short, to resume soon after the network does.
 _DIAL_SECONDS = 3, 3, 3, 20
@@ -34,7 +43,9 @@ _PAUSE_AFTER_REFUSED_LOGIN = 30.0  # Hosts ban an address that keeps failing to 
 # A server that closed its connection, and whose port then stays closed for this long, has stopped.
 _REFUSED_SECONDS = 10.0
 _DOUBLE_CTRL_C_SECONDS = 3.0
-_GOODBYE_SECONDS = 2.0
+_EXPLAIN_SECONDS = 10.0  # Once resuming has failed for this long, each new reason is shown.
+_MAX_EXPLANATIONS = 8
+_GOODBYE_SECONDS, _OUTPUT_SECONDS = 2.0, 0.2
 _NOTICE_SECONDS = 2.0  # For the program to find the reason for the end, before its sockets close.
 
 
@@ -46,18 +57,31 @@ class NearEnd(Multiplexer):
         self._request = dataclasses.replace(request, instance=first.instance)
         self._preface = bytes.fromhex(first.preface)
         self._attempts, self._channel_numbers = itertools.count(1), itertools.count(1)
-        self._listener: socket.socket | None = None
+        self._listeners: list[socket.socket] = []
+        self._endpoint = Endpoint(UnixAddress(parent.socket_path), has_link=True)
+        self._relay = SessionRelay(self._endpoint)
         self._last_ctrl_c = 0.0
         self._problem = ""  # Why the last attempt to resume failed.
         self._is_leaving, self._is_over = False, threading.Event()
         self._goodbye = goodbye.InCaseOfDeath(route, self._request, parent.folder)
         super().__init__(first.timeout)
 
+    def show_output(self) -> threads.Thread:
+        """Copies what the program's device processes print to its standard error."""
+        ours, theirs = socket.socketpair()
+        self.call(Channel, self, OUTPUT_CHANNEL, ours)
+
+        def copy() -> None:
+            with theirs, contextlib.suppress(OSError):
+                while data := theirs.recv(READ_BYTES):
+                    while data:
+                        data = data[os.write(self._parent.stderr, data) :]
+
+        return threads.start("output", copy, on_failure=threads.carry_on)
+
     def listen(self) -> None:
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(self._parent.socket_path)
-        listener.listen(socket.SOMAXCONN)
-        self.call(self._serve, listener)
+        for_jaxlib, for_us = map(_listen, (self._endpoint.for_jaxlib, self._endpoint.address))
+        self.call(self._serve, for_jaxlib, for_us)
 
     def leave(self) -> None:
         """The program has ended. If the server does not confirm that, goodbye.py tells it."""
@@ -96,22 +120,21 @@ class NearEnd(Multiplexer):
             with contextlib.suppress(OSError):
                 endings.write(pathlib.Path(self._parent.folder), reason)
         self._is_over.set()
-        if self._listener:
-            self._listener.close()
+        for listener in self._listeners:
+            listener.close()
         time.sleep(_NOTICE_SECONDS * bool(reason))
 
-    def _serve(self, listener: socket.socket) -> None:
-        if self._listener:  # A cleaner of temporary files has removed it.
-            self.loop.remove_reader(self._listener)
-            self._listener.close()
-        self._listener = listener
-        self.loop.add_reader(listener, self._accept, listener)
+    def _serve(self, for_jaxlib: socket.socket, for_us: socket.socket) -> None:
+        for old in self._listeners:  # A cleaner of temporary files has removed them.
+            self.loop.remove_reader(old)
+            old.close()
+        self._listeners = [for_jaxlib, for_us]
+        for listener in self._listeners:
+            self.loop.add_reader(listener, self._accept, listener, listener is for_jaxlib)
 
-    def _accept(self, listener: socket.socket) -> None:
+    def _accept(self, listener: socket.socket, is_jaxlib: bool) -> None:
         sock, number = listener.accept()[0], next(self._channel_numbers)
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(self._parent.socket_path + routes.SESSION_IS_NEXT)
-            session_relay.start(sock, self._parent.socket_path)
+        if is_jaxlib and self._relay.take(sock):
             return
         # gRPC gives a new connection 20 s to hear from its server, and the link may be down for
         # longer. So it gets the server's first bytes from here, which also saves a round trip.
@@ -123,6 +146,7 @@ class NearEnd(Multiplexer):
     def _redial(self, may_have_stopped: bool) -> None:
         """After a silence this may be another network, where a closed port proves nothing."""
         pause, since, self._problem = _FIRST_PAUSE_SECONDS, time.time(), ""
+        shown = set[str]()
         for seconds in itertools.cycle(_DIAL_SECONDS):
             if self.has_ended or self._is_leaving:
                 return
@@ -141,10 +165,11 @@ class NearEnd(Multiplexer):
                 if is_closed and time.time() - since > _REFUSED_SECONDS:
                     self.call(self.end, endings.STOPPED)
                     return
-                is_refused_login = isinstance(error, LoginRefused)
-                if is_refused_login and self._problem != str(error):
-                    logger.warning("cannot log in to %s again: %s", self._name, error)
-                self._problem = str(error)
+                is_refused_login, self._problem = isinstance(error, LoginRefused), str(error)
+                is_due = is_refused_login or time.time() - since > _EXPLAIN_SECONDS
+                if is_due and self._problem not in shown and len(shown) < _MAX_EXPLANATIONS:
+                    shown.add(self._problem)
+                    logger.warning("cannot reach %s again yet: %s", self._name, error)
                 time.sleep(_PAUSE_AFTER_REFUSED_LOGIN if is_refused_login else pause)
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
@@ -158,6 +183,16 @@ class NearEnd(Multiplexer):
             self.attach(transport, reply.received)
 
 
+def _listen(at: Address) -> socket.socket:
+    assert isinstance(at, UnixAddress)
+    with contextlib.suppress(FileNotFoundError):  # A cleaner may have left one of the two.
+        os.unlink(at.path)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(at.path)
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
 def _start(parent: ParentWatch) -> None:
     signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # The link stays up through Ctrl-Z.
     plan = json.loads(parent.arguments[0])
@@ -169,7 +204,7 @@ def _start(parent: ParentWatch) -> None:
     if isinstance(target := address.parse_target(plan["name"], ""), address.SshTarget):
         from pathways_plugin.link import ssh
 
-        route = ssh.SshRoute(target, plan["cpu_devices"], parent.stderr)
+        route = ssh.SshRoute(target, parent.stderr)
         on_stop.callback(route.close)
         transport, reply = route.start(request)
     else:
@@ -181,6 +216,7 @@ def _start(parent: ParentWatch) -> None:
     if reply.refusal:
         raise SetupError(f"The server refused this client: {reply.refusal}")
     link = NearEnd(parent, plan["name"], route, request, reply)
+    on_stop.callback(link.show_output().join, _OUTPUT_SECONDS)
     link.call(link.attach, transport, 0)
     link.listen()
     parent.listen_again = link.listen

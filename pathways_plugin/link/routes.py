@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import pathlib
 from typing import Any
 
 from pathways_plugin.common import config, credentials
@@ -23,7 +22,6 @@ from pathways_plugin.link import tls
 from pathways_plugin.link.dialing import TcpRoute
 from pathways_plugin.rpc import sockets
 
-SESSION_IS_NEXT = ".session"  # Ends the name of a file beside the near end's socket.
 _HANDSHAKE_SECONDS = 5.0
 
 
@@ -63,14 +61,8 @@ def with_link(server: Endpoint, timeout: float) -> Endpoint:
     return dataclasses.replace(server, is_behind_proxy=is_here is None)
 
 
-def through_ssh(target: SshTarget, cpu_devices: int) -> Endpoint:
-    return _link(f"The server at {target}", str(target), "", cpu_devices=cpu_devices)
-
-
-def announce_session(server: Endpoint) -> None:
-    """Tells a near end that its next connection is jaxlib's session."""
-    if server.has_link and isinstance(server.address, UnixAddress):
-        pathlib.Path(server.address.path + SESSION_IS_NEXT).touch()
+def through_ssh(target: SshTarget) -> Endpoint:
+    return _link(f"The server at {target}", str(target), "")
 
 
 def warn_if_exposed(server: Endpoint) -> None:

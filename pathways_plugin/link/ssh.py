@@ -1,27 +1,27 @@
 """Makes a link's connections through ssh, on its standard input and output.
 
-The first login starts a private server, and each later one reaches it again. front/relay.py is the
-other side. The commands have only plain words, which every login shell reads alike.
+Each login runs `pathways relay`, which front/relay.py describes. The commands have only plain
+words, which every login shell reads alike.
 """
 
 import collections
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import os
-import secrets
 import shlex
 import signal
 import socket
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import IO
 
 from pathways_plugin.common import config, threads, versions
 from pathways_plugin.common.address import SshTarget
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.parent_watch import GROUP_SIGNALS
-from pathways_plugin.link import install
+from pathways_plugin.link import install, ssh_options
 from pathways_plugin.link.dialing import LoginRefused
 from pathways_plugin.link.transport import Transport
 from pathways_plugin.link.wire_format import LinkReply, LinkRequest, ProtocolError
@@ -30,12 +30,9 @@ _EXIT_SECONDS = 2.0
 _REMEMBERED_LINES = 20
 # Unlike SIGKILL, it lets ssh put the terminal back in order if it is asking for a password.
 _STOP_SIGNAL = signal.SIGALRM
-_OPTIONS = {
-    "ControlMaster": "no",  # A new master would outlive us. An existing one is still used.
-    "RemoteCommand": "none",
-}
-# A master's connection has probably died with ours. The checks end a login that stalls half-way.
-_OPTIONS_TO_RESUME = {"ControlPath": "none", "ServerAliveInterval": 5, "ServerAliveCountMax": 2}
+_MASTER_SECONDS = 5.0  # A master's connection may have died with ours, and then says nothing.
+# The checks end a login that stalls half-way.
+_OWN_CONNECTION = {"ControlPath": "none", "ServerAliveInterval": 5, "ServerAliveCountMax": 2}
 _REFUSALS = ("Permission denied", "Host key verification failed", "Too many authentication")
 
 
@@ -100,44 +97,41 @@ def _ignore_group_signals() -> None:
 @dataclasses.dataclass
 class SshRoute:
     target: SshTarget
-    cpu_devices: int
     show_at: int
     command: str = dataclasses.field(default_factory=config.ssh_command)
-    far_socket: str = dataclasses.field(
-        default_factory=lambda: f"/tmp/pathways-{secrets.token_hex(12)}/socket"
-    )
 
     def __post_init__(self) -> None:
         self._ssh: Ssh | None = None  # The latest.
 
     def __reduce__(self) -> tuple[object, ...]:
-        return SshRoute, (self.target, self.cpu_devices, 2, self.command, self.far_socket)
+        return SshRoute, (self.target, 2, self.command)
 
     def start(self, request: LinkRequest) -> tuple[Transport, LinkReply]:
-        """Starts the server, and first installs it if need be."""
-        serve = self._serve_arguments(request.timeout)
+        """The first login, which installs `pathways` and starts the server if need be."""
+        relay = ["relay", hashlib.sha256(os.fsencode(self.command)).hexdigest()[:12]]
         is_named, timeout = config.names_ssh_command(), config.connection_timeout()
-        ssh = self._run(
-            f"{self.command} {shlex.join(serve)}" if is_named else install.REMOTE_COMMAND
-        )
+        first = " ".join([self.command, *relay]) if is_named else install.REMOTE_COMMAND
+        ssh = self._run(first, {})
         try:
             if not is_named:
-                self.command = install.prepare(ssh.socket, serve, timeout)
+                self.command = install.prepare(ssh.socket, relay, timeout)
                 is_named = True
-            return self._greet(ssh, request)
+            transport, reply = self._greet(ssh, request, timeout)
+            if reply.refusal:  # The user's own server refuses no new link.
+                raise ProtocolError(reply.refusal)
         except (OSError, EOFError, ProtocolError) as error:
             raise self._failure(ssh, error, is_named) from None
+        return transport, reply
 
     def dial(self, request: LinkRequest, seconds: float) -> tuple[Transport, LinkReply]:
-        options = {**_OPTIONS_TO_RESUME, "ConnectTimeout": round(seconds)}
-        ssh = self._run(f"{self.command} relay {self.far_socket}", options, is_quiet=True)
-        try:
-            return self._greet(ssh, request)
-        except (OSError, ProtocolError) as error:
-            ssh.stop()
-            said = ssh.output.strip().rpartition("\n")[2].rstrip(".") or str(error)
-            is_refused = any(refusal in ssh.output for refusal in _REFUSALS)
-            raise (LoginRefused if is_refused else OSError)(said) from None
+        """Tries any master first, as a login of our own may need a password or a second factor."""
+        way, in_time = ssh_options.Way.to(self.target), {"ConnectTimeout": round(seconds)}
+        if way.has_master:
+            with contextlib.suppress(OSError):
+                options = way.all_along({**in_time, "BatchMode": "yes"})
+                return self._log_in_again(request, options, max(seconds, _MASTER_SECONDS))
+        options = way.all_along({**in_time, **_OWN_CONNECTION})
+        return self._log_in_again(request, options, config.connection_timeout())
 
     def means_server_has_stopped(self, error: Exception) -> bool:
         return False  # The relay says so itself.
@@ -146,21 +140,21 @@ class SshRoute:
         if self._ssh:
             self._ssh.stop(_EXIT_SECONDS * self._ssh.is_serving)
 
-    def _serve_arguments(self, timeout: float) -> list[str]:
-        arguments = [
-            "serve",
-            "--resumable",
-            "--allow-python",
-            "--listen",
-            f"unix:{self.far_socket}",
-        ]
-        arguments += ["--link-timeout", f"{timeout:g}"]
-        arguments += ["--default-devices", str(config.devices())] * (config.devices() > 0)
-        return arguments + ["--cpu-devices", str(self.cpu_devices)] * (self.cpu_devices > 0)
+    def _log_in_again(
+        self, request: LinkRequest, options: ssh_options.Options, seconds: float
+    ) -> tuple[Transport, LinkReply]:
+        ssh = self._run(f"{self.command} relay", options, is_quiet=True)
+        try:
+            return self._greet(ssh, request, seconds)
+        except (OSError, ProtocolError) as error:
+            ssh.stop(0 if isinstance(error, TimeoutError) else _EXIT_SECONDS)
+            # With a jump host, the last line only says that the connection closed.
+            said = "; ".join(line.rstrip(".") for line in ssh.output.strip().splitlines()[-2:])
+            is_refused = any(refusal in ssh.output for refusal in _REFUSALS)
+            raise (LoginRefused if is_refused else OSError)(said or str(error)) from None
 
-    def _run(self, command: str, options: Mapping[str, object] = {}, is_quiet: bool = False) -> Ssh:
-        named = [f"-o{name}={value}" for name, value in {**_OPTIONS, **options}.items()]
-        arguments = ["-T", *named, *self._login(), "--", self.target.host, command]
+    def _run(self, command: str, options: ssh_options.Options, is_quiet: bool = False) -> Ssh:
+        arguments = [*ssh_options.arguments(options, self.target), command]
         self._ssh = Ssh(arguments, self.show_at, is_quiet)
         return self._ssh
 
@@ -176,7 +170,7 @@ class SshRoute:
         status, cure = ssh.stop(), f"unset {setting}, and this client installs its own version"
         advice = f"It exited with {status}."
         if status == 255:
-            login = shlex.join(["ssh", *self._login(), host])
+            login = shlex.join(["ssh", *ssh_options.login(self.target), host])
             advice = f"ssh could not log in. Check that `{login} true` works."
         elif not ran_pathways:
             advice += f" Check that {host} has python3 on the path of a non-interactive shell."
@@ -185,19 +179,15 @@ class SshRoute:
                 f"{host} cannot run `{self.command}`. If it is installed there, name it, as in "
                 f"{setting}='~/venv/bin/pathways'. Or {cure}."
             )
-        elif status == 2:
+        elif status in (0, 2):
             advice = (
-                f"If that names an argument, `{self.command}` on {host} is too old for this client "
-                f"({versions.summary()}). Upgrade it, or {cure}."
+                f"`{self.command}` on {host} did not take this client ({versions.summary()}), and "
+                f"may be too old. Upgrade it, or {cure}."
             )
         return SetupError(ssh.output + advice)
 
-    def _login(self) -> list[str]:
-        user, port = self.target.user, self.target.port
-        return [*(["-l", user] if user else []), *(["-p", str(port)] if port else [])]
-
-    def _greet(self, ssh: Ssh, request: LinkRequest) -> tuple[Transport, LinkReply]:
-        ssh.socket.settimeout(config.connection_timeout())  # It may be asking for a password.
+    def _greet(self, ssh: Ssh, request: LinkRequest, seconds: float) -> tuple[Transport, LinkReply]:
+        ssh.socket.settimeout(seconds)  # It may be asking for a password.
         ssh.socket.sendall(request.encode())
         transport = ssh.as_transport()
         reply = transport.read_greeting(LinkReply, after_noise=True)

@@ -24,6 +24,7 @@ _HEADER = struct.Struct("<BIQ")  # The kind, the channel and a number.
 # its own, a channel that is not being read holds up no other.
 WINDOW_BYTES = 2**24
 MAX_CHANNELS = 1024
+OUTPUT_CHANNEL = 0  # It needs no OPEN, and carries what the program's device processes print.
 
 
 class ProtocolError(Exception):

@@ -7,11 +7,12 @@ import struct
 
 # The version of everything that our client and our server add to jaxlib's protocol. The two need
 # the same, so raise it in each release that changes any of that.
-PROTOCOL = 2
+PROTOCOL = 3
 
 STATUS_METHOD = "/pathways_plugin.Server/Status"
 CALLBACKS_METHOD = "/pathways_plugin.Server/Callbacks"
 KILL_METHOD = "/pathways_plugin.Server/Kill"
+CLEAR_METHOD = "/pathways_plugin.Server/Clear"  # Empties the caller's upload cache.
 ADD_TOKEN_METHOD = "/pathways_plugin.Server/AddToken"
 REVOKE_TOKEN_METHOD = "/pathways_plugin.Server/RevokeToken"
 USERS_METHOD = "/pathways_plugin.Server/Users"

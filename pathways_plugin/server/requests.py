@@ -22,6 +22,7 @@ from pathways_plugin.server.activity import Identity
 from pathways_plugin.server.early_replies import EarlyReplies
 from pathways_plugin.server.replies import body
 from pathways_plugin.server.session import Server, Session
+from pathways_plugin.transfers import blocks
 
 # A handler replies exactly once, now or later, or raises without having replied.
 RequestHandler = Callable[[Session, int, Any], None]
@@ -81,6 +82,8 @@ REFUSED = {
 # A client's monitor hears of its session's end this much before jaxlib, to keep that quiet.
 _NOTICE_SECONDS = 0.1
 
+_HEAD_BYTES = 256
+
 _parse = messages.Request.FromString
 _COMPILE_TAG = messages.Request(compile_request={}).SerializeToString()[:-1]
 
@@ -106,6 +109,10 @@ def admit_large(session: Session, head: bytes, size: int) -> bool:
 
 def handle(session: Session, data: bytes) -> None:
     """Raises only if the request is so broken that it cannot be answered."""
+    if data == blocks.NEXT_REQUEST:
+        data, session.next_request = session.next_request, b""
+        if not admit_large(session, data[:_HEAD_BYTES], len(data)):
+            return
     try:
         request = _parse(data)
     except messages.DecodeError as error:
@@ -142,6 +149,16 @@ def token_of(call: Call) -> bytes:
     return _introduction(call)[1].get(extensions.TOKEN_KEY, b"")
 
 
+def _offer_upload_cache(session: Session, call: Call) -> None:
+    asked, server = call.header(blocks.LIMIT_HEADER, required=False)[:18], session.server
+    limit = server.upload_caches.limit_for(int(asked) if asked.isdigit() else None)
+    session.upload_cache_limit = limit
+    if limit:
+        offer = {"session_id": session.id, "max_request_bytes": server.limits.max_program_size}
+        news = messages.EarlyReplies(upload_cache=offer)
+        call.send(early_replies.OURS + news.SerializeToString())
+
+
 class SessionCall(Handler):
     """jaxlib's `IfrtSession` call. The session lasts as long as it does."""
 
@@ -167,6 +184,7 @@ class SessionCall(Handler):
         if call.header(early_replies.HEADER, required=False):
             user, runtime = caller.owner(identity.user), session.allotment.runtime
             session.early_replies = EarlyReplies(server.recent_programs, user, runtime, call.send)
+            _offer_upload_cache(session, call)
         self._call = call
         self._reader = framing.MessageReader(
             functools.partial(handle, session),

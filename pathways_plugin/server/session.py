@@ -4,10 +4,11 @@ One thread at a time calls `requests.handle`, which never waits, and then `run`,
 """
 
 import itertools
+import pathlib
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from pathways_plugin.callbacks.server import CallbackChannel
@@ -28,6 +29,7 @@ from pathways_plugin.server.limits import Limits
 from pathways_plugin.server.plugins import PluginProgram
 from pathways_plugin.server.replies import Replies, Send
 from pathways_plugin.transfers.host_buffers import HostBuffers
+from pathways_plugin.transfers.upload_cache import UploadCaches
 
 T = TypeVar("T")
 
@@ -49,7 +51,9 @@ class Server:
         is_private: bool = False,
         users: Users | None = None,
         recent_programs: RecentPrograms | None = None,
+        upload_caches: UploadCaches | None = None,
     ) -> None:
+        self.upload_caches = upload_caches or UploadCaches(None, 0, is_users_own=False)
         self.recent_programs = recent_programs or RecentPrograms()
         self.users = users or Users()
         self.allows_python = allows_python
@@ -57,7 +61,8 @@ class Server:
         self.allotments = allotments
         self.limits = limits
         self.sessions: dict[int, Session] = {}
-        self.session_numbers = itertools.count(1)
+        self.session_numbers: Iterator[int] = itertools.count(1)
+        self.own_socket: pathlib.Path | None = None  # Set if it is a user's own, on an ssh:// host.
         self.admission_lock = threading.Lock()  # Held from `check_room` until the session exists.
         self.is_draining = False
         self.on_health: set[Callable[[], None]] = set()
@@ -118,6 +123,8 @@ class Session:
         self.server = server
         self.replies = Replies(send)
         self.early_replies: EarlyReplies | None = None
+        self.upload_cache_limit, self.has_block_stream = 0, False
+        self.next_request = b""  # A large one that has come ahead, on the block stream.
         self.identity, self.caller, self._link = identity, caller, link
         limits = server.limits
         self.arrays = ArrayTable(limits)

@@ -76,7 +76,7 @@ class TransferStreams:
         if not (is_near or is_huge):
             return False
         with self.borrow() as stream:
-            return bool(stream.server_reads_our_memory or (is_huge and stream.server_is_cluster))
+            return bool(stream.server_reads_our_memory or (is_huge and stream.server_wants_chunks))
 
 
 class TransferStream:
@@ -94,7 +94,7 @@ class TransferStream:
         self._unread = memoryview(b"")
         greeting = self.next_answer()
         fields = wire_format.GREETING.unpack_from(greeting)
-        self.number, self.server_reads_our_memory, self.server_is_cluster = fields
+        self.number, self.server_reads_our_memory, self.server_wants_chunks = fields
         challenge = greeting[wire_format.GREETING.size :].decode()
         pid = shared_memory.readable_peer(self._call.socket, challenge)
         # A server in a container knows its processes by other ids than we do.

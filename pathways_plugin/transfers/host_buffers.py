@@ -129,9 +129,10 @@ class HostBuffers:
         del self._uploads[handle]
         self._release(handle)
 
-    def write(self, upload: Upload, chunk: Bytes) -> None:
-        start = upload.received
-        upload.received = end = start + len(chunk)
+    def write(self, upload: Upload, chunk: Bytes, start: int | None = None) -> None:
+        """By default the chunk follows the last."""
+        start = upload.received if start is None else start
+        end, upload.received = start + len(chunk), upload.received + len(chunk)
         self._last_progress = time.monotonic()
         self.uploading.done += len(chunk)
         data = upload.data

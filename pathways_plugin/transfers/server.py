@@ -86,8 +86,9 @@ class TransferCall(Streaming):
         call.connection.widen(call, wire_format.WINDOW_BYTES)
         # A stream stays there after it has closed, as a program on its way may yet claim an upload.
         session.state(_Streams)[number] = self
-        is_cluster = session.server.allotments.is_cluster
-        greeting = wire_format.GREETING.pack(number, self._client is not None, is_cluster)
+        # Only jaxlib's uploads go through the upload cache.
+        wants_chunks = session.server.allotments.is_cluster and not session.upload_cache_limit
+        greeting = wire_format.GREETING.pack(number, self._client is not None, wants_chunks)
         self.answer(greeting + (shared_memory.challenge().encode() if challenge else b""))
 
     def answer(self, data: Bytes | Staged = b"", code: int = Code.OK) -> None:

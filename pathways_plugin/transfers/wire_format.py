@@ -39,7 +39,7 @@ ADDRESS = struct.Struct("<Q")
 SHARED = 255
 SPAN = struct.Struct("<QQQ")  # The id of the server or its device process, an address and a size.
 # The first answer: the stream's number, whether the server can read the client's memory, and
-# whether it is the head of a cluster. The server's own challenge follows.
+# whether it wants huge uploads in chunks. The server's own challenge follows.
 GREETING = struct.Struct("<Q??")
 
 MAX_SMALL_BYTES = 2**15

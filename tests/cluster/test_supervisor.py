@@ -108,7 +108,7 @@ class Process:
     def attach(self):
         with contextlib.suppress(StatusError):  # A newer command is on its way to the supervisor.
             if self.is_alive and (program := self.worker.world.programs.get(self.job.allotment)):
-                program.jobs.attach(pb.Form.FromString(self.job.form).process_key, self)
+                program.jobs.attach(pb.Form.FromString(self.job.form).process_key, self, 0)
 
     def spill(self):
         if self.is_alive:

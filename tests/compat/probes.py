@@ -461,7 +461,9 @@ def cut_the_connections():
 
     jax._src.dispatch.runtime_tokens.clear()  # Or JAX waits for them at exit, and fails.
     # Made now, as the monitor would cut the connection with which this learns the address.
-    connections = Connections(address.parse_target(os.environ["JAX_BACKEND_TARGET"], ""))
+    connections = Connections(
+        address.Endpoint(address.parse_target(os.environ["JAX_BACKEND_TARGET"], ""))
+    )
     if monitor._latest:  # First, or the server could tell it that this client had hung up.
         monitor._latest._stream.socket.shutdown(socket.SHUT_RDWR)
     connections.cut()

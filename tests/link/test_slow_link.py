@@ -7,7 +7,7 @@ import link_chaos
 import pytest
 from network import BOX
 from processes import TRAIN, is_gone, private_folders, wait_until
-from sshd import private_servers
+from sshd import own_servers
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +19,7 @@ def start_box(request, launch, network, tmp_path):
     def start(link_timeout=3600):
         if request.param == "ssh":
             box = request.getfixturevalue("start_sshd")(BOX, network.box)
-            box.is_idle = lambda: not private_servers(box)
+            box.is_idle = lambda: not own_servers(box)
         else:
             flags = ["--tls-self-signed", "--link-timeout", link_timeout]
             box = launch.server(*flags, listen=f"{BOX}:0", under=network.box)

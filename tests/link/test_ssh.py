@@ -5,7 +5,7 @@ import stat
 import psutil
 import pytest
 from processes import ask, is_gone, wait_until
-from sshd import private_servers
+from sshd import own_servers
 
 
 def test_a_program_runs_there_outlives_ctrl_c_and_opens_no_port(launch, start_sshd):
@@ -21,11 +21,11 @@ def test_a_program_runs_there_outlives_ctrl_c_and_opens_no_port(launch, start_ss
         **sshd.client,
     )
     assert [client.read_line(), client.read_line()] == ["2 5", "ready"]
-    everyone = [*client.children(), *sshd.children(), *private_servers(sshd)]
+    everyone = [*client.children(), *sshd.children(), *own_servers(sshd)]
     sockets = [one for process in everyone for one in ask(process, "net_connections", "all")]
     assert psutil.CONN_LISTEN not in [one.status for one in sockets]
     folders = {os.path.dirname(one.laddr) for one in sockets if "/pathways-" in str(one.laddr)}
-    assert [stat.S_IMODE(os.stat(folder).st_mode) for folder in folders] == [0o700] * 2
+    assert [stat.S_IMODE(os.stat(folder).st_mode) for folder in folders] == [0o700] * 3
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):  # As a scheduler would.
         for child in client.children():
             child.send_signal(number)
@@ -33,7 +33,8 @@ def test_a_program_runs_there_outlives_ctrl_c_and_opens_no_port(launch, start_ss
     assert client.read_line() == "True"
     assert "pathways: using 2 cpu devices of the server at ssh://GpuBox" in client.succeeds().stderr
     wait_until(lambda: all(map(is_gone, everyone)))
-    assert not any(map(os.path.exists, folders))
+    left = [name for folder in folders if os.path.exists(folder) for name in os.listdir(folder)]
+    assert sorted(left) == ["lock", "sessions"]
 
 
 @pytest.mark.slow
@@ -47,18 +48,18 @@ def test_each_failure_has_its_cause_and_its_cure(launch, start_sshd, tmp_path):
     assert "cannot run `/no/pathways`. If it is installed there, name it" in missing
     assert "Or unset PATHWAYS_SSH_COMMAND" in missing
     old = "sh -c 'echo unrecognized arguments: --listen >&2; exit 2'"
-    assert "is too old for this client" in error(PATHWAYS_SSH_COMMAND=old)
+    assert "did not take this client" in error(PATHWAYS_SSH_COMMAND=old)
     silent = error(
         PATHWAYS_SSH_COMMAND="cat >/dev/null #", PATHWAYS_PROXY_CONNECTION_TIMEOUT_SECS=1
     )
     assert "not ready after 1 s" in silent
     broken = error(PATHWAYS_SSH_COMMAND=f"JAX_PLATFORMS=no {sshd.client['PATHWAYS_SSH_COMMAND']}")
     assert "pathways serve: " in broken
-    assert "It exited with 1." in broken
+    assert "The server did not start. It exited with 1." in broken
     assert "Cannot run ssh" in error(PATH="/nowhere")
     (tmp_path / "known").write_text("")
     assert "Host key verification failed.\nssh could not log in. Check that `ssh GpuBox" in error()
-    wait_until(lambda: not sshd.children() and not private_servers(sshd))
+    wait_until(lambda: not sshd.children() and not own_servers(sshd))
 
 
 @pytest.mark.slow
@@ -67,13 +68,13 @@ def test_a_killed_ssh_is_a_pause_and_a_killed_server_says_so(launch, start_sshd)
     code = """
         from jax.experimental.colocated_python import colocated_python
         x = jnp.arange(3); print(); input()
-        colocated_python(lambda x: print("over there", flush=True) or x)(x).block_until_ready()
+        colocated_python(lambda x: print("over there") or x)(x).block_until_ready()
         print(x + 1); input()
         print(x + 2)
     """
     client = launch.program(code, **sshd.client)
     client.read_line()
-    (server,) = private_servers(sshd)
+    (server,) = own_servers(sshd)
     (ssh,) = [child for child in client.children() if child.name() == "ssh"]
     ssh.kill()
     wait_until(lambda: "is back" in client.stderr)
@@ -81,27 +82,17 @@ def test_a_killed_ssh_is_a_pause_and_a_killed_server_says_so(launch, start_sshd)
     assert client.read_line() == "[1 2 3]"
     wait_until(lambda: "over there" in client.stderr)
     assert len(client.stderr.splitlines()) == 4
-    folder = os.path.dirname(server.cmdline()[server.cmdline().index("--listen") + 1][5:])
     server.kill()
     client.resume()
     assert "JaxRuntimeError: UNAVAILABLE: The server has stopped" in client.fails().stderr
-    wait_until(lambda: not sshd.children() and not os.path.exists(folder))
-
-
-@pytest.mark.slow
-def test_sighup_stops_a_private_server(launch, start_sshd):
-    sshd = start_sshd()
-    launch.program("jax.devices(); print(); input()", **sshd.client).read_line()
-    (server,) = private_servers(sshd)
-    server.send_signal(signal.SIGHUP)
-    wait_until(lambda: is_gone(server))
+    wait_until(lambda: not sshd.children())
 
 
 def test_the_server_ends_when_the_programs_whole_group_is_killed(launch, start_sshd):
     sshd = start_sshd()
     client = launch.program("jax.devices(); print(); input()", **sshd.client)
     client.read_line()
-    everyone = [*client.children(), *sshd.children(), *private_servers(sshd)]
-    assert private_servers(sshd)
+    everyone = [*client.children(), *sshd.children(), *own_servers(sshd)]
+    assert own_servers(sshd)
     os.killpg(client.pid, signal.SIGKILL)
     wait_until(lambda: all(map(is_gone, everyone)))

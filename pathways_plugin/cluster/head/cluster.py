@@ -36,7 +36,7 @@ class Cluster:
     def __init__(self, hosts: Hosts, plan: Plan, scheduler: Scheduler) -> None:
         self.roots, self.scheduler = hosts.settings.roots, scheduler
         self.ready = threading.Event()  # Its first processes are up.
-        self._sequencer, self._has_flags = Sequencer(), bool(plan.xla_flags)
+        self._sequencer, self._has_flags = Sequencer(), bool(plan.setup.xla_flags)
         threads.start("sequencer", self._sequencer.run, on_failure=threads.exit_process)
         self._has_run_python = False
         self.jobs = Jobs(hosts, plan, self._sequencer)
@@ -199,7 +199,10 @@ def _end_python(context: TaskContext, values: list[Any]) -> list[Any]:
 
 
 def _part(whole: Platform, indices: Sequence[int]) -> Platform:
-    """Some of a worker's devices, with the CPUs beside them."""
+    """Some of a worker's devices, with the CPUs beside them. CPUs are all alike, and a device
+    process can make any number."""
+    if whole.name == "cpu":
+        return dataclasses.replace(whole, devices=whole.devices[:1] * len(indices))
     own, beside = (
         tuple(device for index, device in enumerate(group) if index in indices)
         for group in (whole.devices, whole.colocated)

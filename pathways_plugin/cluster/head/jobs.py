@@ -12,6 +12,7 @@ from typing import Any
 
 from absl import logging
 
+from pathways_plugin.allotments.claim import Setup
 from pathways_plugin.cluster import membership_pb2 as pb
 from pathways_plugin.cluster import messages
 from pathways_plugin.cluster.head import membership
@@ -35,7 +36,7 @@ class Plan:
     number: int
     devices: LocalDevices
     is_shared: bool = False
-    xla_flags: str = ""
+    setup: Setup = dataclasses.field(default_factory=Setup)
 
 
 @dataclasses.dataclass
@@ -45,6 +46,7 @@ class _Member:
     port: int = 0  # Where its next device process takes other workers' connections.
     process_key: str = ""  # What its device process has to show, while that is joining a job.
     outbox: Outbox | None = None
+    pid: int = 0  # Its device process's.
     cut_off_at: int | None = None  # The tick at which its device process's call closed.
     successor: Host | None = None  # The worker that is fetching its spill file.
 
@@ -88,6 +90,10 @@ class Jobs:
         with self._lock:
             return self._state.has_processes()
 
+    def pids(self) -> list[int]:
+        with self._lock:
+            return [member.pid for _, member in sorted(self._members.items()) if self.is_open]
+
     def suspend(self) -> None:
         with self._lock:
             self._carry_out(self._state.suspend(), "the session gave way to another")
@@ -112,12 +118,13 @@ class Jobs:
             del self._hosts.allotments[self._plan.number]
             self._coordinator.close()
 
-    def attach(self, process_key: str, outbox: Outbox) -> tuple[int, int]:
+    def attach(self, process_key: str, outbox: Outbox, pid: int) -> tuple[int, int]:
         """A device process has joined its job. Gives its rank and the job's number."""
         with self._lock:
             for rank, member in self._members.items():
                 if member.process_key and member.process_key == process_key:
                     member.process_key, member.outbox, job = "", outbox, self._job
+                    member.pid = pid
                     self._carry_out(self._state.formed(rank))
                     return rank, job
         raise StatusError(Code.FAILED_PRECONDITION, "That job is over.")
@@ -288,7 +295,9 @@ class Jobs:
             storage_roots=roots.locations,
             private_paths=roots.private,
             is_shared=plan.is_shared,
-            xla_flags=plan.xla_flags,
+            xla_flags=plan.setup.xla_flags,
+            variables=plan.setup.variables,
+            jax_settings=plan.setup.jax_settings,
         )
         for rank in ranks:
             form.rank, form.process_key = rank, secrets.token_hex(16)

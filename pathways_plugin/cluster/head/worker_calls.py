@@ -23,7 +23,8 @@ class WorkCall(Streaming):
         self._lock, self._frames = threading.Lock(), list[Sequence[Bytes]]()
         self._is_writing = False  # Whether a thread of the pool is working through `_frames`.
         process_key = call.header(wire_format.PROCESS_KEY_HEADER).decode(errors="replace")
-        rank, job = cluster.jobs.attach(process_key, self)
+        pid = call.header(wire_format.PID_HEADER, required=False)[:9]
+        rank, job = cluster.jobs.attach(process_key, self, int(pid) if pid.isdigit() else 0)
         frames = wire_format.FrameReader(functools.partial(cluster.receive, rank, job))
         volunteer = threads.Volunteer()
 

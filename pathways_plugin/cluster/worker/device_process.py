@@ -3,9 +3,11 @@
 import contextlib
 import faulthandler
 import fcntl
+import json
 import os
 import pathlib
 import socket
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -20,7 +22,7 @@ from pathways_plugin.common import config
 from pathways_plugin.common.address import Endpoint, TcpAddress
 from pathways_plugin.common.errors import SetupError, StatusError
 from pathways_plugin.common.storage import Roots
-from pathways_plugin.compat import devices, distributed
+from pathways_plugin.compat import devices, distributed, settings
 from pathways_plugin.runtime.cache import new_cache
 from pathways_plugin.runtime.machine import Machine, preload
 
@@ -45,8 +47,14 @@ def main(
     os._exit(1)  # A normal exit would wait for XLA's threads.
 
 
-def _run(job: Job, listener: int, spill_file: int, lock_file: int) -> NoReturn:
+def _run(job: Job, listener: int, spill_file: int, lock_file: int, output: int = 0) -> NoReturn:
+    if output:
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     form, options = Form.FromString(job.form), job.options
+    os.environ.update(form.variables)
+    settings.apply(json.loads(form.jax_settings or "{}"))
     roots = Roots(form.storage_roots, [*form.private_paths, options.cache_dir], are_checked=True)
     if form.xla_flags:
         _add_xla_flags(form.xla_flags, roots)
@@ -57,6 +65,7 @@ def _run(job: Job, listener: int, spill_file: int, lock_file: int) -> NoReturn:
     headers = {
         wire_format.PROCESS_KEY_HEADER: form.process_key,
         wire_format.ALLOTMENT_HEADER: str(job.allotment),
+        wire_format.PID_HEADER: str(os.getpid()),
     }
     head, peers = Endpoint(options.head, options.token), socket.socket(fileno=listener)
     serving.serve(head, headers, form, machine, rank_of, peers, spill_file)
@@ -78,7 +87,7 @@ def _open_machine(job: Job, form: Form, roots: Roots) -> tuple[Machine, list[int
     os.environ.update(job.devices.environment)
     if form.is_shared:
         os.environ.update(gpus.WITHOUT_PREALLOCATION)
-    ordinals = [job.devices.ordinals[index] for index in form.local_devices]
+    ordinals = [job.devices.ordinals[index] for index in form.local_devices if name != "cpu"]
     if visible := gpus.only(name, ordinals, os.environ):
         os.environ.update(visible)
         devices.show_all()

@@ -95,7 +95,8 @@ class TcpNetwork:
         self._lock = threading.Lock()
         self._outboxes: dict[int, _Outbox] = {}
         self._writers: dict[int, threads.Thread] = {}
-        _start(self._accept, listener)
+        if len(addresses) > 1:
+            _start(self._accept, listener)
 
     def send(self, rank: int, key: Hashable, value: Any) -> None:
         if rank == self.rank:

@@ -221,6 +221,7 @@ class Supervisor:
             address=self._options.address,
             devices=devices.pickled,
             can_be_shared=devices.can_be_shared,
+            ordinals=devices.ordinals,
             process_bytes=devices.process_bytes,
             free_bytes=self._io.free_memory(),
         )

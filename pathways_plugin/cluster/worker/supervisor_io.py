@@ -3,7 +3,9 @@
 It imports no JAX and does no work, so a busy worker's heartbeat is never late.
 """
 
+import contextlib
 import functools
+import os
 import queue
 import socket
 import threading
@@ -25,6 +27,7 @@ class SupervisorIo:
     def __init__(self, head: Endpoint, options: WorkerOptions, patience: float) -> None:
         self._supervisor = Supervisor(self, str(head), options, patience)
         self._head, self._address, self._is_warned = head, options.address, False
+        self._is_alone = options.is_in_head
         self._events = queue.SimpleQueue[Callable[[], None] | None]()  # None means stop.
         self._forks = Forks({"no_grpc_proxy": options.head_host})
         self._lock_file = MemoryFile()  # A device process locks a byte for each of its devices.
@@ -32,6 +35,8 @@ class SupervisorIo:
         self._listeners: dict[int, socket.socket] = {}
         self._call: grpcio_client.Stream | None = None
         self.free_memory = host_memory.available
+        # If it is set, it gets what each allotment's device process prints. It may wait.
+        self.on_output: Callable[[int, bytes], None] | None = None
 
     def run(self) -> None:
         """Returns when told to stop, and raises when the worker has lost its place."""
@@ -79,14 +84,22 @@ class SupervisorIo:
 
     def listen(self, allotment: int) -> int:
         if allotment not in self._listeners:
-            self._listeners[allotment] = sockets.listen_anywhere(self._address)
+            # A server of one machine has no other workers, so it opens no port for them.
+            listener = socket.socket() if self._is_alone else sockets.listen_anywhere(self._address)
+            self._listeners[allotment] = listener
         return int(self._listeners[allotment].getsockname()[1])
 
     def start_process(self, job: Job) -> Fork:
         spill_file = self._spill_files.setdefault(job.allotment, MemoryFile())
         on_exit = functools.partial(self._post, self._supervisor.on_process_exit, job.allotment)
-        with self._listeners.pop(job.allotment) as listener:
+        with self._listeners.pop(job.allotment) as listener, contextlib.ExitStack() as stack:
             files = [listener.fileno(), spill_file.descriptor, self._lock_file.descriptor]
+            if self.on_output:
+                reader, writer = os.pipe()
+                stack.callback(os.close, writer)
+                files.append(writer)
+                show = functools.partial(self.on_output, job.allotment)
+                threads.start("output", _pass_on, reader, show, on_failure=threads.carry_on)
             return self._forks.start(job, files, on_exit)
 
     def forget(self, allotment: int) -> None:
@@ -128,3 +141,9 @@ class SupervisorIo:
                 self._post(self._supervisor.on_head_message, message)
         except StatusError as error:
             self._post(self._supervisor.on_head_error, error)
+
+
+def _pass_on(pipe: int, show: Callable[[bytes], None]) -> None:
+    with open(pipe, "rb", buffering=0) as file:
+        while output := file.read(2**16):
+            show(output)
