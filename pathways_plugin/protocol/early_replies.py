@@ -12,7 +12,7 @@ The server's is `EarlyReplies`. The near end's is the `digest` of the compile re
 import hashlib
 from typing import Any
 
-from pathways_plugin.protocol import messages
+from pathways_plugin.protocol import extensions, messages
 
 HEADER = "pathways-early-replies"  # A near end that gives them sets it on the session's call.
 OURS = b"\0"
@@ -22,11 +22,15 @@ FIRST_HANDLE = 2**56  # The near end numbers results from here.
 
 
 def digest(request: Any) -> bytes:
-    """A digest of all that a server reads in a request to compile for XLA."""
+    """A digest of all that decides the replies to a request to compile for XLA."""
     options = messages.XlaCompileOptions.FromString(request.compile_options.data).compile_options
     build = options.executable_build_options
     # The rest of these has maps, whose order changes from run to run.
     (debug := messages.JaxDebugOptions.FromString(build.debug_options)).DiscardUnknownFields()
     build.debug_options = debug.SerializeToString()
-    parts = request.program.data, options.SerializeToString(deterministic=True)
+    program, named = request.program.data, options.env_option_overrides
+    if extensions.DIGEST_OPTION in named:
+        program = b""
+        named.pop(extensions.PROGRAM_OPTION, None)
+    parts = program, options.SerializeToString(deterministic=True)
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()

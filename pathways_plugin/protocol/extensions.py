@@ -44,6 +44,10 @@ QUEUED_STEPS_ATTRIBUTE = "pathways_plugin_queued_steps"  # Its --max-queued-step
 # A compile option with MLIR bytecode in base64, to compile in place of the request's program.
 PROGRAM_OPTION = "pathways_plugin_program"
 
+# A compile option with a digest of the program without its files and lines. By that, a near end
+# knows a program again after an edit has moved it.
+DIGEST_OPTION = "pathways_plugin_digest"
+
 # An attribute of a program's module, for jax_compilation_cache_include_metadata_in_key.
 KEEP_SOURCE_LINES = "pathways.keep_source_lines"
 

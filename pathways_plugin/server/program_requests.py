@@ -53,6 +53,7 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
     if on_cpu and len(ids) > 1 and _CPU_COLLECTIVE_TIMEOUT not in overrides:
         # Or XLA would abort the server when a slow shard or a callback holds up a collective.
         overrides[_CPU_COLLECTIVE_TIMEOUT].int_field = 10**8
+    _take_option(options, extensions.DIGEST_OPTION)
     exact = _take_option(options, extensions.PROGRAM_OPTION).string_field
     source = Source(
         base64.b64decode(exact) or request.program.data,

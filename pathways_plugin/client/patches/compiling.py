@@ -5,6 +5,7 @@ JAX's compile function is wrapped once, here. Each patch that needs it adds a st
 
 import base64
 import dataclasses
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax._src.interpreters import mlir
 
 from pathways_plugin.client import servers, unused_settings
 from pathways_plugin.client.patches import is_proxy, wrap
-from pathways_plugin.compat import passes, proxy, settings
+from pathways_plugin.compat import executables, passes, proxy, settings
 from pathways_plugin.protocol import extensions
 
 # The server takes these from any client's debug options. See protocol/programs.py.
@@ -75,6 +76,9 @@ def install_settings() -> None:
             if settings.value("jax_compilation_cache_include_metadata_in_key"):
                 mark = mlir.ir.BoolAttr.get(True, wanted.module.context)
                 wanted.module.operation.attributes[extensions.KEEP_SOURCE_LINES] = mark
+            if wanted.server.endpoint.has_link:
+                digest = hashlib.sha256(executables.without_source_lines(wanted.module))
+                wanted.add_option(extensions.DIGEST_OPTION, digest.hexdigest())
         given = {*_READ_BY_THE_SERVER, *dict(wanted.options.env_option_overrides)}
         for name, value in settings.debug_options_set_by_jax(wanted.options).items():
             if name not in given:
