@@ -1,14 +1,13 @@
 """The README's ssh command on a bare host. This one test downloads from the package index."""
 
-import os
 import pathlib
 import shutil
+import sys
 
 import pytest
+import python_archive
 from processes import TRAIN
 
-# Debian's Python may be too old for the newest JAX.
-CLIENT = os.environ.get("OTHER_JAX_PYTHON")
 # The user, the home and the want of pip exist only in sshd's mount namespace.
 BARE_HOST = """
 set -e
@@ -17,6 +16,7 @@ for folder in /home /usr/local/bin /usr/lib/python3/dist-packages /usr/lib/pytho
 done
 install -d -o 4321 /home/ann
 install -m 644 user_key.pub /home/key
+install -m 644 python.tar.gz pythons.json /home
 (cat /etc/passwd; echo "ann-of-pathways:*:4321:4321::/home/ann:$0") > passwd
 chmod 644 passwd
 mount --bind passwd /etc/passwd
@@ -27,21 +27,29 @@ exec "$@"
 @pytest.mark.slow
 @pytest.mark.any_server
 @pytest.mark.timeout(400)
-def test_the_example_trains_on_a_host_with_only_python(launch, start_sshd):
-    if not (CLIENT and shutil.which("tcsh") and pathlib.Path("/etc/debian_version").exists()):
-        pytest.skip("needs Debian, tcsh, and the oldest JAX in OTHER_JAX_PYTHON")
+def test_the_example_trains_on_a_host_with_only_python(launch, start_sshd, tmp_path):
+    if not (shutil.which("tcsh") and pathlib.Path("/etc/debian_version").exists()):
+        pytest.skip("needs Debian and tcsh")
     if launch.command("unshare", "-m", "true").wait():
         pytest.skip("needs root, for a mount namespace")
     under = ["unshare", "-m", "sh", "-c", BARE_HOST, shutil.which("tcsh")]
-    sshd = start_sshd("127.0.0.1", under, "DisableForwarding=yes", "AuthorizedKeysFile=/home/key")
+    python_archive.write(tmp_path, seen_at=pathlib.Path("/home"))
+    options = ["DisableForwarding=yes", "AuthorizedKeysFile=/home/key"]
+    options += ["SetEnv=UV_PYTHON_DOWNLOADS_JSON_URL=/home/pythons.json"]
+    sshd = start_sshd("127.0.0.1", under, *options)
 
     def run(*arguments):
         target = {"JAX_PLATFORMS": "proxy", "JAX_BACKEND_TARGET": "ssh://ann-of-pathways@GpuBox"}
-        return launch.command(CLIENT, *arguments, PATH=sshd.client["PATH"], **target)
+        return launch.command(sys.executable, *arguments, PATH=sshd.client["PATH"], **target)
 
     first = run(TRAIN, "--epochs", 1).succeeds()
     assert "accuracy" in first.stdout
-    assert "fetching pip" in first.stderr and "/home/ann/.cache/pathways/" in first.stderr
+    assert "fetching uv" in first.stderr and "/home/ann/.cache/pathways/" in first.stderr
+    has_ours = pathlib.Path(f"/usr/bin/python3.{sys.version_info.minor}").exists()
+    assert ("downloading cpython" in first.stderr, "using Python" in first.stderr) == (
+        not has_ours,
+        False,
+    )
 
     second = run("-c", "import jax; print(jax.numpy.arange(4).sum()); input()")
     assert (second.read_line(), "install" in second.stderr) == ("6", False)

@@ -1,26 +1,28 @@
-"""Fills an environment with uv or pip, shows their progress, and explains their failures."""
+"""Fills an environment with uv, shows its progress, and explains its failures."""
 
+import base64
 import contextlib
 import os
 import pathlib
 import re
 import shutil
 import signal
-import ssl
 import subprocess
+import sys
+from typing import Any
 
-from pathways_plugin.link.install.host import console, get_pip, survey
+from pathways_plugin.link.install.host import console, get_uv, pip_settings, survey
 
-# uv reads none of pip's settings, so it would go past the index that these name, or not get there.
-_INDEX_SETTINGS = {"index-url", "extra-index-url", "no-index", "find-links", "cert", "proxy"}
-_PROGRESS = r"(Downloading|Using cached) (?!\S*\.metadata)(\S*/)?(\S+).* \(([\d.]+ ?[MG]i?B)\)"
-_NO_INDEX = (
-    "Retrying|Could not fetch URL|Failed to fetch|Max retries exceeded|timed out|versions: none"
-)
-FULL_DISK = "No space left on device|[Qq]uota exceeded"
+_NEWER_PYTHONS = 4  # How many versions past the client's to look for.
 _QUOTED_LINES = 8
-# An older pip has no --python.
-_HAS_PIP = "import pip; print(int(pip.__version__.split('.')[0]) >= 23 or '')"
+_NO_INDEX = "Failed to fetch|Request failed|timed out|not found in the|no version of"
+# The first two would bring in the host's packages. With the others, each start might compile
+# every module again.
+_UNSET = "PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX"
+_LAUNCHER = f"""#!/bin/sh
+unset {" ".join(_UNSET)}
+exec "${{0%/*}}/bin/pathways" "$@"
+"""
 
 
 class Failure(console.Refusal):
@@ -30,65 +32,92 @@ class Failure(console.Refusal):
 
 
 def fill(
-    environment: pathlib.Path,
-    python: str,
-    requirements: "list[str]",
-    wheel_name: str,
-    wheel: bytes,
+    environment: pathlib.Path, scratch: pathlib.Path, jax: str, request: "dict[str, Any]"
 ) -> None:
-    """`python` is a path, or a version that uv is to fetch."""
-    scratch, own_python = environment / "tmp", str(environment / "bin/python")
-    scratch.mkdir()  # /tmp may be too small, and whatever is here goes with a failed environment.
-    (scratch / wheel_name).write_bytes(wheel)
-    wanted = [f"./{wheel_name}", *requirements]
-    uv = survey.find("uv")
-    if os.path.isabs(python):
-        _run("venv", [python, "-Im", "venv", "--without-pip", str(environment)], scratch)
-    else:
-        command = [str(uv), "venv", "--allow-existing", "--python", python, str(environment)]
-        _run("uv", command, scratch, f"Install Python {python} there, which uv could not fetch.")
-    if uv and _INDEX_SETTINGS.isdisjoint(get_pip.settings()):
-        _run("uv", [uv, "pip", "install", "--python", own_python, *wanted], scratch)
-    else:
-        pip = [*_pip(own_python, scratch), "install", "--no-user", "--no-input"]
-        pip += ["--no-compile", "--prefer-binary", "--disable-pip-version-check"]
-        _run("pip", [*pip, "--progress-bar=off", *wanted], scratch)
-    console.say("  checking it")
+    """uv's cache goes in `scratch`, and a Python that it fetches in `environment`."""
+    settings = pip_settings.Settings(scratch)
+    uv = get_uv.get(request, settings, environment / "uv")  # /tmp may allow no programs.
+    variables = {name: value for name, value in os.environ.items() if name not in _UNSET}
+    base = os.path.dirname(os.path.realpath(sys.executable))  # uv passes over a venv's Python.
+    variables.update(settings.for_uv(), PATH=f"{survey.search_path()}:{base}", NO_COLOR="1")
+    variables.update(TMPDIR=str(scratch), UV_CACHE_DIR=str(scratch / "cache"))
+    python, own_python = _python(uv, environment, variables, request), f"{environment}/bin/python"
+    _run(
+        "uv",
+        [uv, "venv", "--no-project", "--allow-existing", "-p", python, str(environment)],
+        variables,
+    )
+
+    (scratch / request["wheel_name"]).write_bytes(base64.b64decode(request["wheel"]))
+    install = [uv, "pip", "install", "-p", own_python, "--no-build", "--link-mode=hardlink"]
+    install += ["--no-index"] * settings.no_index
+    _run("uv", [*install, f"./{request['wheel_name']}", jax, *request["requirements"]], variables)
+
+    console.say("  checking it")  # This also compiles the modules that a server needs.
     check = [own_python, "-Ic", "import jax, pathways_plugin.cli.serve"]
-    _run("Importing what was installed", check, scratch, "Check that JAX supports that host.")
-    shutil.rmtree(scratch)
+    _run("Importing what was installed", check, variables, "Check that JAX supports that host.")
+    with contextlib.suppress(FileNotFoundError):
+        (environment / "uv").unlink()
+    (environment / "pathways").write_text(_LAUNCHER)
+    (environment / "pathways").chmod(0o755)
 
 
-def _pip(python: str, scratch: pathlib.Path) -> "list[str]":
-    """The command that runs pip for the environment that `python` belongs to."""
-    base = os.path.realpath(python)
-    if survey.ask(base, "-Ic", _HAS_PIP):
-        return [base, "-Im", "pip", "--python", python]
-    if survey.ask(python, "-Im", "ensurepip", "--version"):
-        _run("ensurepip", [python, "-Im", "ensurepip"], scratch)
-        return [python, "-Im", "pip"]
-    return [python, "-I", f"{get_pip.fetch(scratch)}/pip"]  # Python can run the wheel as it is.
+def _python(
+    uv: str, environment: pathlib.Path, variables: "dict[str, str]", request: "dict[str, Any]"
+) -> str:
+    """The client's version, from the host or else through uv. Failing that, the nearest."""
+    wanted, oldest = request["python"], request["oldest_python"]
+
+    def find(minor: int) -> str:
+        command = [uv, "python", "find", "--system", "--no-project", f"cpython@3.{minor}"]
+        return survey.ask(*command, PATH=variables["PATH"], UV_CACHE_DIR=variables["UV_CACHE_DIR"])
+
+    found = find(wanted)
+    if found:
+        return found
+    console.say(f"  fetching Python 3.{wanted}")
+    pythons = pathlib.Path(variables["TMPDIR"], "pythons")  # uv needs a lock there.
+    advice = (
+        f"It has no Python 3.{oldest} or later, which this client needs with jax {request['jax']}, "
+        f"and uv could not fetch one. Put python3.{wanted} on the path there, or set "
+        "UV_PYTHON_INSTALL_MIRROR there. An older JAX here may also do."
+    )
+    try:
+        command = [uv, "python", "install", "--no-bin", "-i", str(pythons), f"cpython@3.{wanted}"]
+        _run("uv", command, variables, advice)
+    except Failure:
+        for minor in sorted(
+            range(oldest, wanted + _NEWER_PYTHONS + 1), key=lambda m: abs(m - wanted)
+        ):
+            found = find(minor)
+            if found:
+                console.say(
+                    f"  using Python 3.{minor}, since uv could not fetch 3.{wanted}. For colocated "
+                    f"Python, put python3.{wanted} on the path there, and remove {environment}"
+                )
+                return found
+        raise
+    shutil.move(str(next(pythons.glob("cpython-*")).resolve()), str(environment / "python"))
+    return f"{environment}/python/bin/python3.{wanted}"
 
 
-def _run(what: str, command: "list[str]", scratch: pathlib.Path, advice: str = "") -> None:
-    lines, env = [], {**os.environ, "TMPDIR": str(scratch), "NO_COLOR": "1", "PYTHONPATH": ""}
-    authorities = ssl.get_default_verify_paths().cafile
-    if authorities:  # By itself uv trusts only public ones, and so no company's proxy.
-        env["SSL_CERT_FILE"] = authorities
+def _run(what: str, command: "list[str]", variables: "dict[str, str]", advice: str = "") -> None:
+    lines = []
     with subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        cwd=scratch,
-        env=env,
+        cwd=variables["TMPDIR"],
+        env=variables,
         close_fds=False,  # It holds the cache's lock with us.
         start_new_session=True,
     ) as process:
         try:
             for line in process.stdout or ():
-                lines.append(line.decode(errors="replace").rstrip())
-                _show(lines[-1].strip())
+                lines.append(pip_settings.without_logins(line.decode(errors="replace").rstrip()))
+                if lines[-1].startswith("Downloading "):  # uv names only the large ones.
+                    console.say(f"  d{lines[-1][1:]}")
             process.wait()
         except BaseException:
             with contextlib.suppress(ProcessLookupError):
@@ -96,24 +125,13 @@ def _run(what: str, command: "list[str]", scratch: pathlib.Path, advice: str = "
             raise
     if process.returncode:
         output = "\n".join(lines)
-        if not advice and re.search(_NO_INDEX, output):
+        if not advice and re.search(_NO_INDEX, " ".join(output.split())):
             advice = (
                 "No package index supplied what it needs. Check that host's network and proxy, "
-                f"or name an index in {what}'s configuration there."
+                "or name an index in pip's configuration there."
             )
         advice = advice or f"{what} says above what stopped the installation."
         quoted = "".join(f"  {line}\n" for line in lines[-_QUOTED_LINES:] if line)
         failure = Failure(f"{what} failed with status {process.returncode}:\n{quoted}{advice}")
         failure.output = output
         raise failure
-
-
-def _show(line: str) -> None:
-    """Only downloads of a megabyte or more, and the step after them."""
-    download = re.match(_PROGRESS, line)
-    if download:
-        console.say("  {} {} ({})".format(download.group(1).lower(), *download.group(3, 4)))
-    elif line.startswith("Installing collected packages"):
-        console.say(f"  unpacking {line.count(',') + 1} packages")
-    elif "Retrying" in line:
-        console.say("  the package index is not answering; trying again")

@@ -1,8 +1,7 @@
-"""The folder of environments: which are whole, which are in use, and which can go.
+"""Makes and removes the folders of environments. ready.py says which are whole and in use.
 
-- An environment is whole once it has a file called `ready`, whose time is that of its last use.
-- Whatever runs from one holds a shared lock on that file, through an inherited descriptor.
-- Only the holder of the folder's own lock makes or removes one.
+Only the holder of their parent's lock does either. Some NFS mounts have no locks, so each
+installation also has a folder of its own, and there only age tells that one is out of use.
 """
 
 import contextlib
@@ -10,63 +9,41 @@ import fcntl
 import os
 import pathlib
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 
-from pathways_plugin.link.install.host import console
+from pathways_plugin.link.install.host import console, ready
 
 _KEPT = 2  # The old environments kept beside a new one. With CUDA, each takes gigabytes.
 _KEPT_SECONDS = 30 * 86400
-
-
-def folder() -> pathlib.Path:
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    base = base if os.path.isabs(base) else os.path.expanduser("~/.cache")
-    return pathlib.Path(base, "pathways", "environments")
-
-
-def use(environment: pathlib.Path) -> bool:
-    """If it is whole, keeps it from being removed while this process or an heir of it lives."""
-    ready = environment / "ready"
-    try:
-        descriptor = os.open(ready, os.O_RDONLY)
-    except FileNotFoundError:
-        return False
-    fcntl.flock(descriptor, fcntl.LOCK_SH)
-    # It may have been removed before we had the lock, or have lost the Python that it links to.
-    if not all((environment / name).exists() for name in ("ready", "bin/python", "bin/pathways")):
-        os.close(descriptor)
-        return False
-    os.set_inheritable(descriptor, True)
-    with contextlib.suppress(OSError):
-        os.utime(ready)
-    return True
+_IN_USE_SECONDS = 7 * 86400  # How long a server is taken to run, where no lock can tell.
 
 
 @contextlib.contextmanager
-def locked() -> "Iterator[None]":
-    """Installers inherit the lock, so one that outlives us is waited for too."""
-    folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-    with open(folder() / "lock", "a") as lock:
-        if not _try_lock(lock.fileno()):
-            console.say(f"waiting for another run, which is installing in {folder()}")
-            while not _try_lock(lock.fileno()):
-                time.sleep(0.1)
+def locked() -> "Iterator[bool]":
+    """Gives whether the disk has locks. uv inherits it, so one that outlives us is waited for."""
+    os.makedirs(ready.folder(), mode=0o700, exist_ok=True)
+    with open(f"{ready.folder()}/lock", "a") as lock:
+        has_locks = True
+        try:
+            if not _try_lock(lock.fileno()):
+                console.say(f"waiting for another run, which is installing in {ready.folder()}")
+                while not _try_lock(lock.fileno()):
+                    time.sleep(0.1)
+        except OSError:
+            has_locks = False
         os.set_inheritable(lock.fileno(), True)
-        yield
-        fcntl.flock(lock, fcntl.LOCK_UN)
+        yield has_locks
+        if has_locks:
+            fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 @contextlib.contextmanager
-def making(environment: pathlib.Path) -> "Iterator[None]":
-    if environment.exists() and not _remove(environment):
-        raise console.Refusal(
-            f"{environment} is damaged, and a server still runs from it. End that server, or "
-            "remove the folder."
-        )
-    environment.mkdir()
+def making(name: str) -> "Iterator[pathlib.Path]":
+    environment = pathlib.Path(tempfile.mkdtemp(prefix=f"{name}-", dir=ready.folder()))
     try:
-        yield
+        yield environment
         (environment / "ready").touch()
     except BaseException:
         try:
@@ -76,11 +53,17 @@ def making(environment: pathlib.Path) -> "Iterator[None]":
         raise
 
 
-def clear_old() -> None:
-    used = {path: _last_use(path) for path in folder().glob("jax-*")}
+def clear_old(has_locks: bool) -> None:
+    used = {path: _last_use(path) for path in pathlib.Path(ready.folder()).glob("jax-*")}
     for rank, path in enumerate(sorted(used, key=used.__getitem__, reverse=True)):
-        if (rank >= _KEPT or time.time() - used[path] > _KEPT_SECONDS) and _remove(path):
-            console.say(f"removed the {'old' if used[path] else 'unfinished'} environment {path}")
+        with contextlib.suppress(FileNotFoundError):
+            idle = time.time() - (used[path] or path.stat().st_mtime)
+            is_old = not used[path] or rank >= _KEPT or idle > _KEPT_SECONDS
+            if is_old and (_retire(path) if has_locks else idle > _IN_USE_SECONDS):
+                shutil.rmtree(path, ignore_errors=True)
+                console.say(
+                    f"removed the {'old' if used[path] else 'unfinished'} environment {path}"
+                )
 
 
 def _last_use(environment: pathlib.Path) -> float:
@@ -90,13 +73,12 @@ def _last_use(environment: pathlib.Path) -> float:
         return 0
 
 
-def _remove(environment: pathlib.Path) -> bool:
-    """Removes an environment unless it is in use, and gives whether it did."""
-    with contextlib.suppress(FileNotFoundError), open(environment / "ready", "r+") as ready:
-        if not _try_lock(ready.fileno()):
+def _retire(environment: pathlib.Path) -> bool:
+    """Makes an environment no longer ready unless it is in use, and gives whether it did."""
+    with contextlib.suppress(FileNotFoundError), open(environment / "ready", "r+") as file:
+        if not _try_lock(file.fileno()):
             return False
-        os.unlink(ready.name)
-    shutil.rmtree(environment, ignore_errors=True)
+        os.unlink(file.name)
     return True
 
 

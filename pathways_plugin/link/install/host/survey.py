@@ -1,4 +1,4 @@
-"""Finds out what the host has: a `pathways`, Pythons, uv and an NVIDIA driver."""
+"""Finds the host's programs, and asks them what they are."""
 
 import contextlib
 import os
@@ -7,16 +7,11 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
-
-from pathways_plugin.link.install.host import console
 
 _ANSWER_SECONDS = 30
 # A shell that is not interactive often lacks these on its path.
 _MORE_FOLDERS = "~/.local/bin", "~/.cargo/bin", "/usr/lib/wsl/lib"
-_NEWER_PYTHONS = 4  # How many versions past the client's to look for.
-_DRIVER_FILE = "/proc/driver/nvidia/version"
 _PRINT_VERSIONS = """
 import atexit, sys
 @atexit.register
@@ -29,9 +24,12 @@ def report():
 """
 
 
+def search_path() -> str:
+    return os.pathsep.join([*os.get_exec_path(), *map(os.path.expanduser, _MORE_FOLDERS)])
+
+
 def find(program: str) -> "str | None":
-    folders = [*os.get_exec_path(), *map(os.path.expanduser, _MORE_FOLDERS)]
-    found = shutil.which(program, path=os.pathsep.join(folders))
+    found = shutil.which(program, path=search_path())
     return found and os.path.abspath(found)
 
 
@@ -77,37 +75,3 @@ def _interpreter(script: str) -> "list[str]":
         if found:
             return shlex.split(found.group(1) or found.group(2))
     return []
-
-
-def python(wanted: int, oldest: int) -> "tuple[int, str] | None":
-    """The minor version and the path of the Python that is nearest to the client's."""
-    uv = find("uv")
-    for minor in sorted(range(oldest, wanted + _NEWER_PYTHONS + 1), key=lambda m: abs(m - wanted)):
-        if minor == sys.version_info.minor:
-            return minor, sys.executable
-        path = find(f"python3.{minor}")
-        # pyenv has shims that fail for versions that are not selected.
-        path = path and ask(path, "-Ic", "import sys; print(sys.executable)")
-        path = path or (uv and ask(uv, "python", "find", "--system", f"3.{minor}"))
-        if path:
-            return minor, path
-    return None
-
-
-def jax_build() -> str:
-    """`cpu`, or JAX's extra for the newest CUDA that the driver and all the GPUs support."""
-    smi = find("nvidia-smi")
-    report = smi and ask(smi, "--query-gpu=driver_version,compute_cap", "--format=csv,noheader")
-    gpus = re.findall(r"^(\d+)\.[\d.]+, (\d+\.\d+)", report or "", re.MULTILINE)
-    if not gpus:
-        with contextlib.suppress(OSError), open(_DRIVER_FILE) as file:
-            gpus = [(major, "0") for major in re.findall(r" (\d{3,})\.\d+", file.readline())]
-    if not gpus:
-        return "cpu"
-    driver = int(gpus[0][0])
-    if driver >= 580 and all(float(capability) >= 7.5 for _, capability in gpus):
-        return "cuda13"
-    if driver >= 525:
-        return "cuda12"
-    console.say(f"using no GPU: the NVIDIA driver is release {driver}, and JAX needs 525 or later")
-    return "cpu"
