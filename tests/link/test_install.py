@@ -414,6 +414,7 @@ def test_old_environments_are_cleared_but_never_one_in_use(host, index):
     assert host.environments() == ["jax-a"]
 
 
+@pytest.mark.slow
 def test_an_environment_that_lost_its_python_is_made_again(host):
     (running := host.login()).command()
     assert running.stream.recv(1) == b"["
@@ -422,6 +423,7 @@ def test_an_environment_that_lost_its_python_is_made_again(host):
     assert (host.login().output(), len(host.environments())) == ("[]\n", 2)
 
 
+@pytest.mark.slow
 def test_a_home_without_locks(host):
     host.lacks_locks(host.home)
     for name, days in {"jax-a": 1, "jax-b": 2, "jax-c": 3, "jax-d": 8}.items():
@@ -439,6 +441,7 @@ def test_a_home_without_locks(host):
     assert "Set TMPDIR there to a folder on a local disk" in host.login().refusal()
 
 
+@pytest.mark.slow
 def test_a_temporary_folder_that_is_read_only(host, uv_wheel):
     (temporary := host.home.parent / "tmp").mkdir()
     host.variables["TMPDIR"] = temporary
@@ -488,6 +491,7 @@ def test_with_installing_off_a_pathways_with_another_jax_will_do(host, monkeypat
     assert not host.cache.exists()
 
 
+@pytest.mark.slow
 def test_a_pathways_with_another_jax_is_the_second_choice(host, index):
     host.has_pathways("0.9.0")
     host.variables |= {"PIP_INDEX_URL": f"{index.url}/nothing"}
@@ -512,7 +516,7 @@ def test_no_index(host):
     assert host.environments() == []
 
 
-@pytest.mark.parametrize("size", ["4k", "2m"])
+@pytest.mark.parametrize("size", ["4k", pytest.param("2m", marks=pytest.mark.slow)])
 def test_a_full_disk(host, size):
     """With the smaller, our own write fails, and with the larger uv's."""
     host.cache.mkdir(parents=True)
@@ -520,8 +524,10 @@ def test_a_full_disk(host, size):
     assert f"is full: {host.cache} has 0.0 GB free" in login.refusal()
 
 
+@pytest.mark.slow
 def test_another_python_will_do_if_the_clients_cannot_be_fetched(host, index, monkeypatch):
     host.pythons.write_text(python_archive.listing(f"{index.url}/gone.tar.gz", MINOR + 9))
+    host.variables["UV_MANAGED_PYTHON"] = "1"
     newer = package.describe() | {"python": MINOR + 9}
     monkeypatch.setattr(package, "describe", lambda: newer | {"oldest_python": MINOR + 9})
     assert f"no Python 3.{MINOR + 9} or later, which this client needs" in host.login().refusal()
@@ -554,6 +560,7 @@ def test_python_3_6_fetches_uv_which_fetches_python(host, uv_wheel, tmp_path, ha
     assert sorted(os.listdir(host.home)) == [".cache", "bin"]
 
 
+@pytest.mark.slow
 def test_an_old_uv_is_passed_over_and_a_forged_one_is_not_run(host, index, uv_wheel):
     host.program("uv", "#!/bin/sh\necho uv 0.4.30")
     real = uv_wheel.read_bytes()
@@ -568,6 +575,7 @@ def test_the_tests_have_a_uv_that_a_host_would_use():
 
 
 @pytest.mark.parametrize("kept_in", ["url", "netrc"])
+@pytest.mark.slow
 def test_an_index_with_a_password(host, index, uv_wheel, kept_in):
     index.login = f"Basic {base64.b64encode(b'ann:s@same').decode()}"
     url = index.url.replace("//", f"//{LOGIN}") if kept_in == "url" else index.url
@@ -584,6 +592,7 @@ def test_an_index_with_a_password(host, index, uv_wheel, kept_in):
     assert not [path for path in index.asked if path.startswith("/no/")]
 
 
+@pytest.mark.slow
 def test_a_password_is_never_shown(host, index):
     host.variables["PIP_INDEX_URL"] = index.url.replace("//", f"//{LOGIN}") + "/nothing"
     index.open.clear()
@@ -608,6 +617,7 @@ def test_a_password_is_never_shown(host, index):
 
 @pytest.mark.parametrize("setting", ["PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS"])
 @pytest.mark.parametrize(("release", "best"), [("2", "999"), ("1000", "1000")])
+@pytest.mark.slow
 def test_the_best_release_of_any_index_is_taken(host, index, setting, release, best):
     host.program("nvidia-smi", "#!/bin/sh\necho 580.65.06, 9.0")
     publish(index.folder / "more/cuda", "cuda", release)
@@ -616,6 +626,7 @@ def test_the_best_release_of_any_index_is_taken(host, index, setting, release, b
     assert f"cuda-{best}" in host.installed()
 
 
+@pytest.mark.slow
 def test_a_folder_of_wheels_and_no_index(host, index, uv_wheel):
     (wheels := host.home / "wheels,old").mkdir()
     for wheel in index.folder.glob("*/*.whl"):
@@ -624,6 +635,7 @@ def test_a_folder_of_wheels_and_no_index(host, index, uv_wheel):
     assert (host.login().output(), index.asked) == ("[]\n", [])
 
 
+@pytest.mark.slow
 def test_pips_proxy(host, index, uv_wheel):
     closed = f"http://127.0.0.1:{free_port()}"
     host.variables |= {"PIP_INDEX_URL": closed, "PIP_PROXY": index.url}
@@ -632,6 +644,7 @@ def test_pips_proxy(host, index, uv_wheel):
 
 
 @pytest.mark.parametrize("setting", ["PIP_CERT", "REQUESTS_CA_BUNDLE", "PIP_TRUSTED_HOST"])
+@pytest.mark.slow
 def test_an_index_with_a_private_authority(host, index, uv_wheel, tmp_path, setting):
     def certify(name, *arguments):
         new = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
@@ -647,6 +660,9 @@ def test_an_index_with_a_private_authority(host, index, uv_wheel, tmp_path, sett
     index.get_request = lambda: (tls.wrap_socket(index.socket.accept()[0], True), ("", 0))
     host.variables["PIP_INDEX_URL"] = index.url.replace("http", "https")
     assert "CERTIFICATE_VERIFY_FAILED" in host.login().refusal()
+    host.program("uv", f'#!/bin/sh\nexec "{uv.find_uv_bin()}" "$@"')
+    assert "set `cert` to the index's authority" in host.login().refusal()
+    (host.bin / "uv").unlink()
     host.variables[setting] = "127.0.0.1" if "HOST" in setting else tmp_path / "ca.pem"
     assert host.login().output() == "[]\n"
 

@@ -15,7 +15,18 @@ from pathways_plugin.link.install.host import console, get_uv, pip_settings, sur
 
 _NEWER_PYTHONS = 4  # How many versions past the client's to look for.
 _QUOTED_LINES = 8
-_NO_INDEX = "Failed to fetch|Request failed|timed out|not found in the|no version of"
+_ADVICE = (
+    (
+        "invalid peer certificate",
+        "In pip's configuration there, set `cert` to the index's authority. If its certificate is "
+        "self-signed, which uv refuses, set `trusted-host`.",
+    ),
+    (
+        "Failed to fetch|Request failed|timed out|not found in the|no version of",
+        "No package index supplied what it needs. Check that host's network and proxy, and each "
+        "index in pip's configuration there.",
+    ),
+)
 # The first two would bring in the host's packages. With the others, each start might compile
 # every module again.
 _UNSET = "PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX"
@@ -41,6 +52,10 @@ def fill(
     base = os.path.dirname(os.path.realpath(sys.executable))  # uv passes over a venv's Python.
     variables.update(settings.for_uv(), PATH=f"{survey.search_path()}:{base}", NO_COLOR="1")
     variables.update(TMPDIR=str(scratch), UV_CACHE_DIR=str(scratch / "cache"))
+    # Any Python will do, whichever kind the user prefers for their own projects.
+    variables.update(
+        UV_PYTHON_PREFERENCE="managed", UV_MANAGED_PYTHON="0", UV_NO_MANAGED_PYTHON="0"
+    )
     python, own_python = _python(uv, environment, variables, request), f"{environment}/bin/python"
     _run(
         "uv",
@@ -70,7 +85,7 @@ def _python(
 
     def find(minor: int) -> str:
         command = [uv, "python", "find", "--system", "--no-project", f"cpython@3.{minor}"]
-        return survey.ask(*command, PATH=variables["PATH"], UV_CACHE_DIR=variables["UV_CACHE_DIR"])
+        return survey.ask(*command, **variables)
 
     found = find(wanted)
     if found:
@@ -125,11 +140,8 @@ def _run(what: str, command: "list[str]", variables: "dict[str, str]", advice: s
             raise
     if process.returncode:
         output = "\n".join(lines)
-        if not advice and re.search(_NO_INDEX, " ".join(output.split())):
-            advice = (
-                "No package index supplied what it needs. Check that host's network and proxy, "
-                "or name an index in pip's configuration there."
-            )
+        words = " ".join(output.split())
+        advice = advice or next((text for sign, text in _ADVICE if re.search(sign, words)), "")
         advice = advice or f"{what} says above what stopped the installation."
         quoted = "".join(f"  {line}\n" for line in lines[-_QUOTED_LINES:] if line)
         failure = Failure(f"{what} failed with status {process.returncode}:\n{quoted}{advice}")
