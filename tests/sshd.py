@@ -24,7 +24,8 @@ def start(launch, tmp_path, host="127.0.0.1", under=(), *options, **variables):
         launch.command("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key).succeeds()
     port = free_port()
     temporary = launch.at_close.enter_context(tempfile.TemporaryDirectory())  # Short, for sockets.
-    own = {"TMPDIR": temporary, "XDG_CACHE_HOME": tmp_path / "box-cache"}
+    (home := tmp_path / "box").mkdir(exist_ok=True)
+    own = {"TMPDIR": temporary, "HOME": home}
     own |= {"PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin", "CUDA_VISIBLE_DEVICES": ""}
     own |= {"PATHWAYS_SSH_IDLE_SECS": 0, **OFFLINE, **variables}
     settings = " ".join(f'"{name}={value}"' for name, value in own.items() if value is not None)

@@ -35,8 +35,9 @@ def test_the_example_trains_on_a_host_with_only_python(launch, start_sshd, tmp_p
     under = ["unshare", "-m", "sh", "-c", BARE_HOST, shutil.which("tcsh")]
     python_archive.write(tmp_path, seen_at=pathlib.Path("/home"))
     options = ["DisableForwarding=yes", "AuthorizedKeysFile=/home/key"]
-    options += ["SetEnv=UV_PYTHON_DOWNLOADS_JSON_URL=/home/pythons.json"]
-    sshd = start_sshd("127.0.0.1", under, *options)
+    usual = dict.fromkeys(["HOME", "PATH", "TMPDIR"])
+    pythons = {"UV_PYTHON_DOWNLOADS_JSON_URL": "/home/pythons.json"}
+    sshd = start_sshd("127.0.0.1", under, *options, **usual, **pythons)
 
     def run(*arguments):
         target = {"JAX_PLATFORMS": "proxy", "JAX_BACKEND_TARGET": "ssh://ann-of-pathways@GpuBox"}
