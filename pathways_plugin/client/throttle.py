@@ -11,6 +11,7 @@ how long they took.
 import collections
 import dataclasses
 import threading
+import time
 from collections.abc import Callable, Hashable
 
 from pathways_plugin.common.address import Endpoint
@@ -98,8 +99,11 @@ class Throttle:
         steps = list(self._recent)
         self._recent, self._recent_seconds = _new_steps(), 0.0
         if not self._stream:
+            start = time.monotonic()
             self._stream = TransferStream(self._server, self._session_id)
-            self._round_trip = self._stream.time_round_trip()
+            # On a link, opening a stream takes one round trip.
+            is_timed, seconds = self._server.has_link, time.monotonic() - start
+            self._round_trip = seconds if is_timed else self._stream.time_round_trip()
             if self._round_trip < _SHORT_SECONDS:  # On a fast link, noise would dominate.
                 self._round_trip = min(self._stream.time_round_trip() for _ in range(3))
         self._markers_sent += 1

@@ -6,6 +6,7 @@ Every other connection goes through the link as plain bytes.
 import dataclasses
 import socket
 from collections.abc import Callable
+from typing import Any
 
 from pathways_plugin.common import config, threads
 from pathways_plugin.common.address import Endpoint
@@ -78,7 +79,7 @@ class _Relay(Handler):
                 batch = []
                 for message in self._stream.receive_all():
                     if self._replies and message.startswith(early_replies.OURS):
-                        self._learn(self._replies, message[len(early_replies.OURS) :])
+                        self._learn(self._replies, early_replies.unpack(message))
                     else:
                         batch += [framing.prefix(len(message)), message]
                 self._call.send_framed([(b"".join(batch), b"")])
@@ -87,8 +88,8 @@ class _Relay(Handler):
         finally:
             self._stream.close()
 
-    def _learn(self, replies: EarlyReplier, data: bytes) -> None:
-        replies.learn(news := messages.EarlyReplies.FromString(data))
+    def _learn(self, replies: EarlyReplier, news: Any) -> None:
+        replies.learn(news)
         owner, offer = self._owner, news.upload_cache
         if offer.session_id:
             server = dataclasses.replace(owner.server, token=config.token())

@@ -10,6 +10,7 @@ The server's is `EarlyReplies`. The near end's is the `digest` of the compile re
 """
 
 import hashlib
+import zlib
 from typing import Any
 
 from pathways_plugin.protocol import extensions, messages
@@ -19,6 +20,15 @@ OURS = b"\0"
 # Added to an op_id. The server sends no reply, and takes a compile's op_id as the program's handle.
 ANSWERED = 2**63
 FIRST_HANDLE = 2**56  # The near end numbers results from here.
+
+
+def pack(news: bytes) -> bytes:
+    """Compressed, as a session's start waits for them all, and they are mostly repeats."""
+    return OURS + zlib.compress(news, 1)
+
+
+def unpack(message: bytes) -> Any:
+    return messages.EarlyReplies.FromString(zlib.decompress(message[len(OURS) :]))
 
 
 def digest(request: Any) -> bytes:

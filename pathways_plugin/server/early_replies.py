@@ -4,16 +4,16 @@ import dataclasses
 import hashlib
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pathways_plugin.common import versions
 from pathways_plugin.common.cache_folder import CacheFolder
 from pathways_plugin.common.errors import Code, StatusError, invalid
-from pathways_plugin.common.specs import Attributes, Signature
+from pathways_plugin.common.specs import ArraySpec, Attributes, Signature
 from pathways_plugin.common.threads import Lazy
 from pathways_plugin.protocol import arrays, extensions, messages, programs
-from pathways_plugin.protocol.early_replies import OURS
+from pathways_plugin.protocol.early_replies import pack
 from pathways_plugin.runtime.interface import Executable, Runtime, Value
 
 _SCOPE_BYTES = 2**20  # Each session starts by getting all of its scope's replies.
@@ -77,18 +77,20 @@ class EarlyReplies:
         self._known, self._added_bytes = recent.of(self._scope), 0  # The near end has these too.
         dtypes = arrays.row_major_kinds(runtime.platform.name)
         first = messages.EarlyReplies(row_major_dtypes=dtypes).SerializeToString()
-        send(b"".join([OURS, first, *(known.replies for known in self._known.values())]))
+        send(pack(b"".join([first, *(known.replies for known in self._known.values())])))
 
-    def describe_plugin(self, handle: int, metadata: Any) -> None:
-        self._send(OURS + _one_program(handle=handle, metadata=metadata))
+    def describe_plugin(
+        self, handle: int, metadata: Any, outputs: Sequence[ArraySpec] | None
+    ) -> None:
+        first = None if outputs is None else _first_execute(outputs)
+        self._send(pack(_one_program(handle=handle, metadata=metadata, first_execute=first)))
 
     def describe(self, compile_response: Any, signature: Signature, digest: bytes) -> None:
         """With a `digest`, the near end may answer the same request by itself from now on."""
-        outputs = signature.outputs
         replies = {
             "compile_response": compile_response,
             "metadata": programs.metadata(signature),
-            "first_execute": programs.execute_response(outputs, [0] * len(outputs), 0),
+            "first_execute": _first_execute(signature.outputs),
         }
         known = _Known(pickle.dumps(signature), _one_program(digest=digest, **replies))
         if digest and len(known.replies) <= _PROGRAM_BYTES:
@@ -100,7 +102,7 @@ class EarlyReplies:
             ):
                 replies["digest"] = digest
         handle = compile_response.loaded_executable_handle
-        self._send(OURS + _one_program(handle=handle, **replies))
+        self._send(pack(_one_program(handle=handle, **replies)))
 
     def promised(self, digest: bytes, compile_now: Callable[[], Executable]) -> "PromisedProgram":
         """The program of a compile request that the near end has answered."""
@@ -147,6 +149,10 @@ class PromisedProgram:
 
     def text(self) -> str:
         return self.compiled.get().text()
+
+
+def _first_execute(outputs: Sequence[ArraySpec]) -> Any:
+    return programs.execute_response(outputs, [0] * len(outputs), 0)
 
 
 def _one_program(**fields: Any) -> bytes:

@@ -26,6 +26,8 @@ class PluginProgram:
     figures: Callable[[], Attributes] = dict  # Sent as its cost analysis. It may wait.
     donated: tuple[int, ...] | None = ()  # With None, the client asks what is still alive.
     on_destruct: Callable[[], None] = lambda: None  # Also called when the session ends.
+    # If these are given, a link's near end replies to the first run early.
+    outputs: Sequence[ArraySpec] | None = None
     has_run: bool = False
 
 

@@ -101,7 +101,7 @@ def _register_plugin(session: Session, plugin: PluginProgram) -> bytes:
     (handle,) = session.new_handles(1)
     session.plugin_programs[handle] = plugin
     if session.early_replies:
-        session.early_replies.describe_plugin(handle, _plugin_metadata(plugin))
+        session.early_replies.describe_plugin(handle, _plugin_metadata(plugin), plugin.outputs)
     response = messages.CompileResponse(
         loaded_executable_handle=handle,
         ready_future_handle=READY_FUTURE,

@@ -48,4 +48,4 @@ def progress_marker(session: Session, fields: Fields) -> PluginProgram:
             dispatcher.when_programs_end(answer)
         return [], []
 
-    return PluginProgram(run=run)
+    return PluginProgram(run=run, outputs=())

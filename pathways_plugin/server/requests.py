@@ -156,7 +156,7 @@ def _offer_upload_cache(session: Session, call: Call) -> None:
     if limit:
         offer = {"session_id": session.id, "max_request_bytes": server.limits.max_program_size}
         news = messages.EarlyReplies(upload_cache=offer)
-        call.send(early_replies.OURS + news.SerializeToString())
+        call.send(early_replies.pack(news.SerializeToString()))
 
 
 class SessionCall(Handler):

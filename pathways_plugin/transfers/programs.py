@@ -51,7 +51,7 @@ def upload_program(session: Session, fields: Fields) -> PluginProgram:
             stream.expect(upload)
         return [array], []
 
-    return PluginProgram(spec.devices, run)
+    return PluginProgram(spec.devices, run, outputs=[spec])
 
 
 def fetch_program(session: Session, fields: Fields) -> PluginProgram:
@@ -90,4 +90,4 @@ def fetch_program(session: Session, fields: Fields) -> PluginProgram:
         session.dispatcher.fetch_ready([*chosen.values()], shards, receive, stream.answer_error)
         return [], []
 
-    return PluginProgram(devices, run)
+    return PluginProgram(devices, run, outputs=())

@@ -40,7 +40,7 @@ ROOTS = {
 }
 OURS_ALONE = {"StatusReport", "HostValue", "CallbackCall", "CallbackReturn", "KillRequest"}
 OURS_ALONE |= {"EarlyReplies", "HelloRequest", "User", "UserList", "NewToken"}
-OURS_ALONE |= {"HelloReply", "QueueRequest", "QueueUpdate"}
+OURS_ALONE |= {"HelloReply", "QueueRequest", "QueueUpdate", "StatusRequest"}
 OURS_ALONE |= {"HealthRequest", "HealthResponse"}  # Tested against gRPC's own client.
 NEWER_THAN_OLDEST_JAXLIB = re.compile(
     "cancel_execution|hash_values|deserialize_loaded|total_allocation|indefinite_|peak_unpadded"
