@@ -17,6 +17,7 @@ class ForwardedPort:
     def __init__(self, server):
         self.server, self._port, self._sockets = server, free_port(), []
         self.client = {"target": f"localhost:{self._port}", "PATHWAYS_TOKEN": server.token}
+        self.bytes_up = 0
         self.open()
 
     def open(self):
@@ -46,6 +47,8 @@ class ForwardedPort:
     def _carry(self, source, target):
         with contextlib.suppress(OSError):
             while data := source.recv(2**18):
+                if source.getsockname()[1] == self._port:
+                    self.bytes_up += len(data)
                 self._deliver(data, target)
         with contextlib.suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)

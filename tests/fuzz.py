@@ -121,7 +121,9 @@ def fuzz_text(randomness, server):
     with contextlib.suppress(SetupError):
         target = address.parse_target(text, "")
         if isinstance(target, address.SshTarget):
-            assert not set(f"{target.user}{target.host}") & set(" ;`$'\"\n%"), target
+            assert not set(target.host) & set(" ;`$'\"\n%"), target
+            assert not set(target.user or "") & set(";`(|&'\"\n"), target
+            assert address.parse_target(str(target), "") == target
             assert not target.host.startswith("-"), target
     with contextlib.suppress(StatusError):
         plugin_text.parse(damage(randomness, b"""{profileRequest: {'a': [1, {"b": "c"}]}}"""))

@@ -21,7 +21,9 @@ def start(launch, tmp_path, host="127.0.0.1", under=(), *options, **variables):
     if os.geteuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)
     for key in ("host_key", "user_key"):
-        launch.command("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key).succeeds()
+        launch.command(
+            "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / key
+        ).succeeds()
     port = free_port()
     temporary = launch.at_close.enter_context(tempfile.TemporaryDirectory())  # Short, for sockets.
     (home := tmp_path / "box").mkdir(exist_ok=True)

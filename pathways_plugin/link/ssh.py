@@ -126,7 +126,7 @@ class SshRoute:
     def dial(self, request: LinkRequest, seconds: float) -> tuple[Transport, LinkReply]:
         """Tries any master first, as a login of our own may need a password or a second factor."""
         way, in_time = ssh_options.Way.to(self.target), {"ConnectTimeout": round(seconds)}
-        if way.has_master:
+        if way.may_have_master:
             with contextlib.suppress(OSError):
                 options = way.all_along({**in_time, "BatchMode": "yes"})
                 return self._log_in_again(request, options, max(seconds, _MASTER_SECONDS))

@@ -41,19 +41,21 @@ def login(target: SshTarget) -> list[str]:
 class Way:
     """How ssh's configuration reaches a host now, which may change with the network."""
 
-    has_master: bool = False  # Here, or at a jump host.
-    command: str = ""  # Its ProxyCommand.
+    may_have_master: bool = False  # Here, or at a jump host.
+    command: str = ""  # Its ProxyCommand, if that is an ssh.
     jump: "tuple[SshTarget, Way] | None" = None  # Its last jump host, and the way to that.
 
     @classmethod
     def to(cls, target: SshTarget, jumps: str = "", depth: int = 0) -> "Way":
         said = _configuration([*(["-J", jumps] if jumps else []), *arguments({}, target)])
-        way = cls(os.path.exists(said.get("controlpath", "")), said.get("proxycommand", ""))
+        way = cls(os.path.exists(said.get("controlpath", "")))
+        if re.match(r"(\S*/)?ssh ", command := said.get("proxycommand", "")):
+            way = cls(True, command)
         earlier, _, last = said.get("proxyjump", "").rpartition(",")
         if last and depth < _MAX_JUMPS and (hop := _HOP.fullmatch(last)):
             host = SshTarget(hop[1], hop[2], int(hop[3]) if hop[3] else None)
             way.jump = host, cls.to(host, earlier, depth + 1)
-            way.has_master |= way.jump[1].has_master
+            way.may_have_master |= way.jump[1].may_have_master
         return way
 
     def all_along(self, options: Options) -> Options:
@@ -62,8 +64,8 @@ class Way:
             host, way = self.jump
             words = shlex.join(arguments(way.all_along(options), host)).replace("%", "%%")
             return {**options, "ProxyCommand": f"ssh -W '[%h]:%p' {words}"}
-        program, _, rest = self.command.partition(" ")
-        if os.path.basename(program) == "ssh":
+        if self.command:
+            program, _, rest = self.command.partition(" ")
             return {**options, "ProxyCommand": f"{program} {shlex.join(_named(options))} {rest}"}
         return options
 

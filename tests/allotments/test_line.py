@@ -187,3 +187,21 @@ def test_any_order_of_events_keeps_the_invariants_and_serves_everyone(seed):
     for claim in line.claims.copy():
         line.vacated(claim)
     assert not line.claims
+
+
+def test_a_device_in_use_outside_goes_only_to_one_that_shares_or_asks_for_all():
+    line = new_line(each=2)
+    line.used_outside = {Slot(0, 0): "process 7"}
+    first = running(line, 1, True)
+    assert first.held == {Slot(0, 1)}
+    line.remove(first.maker)
+    line.vacated(first)
+    holder, waiter = running(line, 1), ask(line, 1)
+    assert (holder.held, line.decide()) == ({Slot(0, 1)}, [])
+    line.now += IDLE_SECONDS
+    line.used_outside = dict.fromkeys(line.slots, "process 7")  # One is the holder's own.
+    assert line.decide() == [Ask(holder)]
+    for claim in (holder, waiter):
+        line.remove(claim.maker)
+        line.vacated(claim)
+    assert running(line, 0).held == set(line.slots)

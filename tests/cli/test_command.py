@@ -77,7 +77,6 @@ def test_a_stale_socket_is_replaced_but_a_live_one_or_a_file_is_not(launch, tmp_
         ("serve --token-file x", "Cannot read --token-file 'x'"),
         ("serve --token-file /dev/null", "does not hold a token"),
         ("serve --session-memory lots", "'lots' is not a size"),
-        ("status ssh://box", "private server"),
         ("kill unix:nothing x", "'x' is not a number"),
         ("serve --listen 29000", "--listen is '29000'"),
         ("serve --listen unix:s --platform abacus", "Cannot start the 'abacus' devices"),

@@ -13,8 +13,8 @@ LIMIT = 2**20
 
 
 def test_writers_that_each_write_once_keep_to_the_limit_with_few_scans(tmp_path, monkeypatch):
-    scans, trim = [], CacheFolder._trim
-    monkeypatch.setattr(CacheFolder, "_trim", lambda self: scans.append(trim(self)))
+    scans, trim = [], CacheFolder.trim
+    monkeypatch.setattr(CacheFolder, "trim", lambda self: scans.append(trim(self)))
     (tmp_path / "notes.txt").write_bytes(bytes(2 * LIMIT))
     for number in range(400):
         (folder := CacheFolder(tmp_path, LIMIT)).write(str(number), bytes(2**13))

@@ -59,6 +59,8 @@ def test_a_bad_target_is_quoted_with_the_right_forms(typed, problem):
         (" GRPCS://Box:443/ ", "grpcs://box:443"),
         ("ssh://GpuBox/", "ssh://GpuBox"),  # ssh's aliases are case-sensitive.
         ("SSH://Ann.B@corp.example@box:2222", "ssh://Ann.B@corp.example@box:2222"),
+        ("ssh://CORP\\Zoë Lee$@box", "ssh://CORP\\Zoë Lee$@box"),
+        ("ssh://ann%3agpu%root#1@box", "ssh://ann%3Agpu%25root#1@box"),
         ("ssh://[::1]:22", "ssh://[::1]:22"),
     ],
 )
@@ -91,3 +93,9 @@ def test_the_target_keeps_its_case_unless_the_config_has_changed(monkeypatch):
     monkeypatch.setenv(config.TARGET, "unix:/Mixed")
     assert config.target("unix:/mixed") == "unix:/Mixed"
     assert config.target("unix:/Other") == "unix:/Other"
+
+
+@pytest.mark.parametrize("user", ["$(reboot)", "a%3Breboot", "a -oProxyCommand=reboot", "a%0Ab"])
+def test_an_account_name_that_a_proxy_command_would_run_is_refused(user):
+    with pytest.raises(SetupError, match="not a plain user, host and port"):
+        address.parse_target(f"ssh://{user}@box", "SETTING")
