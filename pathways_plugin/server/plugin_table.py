@@ -28,6 +28,7 @@ PROGRAMS: dict[str, Callable[[Session, plugin_text.Fields], PluginProgram]] = {
     extensions.MOVE_REQUEST: reshard.move,
     extensions.MEMORY_STATS_REQUEST: queries.memory_stats,
     extensions.LIVENESS_REQUEST: queries.liveness,
+    extensions.NAN_CHECK_REQUEST: queries.nan_check,
     wire_format.FETCH_REQUEST: transfers.fetch_program,
     wire_format.UPLOAD_REQUEST: transfers.upload_program,
     extensions.MARKER_REQUEST: queries.progress_marker,

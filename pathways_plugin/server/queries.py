@@ -2,9 +2,10 @@
 
 import time
 
-from pathways_plugin.common.errors import StatusError
+from pathways_plugin.common.errors import StatusError, invalid
 from pathways_plugin.protocol import extensions
 from pathways_plugin.protocol.plugin_text import Fields
+from pathways_plugin.runtime.nan_checks import Search
 from pathways_plugin.server.execute_requests import may_overtake
 from pathways_plugin.server.plugins import Outcome, PluginProgram
 from pathways_plugin.server.session import Session
@@ -19,6 +20,22 @@ def memory_stats(session: Session, fields: Fields) -> PluginProgram:
 def liveness(session: Session, fields: Fields) -> PluginProgram:
     """Does nothing. Its unknown donations make jaxlib ask whether its argument still exists."""
     return PluginProgram(fields.devices(session.allotment.specs), donated=None)
+
+
+def nan_check(session: Session, fields: Fields) -> PluginProgram:
+    output = fields.array(session.allotment.specs)
+    if output.shard_shape != (1, 2) or output.dtype != "int32":
+        raise invalid(f"{fields.path} gives two int32 on each device, not {output}.")
+    search = Search(fields.get("nans", bool), fields.get("infs", bool), output)
+
+    def run(handles: list[int], thread: int) -> Outcome:
+        arrays = session.arrays.get(handles)
+        if {array.spec.devices for array in arrays} != {output.devices}:
+            raise invalid(f"{fields.path} takes arrays on the devices {list(output.devices)}.")
+        findings, completion = session.dispatcher.run_task(search, arrays, [output])
+        return [findings], [completion]
+
+    return PluginProgram(output.devices, run)
 
 
 def progress_marker(session: Session, fields: Fields) -> PluginProgram:

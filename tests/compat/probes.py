@@ -235,6 +235,13 @@ def resharding_reads_nothing():
     assert x._npy_value is None, "it was read"
 
 
+@probe("was read", needs_our_server=True)
+def a_check_for_nans_reads_no_output():
+    with jax.debug_nans(True), mock.patch.object(np, "isnan", wraps=np.isnan) as isnan:
+        jnp.ones(3) + 1
+    assert not isnan.called, "it was read"
+
+
 @probe("JaxRuntimeError|ValueError")
 def a_sharded_array_crosses_backends():
     target = split(np.ones(2), jax.devices()[:2]).sharding

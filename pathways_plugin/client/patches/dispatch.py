@@ -5,13 +5,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from jax._src import api, tree_util, util
+from jax._src import api, dispatch, tree_util, util
 from jax._src.array import ArrayImpl
+from jax._src.config import config_ext
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 
 from pathways_plugin.client import servers
-from pathways_plugin.client.patches import wait_ignoring_errors, wrap
+from pathways_plugin.client.patches import nan_checks, wait_ignoring_errors, wrap
 from pathways_plugin.client.patches.prefetching import read_ahead
 from pathways_plugin.client.throttle import Throttle
 from pathways_plugin.common import config
@@ -40,7 +41,11 @@ _deferred, _defers_frees = _DeferredFrees(), config.features().speed_patches
 def install() -> None:
     @wrap(pxla.ExecuteReplicated, "__call__")
     def slow_path(original: Any, self: Any, *arguments: Any) -> Any:
-        outputs = original(self, *arguments)
+        if dispatch.needs_check_special():
+            with nan_checks.checking_together(len(self.out_handler.handlers)):
+                outputs = original(self, *arguments)
+        else:
+            outputs = original(self, *arguments)
         read_ahead.version += 1
         server = servers.of(self.backend)
         if server and (throttle := server.throttle) and throttle.count_step(id(self)):
@@ -53,7 +58,7 @@ def install() -> None:
         return original(self)
 
     util.register_cache(_deferred, "pathways_plugin")
-    _set_post_hook(_after_fast_path)
+    _set_post_hook()
 
 
 def _after_fast_path(function: Any, args: Any, kwargs: Any, outputs: Any) -> None:
@@ -68,6 +73,11 @@ def _after_fast_path(function: Any, args: Any, kwargs: Any, outputs: Any) -> Non
             _wait_for_room(client, throttle)
         elif _defers_frees and throttle.steps_are_short and len(leaves) <= _MAX_DEFERRED_OUTPUTS:
             _deferred.extend([x for x in leaves if math.prod(x.shape) <= _MAX_DEFERRED_ELEMENTS])
+
+
+def _after_checked_fast_path(*call: Any) -> None:
+    _after_fast_path(*call)
+    api._nan_check_posthook(*call)
 
 
 def _wait_for_room(client: Any, throttle: Throttle) -> None:
@@ -86,19 +96,22 @@ def _marker_program(client: Any, stream_number: int) -> PluginExecutable:
     return PluginExecutable(client, {extensions.MARKER_REQUEST: {"stream": stream_number}})
 
 
-def _set_post_hook(hook: Callable[..., None]) -> None:
-    """jit's C++ path has one slot for a hook to call after each step. JAX puts its own there for
-    `jax_debug_nans`, which waits for every step anyway. When JAX empties the slot, ours returns."""
+def _set_post_hook() -> None:
+    """jit's C++ path has one slot for a hook to call after each step. JAX fills it while
+    `jax_debug_nans` is on, and empties it afterwards. One of ours goes there in either case."""
     state = api._post_hook_state
+
+    def ours(theirs: Any) -> Callable[..., None]:
+        return _after_checked_fast_path if theirs else _after_fast_path
 
     class NeverEmpty:
         def set_global(self, theirs: Any) -> None:
-            state.set_global(theirs or hook)
+            state.set_global(ours(theirs))
 
         def set_local(self, theirs: Any) -> None:
-            state.set_local(theirs or hook)
+            state.set_local(ours(theirs))
 
     api._post_hook_state = NeverEmpty()
-    state.set_global(state.get_global() or hook)
-    if state.get_local() is None:
-        state.set_local(hook)
+    state.set_global(ours(state.get_global()))
+    if (local := state.get_local()) is not config_ext.unset:
+        state.set_local(ours(local))

@@ -12,8 +12,6 @@ import threading
 import weakref
 from typing import Any
 
-import jax
-
 from pathways_plugin.client.patches import fetching
 from pathways_plugin.client.patches.fetching import Group
 from pathways_plugin.common import threads
@@ -64,9 +62,7 @@ class ReadAhead:
     ) -> list[tuple[Any, Tiling]]:
         is_far = group.server.endpoint.has_link
         is_worthwhile = is_far or self._live_arrays < expected * _ARRAYS_PER_READ
-        # With these settings, JAX's own hook replaces the one that counts steps for `version`.
-        is_debugging = jax.config.jax_debug_nans or jax.config.jax_debug_infs
-        if tiling.shard_bytes > _SMALL_BYTES or is_debugging or not is_worthwhile:
+        if tiling.shard_bytes > _SMALL_BYTES or not is_worthwhile:
             return []
         live = group.client.live_arrays()  # In the order of their making.
         self._live_arrays, reach = len(live), min(expected + _MIN_REACH, _MAX_REACH)

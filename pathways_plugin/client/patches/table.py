@@ -109,6 +109,8 @@ FOR_SPEED = [
     Patch("fast reads", "reads.py:install"),
     # When two shardings' tiles differ, JAX reads the whole array and uploads it again.
     Patch("resharding on the server", "moves.py:install_resharding"),
+    # For jax_debug_nans and jax_debug_infs, JAX reads each shard of each output in turn.
+    Patch("checks for NaNs on the server", "nan_checks.py:install"),
 ]
 
 # PATHWAYS_PROFILER_HOOK=0 turns these off.
