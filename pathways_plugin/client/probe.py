@@ -67,7 +67,7 @@ def wait_for_listener(server: Address, timeout: float) -> None:
         if time.monotonic() >= deadline:
             raise SetupError(
                 f"Nothing is listening at {server} ({problem}); gave up after {timeout:g} s. Start "
-                f"`pathways serve` there, or unset {config.TARGET} to use this machine's devices."
+                f"`pathways serve` there, or correct {config.TARGET}."
             )
         if not attempts:
             logger.warning(

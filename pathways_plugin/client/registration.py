@@ -38,8 +38,6 @@ def _warn(message: str) -> None:
 
 
 def _make_client() -> Any:
-    if proxy.NAME not in proxy.selected_platforms():
-        raise RuntimeError("It is used only when selected: set JAX_PLATFORMS=proxy.")
     versions.check_operating_system()
     from pathways_plugin.client import backend
 

@@ -3,11 +3,13 @@
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from jax._src import xla_bridge
 from jax._src.lib import _jax, ifrt_proxy
+
+from pathways_plugin.common.errors import SetupError
 
 NAME = "proxy"
 IN_A_FORK = (
@@ -19,9 +21,30 @@ is_server = False  # A server ignores a JAX_PLATFORMS=proxy that it inherited.
 _this_thread = threading.local()
 
 
+class _WithoutAdvice(RuntimeError):
+    """JAX catches a factory's error, and raises one of its own that ends by advising
+    JAX_PLATFORMS='', which would move the program to this machine's devices. Formatting is all that
+    JAX does with the error in between, so that is where this raises the one for the user."""
+
+    def __format__(self, specification: str) -> NoReturn:
+        raise RuntimeError(f"Unable to initialize backend '{NAME}': {self!s}") from self.__cause__
+
+
 def register(factory: Callable[[], Any]) -> None:
-    # With JAX_PLATFORMS unset JAX tries every factory, and ours must be able to decline in silence.
-    xla_bridge.register_backend_factory(NAME, factory, priority=-1, fail_quietly=True)
+    def make_client() -> Any:
+        # With JAX_PLATFORMS unset JAX tries every factory, and ours has to decline in silence.
+        if NAME not in selected_platforms():
+            raise RuntimeError("It is used only when selected: set JAX_PLATFORMS=proxy.")
+        try:
+            return factory()
+        except BaseException as error:
+            xla_bridge._backends.clear()  # Or a second try would settle for those opened before.
+            if not isinstance(error, Exception):
+                raise
+            # A SetupError's text says it all. Any other error's traceback is worth showing.
+            raise _WithoutAdvice(error) from None if isinstance(error, SetupError) else error
+
+    xla_bridge.register_backend_factory(NAME, make_client, priority=-1, fail_quietly=True)
 
 
 def selected_platforms() -> list[str]:

@@ -72,8 +72,8 @@ MARKER_ANSWER = struct.Struct("<QQd")
 # Gives its argument, described as `source`, in the tiles and on the devices of `target`.
 MOVE_REQUEST = "moveRequest"
 
-# Searches any number of arrays for `nans`, `infs` or both. Its output has a row for each device: the
-# index of the first array whose shard there has any, or else the number of arrays; and 1 for a NaN.
+# Searches its arguments for `nans`, `infs` or both. Its output has a row for each device: the index
+# of the first array whose shard there has any, or else the number of arrays; and 1 for a NaN.
 NAN_CHECK_REQUEST = "nanCheckRequest"
 
 # Our Orbax handler's programs: check that a folder is shared, take arrays' values as they are now,

@@ -62,8 +62,9 @@ def checking_together(count: int) -> Iterator[None]:
 def _left_to_jax(outputs: Sequence[Any]) -> list[Any]:
     """The outputs that our server does not have, and a stand-in if it finds something."""
     rest: list[Any] = []
-    for devices, arrays in itertools.groupby(filter(_may_be_special, outputs), _server_devices):
-        rest += _search(devices, list(arrays)) if devices else arrays
+    for devices, group in itertools.groupby(filter(_may_be_special, outputs), _server_devices):
+        arrays = list(group)
+        rest += _search(devices, arrays) if devices else arrays
     return rest
 
 
