@@ -13,12 +13,11 @@ from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import imports, passes, proxy, sources
 
 
-def switch_on(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> None:
-    """`embedded_cache` is an embedded server's cache folder, which may be empty, or else None."""
+def switch_on(client: Any, endpoint: Endpoint, is_embedded: bool) -> None:
     if not proxy.cpu_is_local(client) and passes.is_any_registered_for_cpu():
         raise SetupError(passes.REFUSAL)
     features = config.features()
-    server = servers.add(client, endpoint, embedded_cache)
+    server = servers.add(client, endpoint, is_embedded)
     table.CLOSE_WHEN_DROPPED.attempt(client, server.close if server else endpoint.close)
     if features.cloud_logging:
         from pathways_plugin.client import cloud_logging
@@ -37,7 +36,7 @@ def switch_on(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> No
     installing.install(table.FOR_EVERY_PROGRAM)
     if features.speed_patches:
         installing.install(table.FOR_SPEED)
-    if server and embedded_cache is None:
+    if server and not is_embedded:
         table.QUIET_AT_THE_END.attempt()
     table.SERVERS_LIBRARIES.attempt(client)
     # Last: after Ctrl-C, JAX cannot start again if its table of backends is half filled.

@@ -33,25 +33,24 @@ def make_client() -> Any:
 def _use_target(target: address.Target) -> Any:
     connect, activation = _import_the_rest()
     client, server = connect.to_target(target)
-    activation.switch_on(client, server, embedded_cache=None)
+    activation.switch_on(client, server, is_embedded=False)
     _announce(client, f"the server at {server}")
     return client
 
 
 def _use_embedded() -> Any:
-    cache = "" if "://" in proxy.configured_cache() else proxy.configured_cache()
     for server in embedded.find(settings.changed_for_devices()):
         connect, activation = _import_the_rest()
         with contextlib.suppress(SetupError):  # The program that owns it may just have ended.
             client = connect.in_plaintext(server)
-            activation.switch_on(client, server, cache)
+            activation.switch_on(client, server, is_embedded=True)
             return client
     inherited = {**settings.for_devices(), "jax_logging_level": settings.value("jax_logging_level")}
-    server = embedded.start(inherited, cache, _import_the_rest)
+    server = embedded.start(inherited, _import_the_rest)
     connect, activation = _import_the_rest()
     try:
         client = connect.in_plaintext(server)
-        activation.switch_on(client, server, cache)
+        activation.switch_on(client, server, is_embedded=True)
     except BaseException:  # Such as Ctrl-C, after which JAX starts afresh.
         server.close()
         raise

@@ -37,16 +37,13 @@ def _settings_of(folder: pathlib.Path) -> dict[str, Any]:
     return dict(json.loads((folder / SETTINGS).read_text()))
 
 
-def start(
-    jax_settings: Mapping[str, Any], cache_folder: str, meanwhile: Callable[[], object]
-) -> Endpoint:
+def start(jax_settings: Mapping[str, Any], meanwhile: Callable[[], object]) -> Endpoint:
     """Starts a new server, calls `meanwhile`, and waits until the server is ready."""
     environment = {k: v for k, v in os.environ.items() if k not in ("JAX_PLATFORMS", config.TARGET)}
     if config.preloaded_modules():  # The server has to find them where this program would.
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-    arguments = [cache_folder and os.path.abspath(cache_folder), json.dumps(jax_settings)]
     server = child_process.ChildProcess(
-        "The embedded server", "front.embedded", arguments, environment
+        "The embedded server", "front.embedded", [json.dumps(jax_settings)], environment
     )
     shared_memory.allow_child(server.pid)
     return Endpoint(server.wait_until_ready(meanwhile), close=server.release, is_private=True)

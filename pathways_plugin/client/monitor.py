@@ -29,7 +29,7 @@ _latest: "_Monitor | None" = None
 
 def start(server: ConnectedServer) -> None:
     global _latest
-    on_terminal, is_embedded = os.isatty(2), server.embedded_cache is not None
+    on_terminal, is_embedded = os.isatty(2), server.is_embedded
     _latest = None
     if on_terminal or not is_embedded:  # An embedded server cannot die without closing its socket.
         timeout = config.link_timeout() or config.TIMEOUT_WITHOUT_RESUMING

@@ -19,9 +19,8 @@ if TYPE_CHECKING:
 class ConnectedServer:
     """It holds no reference to its client, whose destruction is what ends the session."""
 
-    def __init__(self, client: Any, endpoint: Endpoint, embedded_cache: str | None) -> None:
-        self.endpoint = endpoint
-        self.embedded_cache = embedded_cache  # A folder or "" if it is embedded, and else None.
+    def __init__(self, client: Any, endpoint: Endpoint, is_embedded: bool) -> None:
+        self.endpoint, self.is_embedded = endpoint, is_embedded
         self._key = id(client)
         self.sockets = Connections(endpoint)
         self.session_id: int = getattr(client, extensions.SESSION_ATTRIBUTE)
@@ -64,10 +63,10 @@ def _disown_all() -> None:
 os.register_at_fork(after_in_child=_disown_all)
 
 
-def add(client: Any, endpoint: Endpoint, embedded_cache: str | None) -> ConnectedServer | None:
+def add(client: Any, endpoint: Endpoint, is_embedded: bool) -> ConnectedServer | None:
     if not hasattr(client, extensions.SESSION_ATTRIBUTE):
         return None
-    server = ConnectedServer(client, endpoint, embedded_cache)
+    server = ConnectedServer(client, endpoint, is_embedded)
     _by_client[id(client)] = server
     return server
 

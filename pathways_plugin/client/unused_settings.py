@@ -15,15 +15,6 @@ _NEVER_HONOURED: dict[str, tuple[Any, str]] = {
     "jax_compilation_cache_expect_pgle": (bool, _OWN_CACHE),
     "jax_compilation_cache_check_contents": (bool, _OWN_CACHE),
     "jax_raise_persistent_cache_errors": (bool, f"{_OWN_CACHE}, and logs its errors"),
-    "jax_compilation_cache_max_size": (lambda size: size != -1, f"{_OWN_CACHE}, of up to 8 GiB"),
-    "jax_persistent_cache_min_compile_time_secs": (
-        lambda seconds: seconds > 1,
-        f"{_OWN_CACHE}, which keeps every program",
-    ),
-    "jax_persistent_cache_min_entry_size_bytes": (
-        lambda size: size > 0,
-        f"{_OWN_CACHE}, which keeps every program",
-    ),
     "jax_persistent_cache_enable_xla_caches": (
         lambda kinds: kinds not in (None, "", "none", "xla_gpu_per_fusion_autotune_cache_dir"),
         "name XLA's caches in the server's XLA_FLAGS instead",
@@ -72,17 +63,11 @@ def _check_devices_of_a_running_server(client: Any) -> None:
         warn(f"--xla_force_host_platform_device_count={forced}", reason)
 
 
-def check_at_compile(cache_in_use: str | None) -> None:
-    """`cache_in_use` is the embedded server's folder, which may be empty, or None for another."""
+def check_at_compile(cache: dict[str, Any]) -> None:
+    """`cache` has the cache settings that go to the server."""
     for name, (is_unused, reason) in _NEVER_HONOURED.items():
         if (now := settings.value(name)) is not None and is_unused(now):
             warn(f"{name}={now}", reason)
-    wanted = proxy.configured_cache()
-    if cache_in_use is None:
-        reason = "the server keeps compiled programs in memory, and in its --cache-dir"
-    elif "://" in wanted:
-        reason = "the embedded server can keep compiled programs only in a local folder"
-    else:
-        reason = "the embedded server chose its cache when JAX first used a device. Set it earlier"
-    if wanted != (cache_in_use or ""):
-        warn(f"jax_compilation_cache_dir={wanted}" if wanted else "Turning the cache off", reason)
+    if cache.get("location", "").startswith(("gs://", "s3://")) and cache["max_bytes"] > 0:
+        reason = "nothing is deleted from a bucket. Give the bucket a lifecycle rule"
+        warn(f"jax_compilation_cache_max_size={cache['max_bytes']}", reason)

@@ -1,6 +1,5 @@
 """Registers, configures and opens jaxlib's proxy client."""
 
-import os
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -58,12 +57,6 @@ def configured_target() -> str:
 def configured_cpu_devices() -> int:
     """Negative when unset."""
     return int(jax.config.jax_num_cpu_devices)
-
-
-def configured_cache() -> str:
-    """Where plain JAX would keep compiled programs: a folder, a URL or nothing."""
-    place = os.fspath(jax.config.jax_compilation_cache_dir or "")
-    return place if jax.config.jax_enable_compilation_cache else ""
 
 
 def cpu_is_local(client: Any) -> bool:

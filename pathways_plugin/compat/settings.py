@@ -3,6 +3,7 @@
 All the others act while JAX traces and lowers a program, or travel in its compile options.
 """
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -60,6 +61,22 @@ def apply(values: Mapping[str, Any]) -> None:
 
 def reset_for_a_server() -> None:
     apply(_SERVER_VALUES)
+
+
+def for_the_cache(with_location: bool) -> dict[str, Any]:
+    """The settings of JAX's compilation cache as they are now, for `extensions.CACHE_OPTION`."""
+    if not jax.config.jax_enable_compilation_cache:
+        return {"is_enabled": False}
+    found: dict[str, Any] = {}
+    # A server keeps every program. JAX's default of a second is not taken as a wish for fewer.
+    if (seconds := jax.config.jax_persistent_cache_min_compile_time_secs) > 1:
+        found["min_seconds"] = seconds
+    if (size := jax.config.jax_persistent_cache_min_entry_size_bytes) > 0:
+        found["min_bytes"] = size
+    if with_location and (place := os.fspath(jax.config.jax_compilation_cache_dir or "")):
+        found["location"] = place if "://" in place else os.path.abspath(place)
+        found["max_bytes"] = value("jax_compilation_cache_max_size")
+    return found
 
 
 def process_count() -> int:

@@ -1,4 +1,4 @@
-"""The embedded server's process. Its own arguments are CACHE_FOLDER and JAX_SETTINGS."""
+"""The embedded server's process. Its own argument is JAX_SETTINGS."""
 
 import functools
 import gc
@@ -17,13 +17,12 @@ def _start(parent: ParentWatch) -> None:
     from pathways_plugin.front import service, startup
     from pathways_plugin.rpc.listener import Listener
 
-    cache_folder, jax_settings = parent.arguments[0], json.loads(parent.arguments[1])
+    jax_settings = json.loads(parent.arguments[0])
     settings.apply(jax_settings)
     described = json.dumps({**config.device_variables(), **jax_settings, "protocol": PROTOCOL})
     options = startup.Options(
         device_count=config.devices(),
         preload=config.preloaded_modules(),
-        cache_dir=pathlib.Path(cache_folder, "pathways") if cache_folder else None,
         allow_python=True,
         private=True,
     )

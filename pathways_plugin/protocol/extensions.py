@@ -48,6 +48,10 @@ PROGRAM_OPTION = "pathways_plugin_program"
 # knows a program again after an edit has moved it.
 DIGEST_OPTION = "pathways_plugin_digest"
 
+# A compile option with JAX's cache settings as JSON, where they differ from the server's ways. The
+# fields are those of `CacheSettings` in runtime/interface.py.
+CACHE_OPTION = "pathways_plugin_cache"
+
 # An attribute of a program's module, for jax_compilation_cache_include_metadata_in_key.
 KEEP_SOURCE_LINES = "pathways.keep_source_lines"
 

@@ -3,16 +3,27 @@
 import collections
 import concurrent.futures
 import dataclasses
+import functools
 import pathlib
 import threading
+import time
 from collections.abc import Callable
 
 from absl import logging
 
+from pathways_plugin.common import storage
 from pathways_plugin.common.cache_folder import CacheFolder, open_folder
+from pathways_plugin.common.errors import StatusError
+from pathways_plugin.common.logs import logger
+from pathways_plugin.runtime.cache_bucket import CacheBucket
+from pathways_plugin.runtime.interface import CacheSettings
 from pathways_plugin.runtime.program import Program
 
 _MEMORY_BYTES = 2**28
+_SMALLEST_FOLDER_BYTES = 2**16  # A folder counts its size in this many blocks.
+
+# A program in memory is a hit only under the same settings, or it would never reach a new folder.
+_Key = tuple[str, CacheSettings]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +35,7 @@ class Recipe:
     load: Callable[[bytes], Program]
     # A program with callbacks belongs to one client, so only its serialised form can be shared.
     shareable: bool
-    uses_folder: bool
+    settings: CacheSettings
 
 
 class ProgramCache:
@@ -33,25 +44,26 @@ class ProgramCache:
         self._memory_limit = memory_limit
         self._folder = folder
         self._lock = threading.Lock()
-        self._entries: collections.OrderedDict[str, Program | bytes] = collections.OrderedDict()
+        self._entries: collections.OrderedDict[_Key, Program | bytes] = collections.OrderedDict()
         self._bytes = 0
-        self._building: dict[str, concurrent.futures.Future[Program | bytes | None]] = {}
+        self._building: dict[_Key, concurrent.futures.Future[Program | bytes | None]] = {}
 
     def get(self, recipe: Recipe) -> Program:
         """If several threads ask for one program at once, one compiles and the others wait."""
         ours: concurrent.futures.Future[Program | bytes | None] = concurrent.futures.Future()
+        key = recipe.key, recipe.settings
         with self._lock:
-            entry = self._entries.get(recipe.key)
+            entry = self._entries.get(key)
             if entry is None:
-                building = self._building.setdefault(recipe.key, ours)
+                building = self._building.setdefault(key, ours)
             else:
-                self._entries.move_to_end(recipe.key)
+                self._entries.move_to_end(key)
         if entry is None and building is ours:
             try:
                 program, entry = self._build(recipe)
                 return program
             finally:
-                self._remember(recipe.key, entry)
+                self._remember(key, entry)
                 ours.set_result(entry)
         return self._reuse(entry or building.result(), recipe) or self.bypass(recipe.compile)
 
@@ -62,15 +74,24 @@ class ProgramCache:
         return compile_program()
 
     def _build(self, recipe: Recipe) -> tuple[Program, Program | bytes | None]:
-        folder = self._folder if recipe.uses_folder else None
+        settings = recipe.settings
+        folder = self._folder_for(settings)
         data = folder.read(recipe.key) if folder else None
         program = self._reuse(data, recipe)
         if program is None:
+            start = time.monotonic()
             program = self.bypass(recipe.compile)
+            if time.monotonic() - start < settings.min_seconds:
+                folder = None
             data = _serialize(program) if folder or not recipe.shareable else None
-            if folder and data:
+            if folder and data and _has_wanted_size(data, settings):
                 folder.write(recipe.key, data)
         return program, program if recipe.shareable else data
+
+    def _folder_for(self, settings: CacheSettings) -> CacheFolder | CacheBucket | None:
+        if not settings.is_enabled:
+            return None
+        return _open(settings.location, settings.max_bytes) if settings.location else self._folder
 
     def _reuse(self, entry: Program | bytes | None, recipe: Recipe) -> Program | None:
         if entry is None:
@@ -84,7 +105,7 @@ class ProgramCache:
             self.hits += 1
         return program
 
-    def _remember(self, key: str, entry: Program | bytes | None) -> None:
+    def _remember(self, key: _Key, entry: Program | bytes | None) -> None:
         evicted = []  # Freeing an executable can be slow, so it happens after the lock.
         with self._lock:
             del self._building[key]
@@ -99,6 +120,27 @@ class ProgramCache:
 def new_cache(folder: pathlib.Path | None, has_default: bool = True) -> ProgramCache:
     """With no `folder`, it uses the default one unless `has_default` is false."""
     return ProgramCache(_MEMORY_BYTES, open_folder(folder) if folder or has_default else None)
+
+
+@functools.cache
+def _open(location: str, limit: int) -> CacheFolder | CacheBucket | None:
+    """The place that a program has named. As on plain JAX, one that fails is only a warning."""
+    try:
+        if storage.is_url(place := storage.resolve(location) + "/pathways"):
+            return CacheBucket(place)
+        path = pathlib.Path(place)
+        return (
+            CacheFolder(path, max(limit, _SMALLEST_FOLDER_BYTES))
+            if limit >= 0
+            else CacheFolder(path)
+        )
+    except (OSError, StatusError) as error:
+        logger.warning("Cannot keep compiled programs in %r: %s", location, error)
+        return None
+
+
+def _has_wanted_size(data: bytes, settings: CacheSettings) -> bool:
+    return len(data) >= settings.min_bytes and not 0 <= settings.max_bytes < len(data)
 
 
 def _size(entry: Program | bytes) -> int:

@@ -26,6 +26,18 @@ Value = Any  # A driver's own handle on an array, which may not be computed yet.
 
 
 @dataclasses.dataclass(frozen=True)
+class CacheSettings:
+    """What a client's JAX says about keeping a compiled program on disk."""
+
+    is_enabled: bool = True
+    min_seconds: float = 0.0  # A program that compiles faster is not kept.
+    min_bytes: int = 0
+    # Only an embedded server takes these two: a folder or a URL, and a limit for that folder.
+    location: str = ""
+    max_bytes: int = -1
+
+
+@dataclasses.dataclass(frozen=True)
 class Source:
     """What a program is compiled from."""
 
@@ -33,6 +45,8 @@ class Source:
     options: bytes  # An xla.CompileOptionsProto.
     devices: tuple[int, ...]
     is_compiled: bool = False  # Then `module` is a serialised executable, and may have no options.
+    user: str = ""  # The name of the client's token. No two users share a cached program.
+    cache: CacheSettings = CacheSettings()
 
 
 class Launchable(Protocol):

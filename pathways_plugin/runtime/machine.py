@@ -24,7 +24,7 @@ from pathways_plugin.runtime.before_launch import GlooGroups, check_room
 from pathways_plugin.runtime.cache import ProgramCache, Recipe
 from pathways_plugin.runtime.driver import LocalDriver
 from pathways_plugin.runtime.fair_share import PATIENCE_SECONDS, Scheduler
-from pathways_plugin.runtime.interface import Source
+from pathways_plugin.runtime.interface import CacheSettings, Source
 from pathways_plugin.runtime.program import LaunchLocks, Program
 from pathways_plugin.runtime.tasks import TaskContext
 
@@ -114,9 +114,10 @@ class Machine:
         if calls and calls.hooks:  # Not cached, as it depends on the client's Python hooks.
             return self.cache.bypass(compile_program)
         # Whoever asks XLA for a dump needs the compiler to run, whatever an earlier process did.
-        uses_folder = b"xla_dump_" not in self._identity + source.options
+        dumps = b"xla_dump_" in self._identity + source.options
+        settings = CacheSettings(is_enabled=False) if dumps else source.cache
         key = self._key(source, module)
-        return self.cache.get(Recipe(key, compile_program, load, not callbacks, uses_folder))
+        return self.cache.get(Recipe(key, compile_program, load, not callbacks, settings))
 
     def _program(self, executable: Any, source: Source, stubs: CallbackStubs | None) -> Program:
         ids = source.devices
@@ -145,7 +146,13 @@ class Machine:
     def _key(self, source: Source, module: Any) -> str:
         places = [(i, self._devices[i].id, *self.shards.own([i])) for i in source.devices]
         program = executables.without_source_lines(module)
-        parts = (self._identity, program, source.options, repr(places).encode())
+        parts = (
+            self._identity,
+            program,
+            source.options,
+            repr(places).encode(),
+            source.user.encode(),
+        )
         return hashlib.sha256(b"".join(hashlib.sha256(p).digest() for p in parts)).hexdigest()
 
 

@@ -10,7 +10,7 @@ from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.compat import client_calls
 from pathways_plugin.protocol import arrays, extensions, handshake, messages, plugin_text, programs
 from pathways_plugin.protocol.early_replies import ANSWERED
-from pathways_plugin.runtime.interface import Executable, Source
+from pathways_plugin.runtime.interface import CacheSettings, Executable, Source
 from pathways_plugin.runtime.operations import Operation
 from pathways_plugin.server import plugin_table
 from pathways_plugin.server.execute_requests import find_program
@@ -55,10 +55,13 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
         overrides[_CPU_COLLECTIVE_TIMEOUT].int_field = 10**8
     _take_option(options, extensions.DIGEST_OPTION)
     exact = _take_option(options, extensions.PROGRAM_OPTION).string_field
+    cache = _cache_settings(session, _take_option(options, extensions.CACHE_OPTION).string_field)
     source = Source(
         base64.b64decode(exact) or request.program.data,
         programs.for_this_server(options, runtime.default_options),
         devices,
+        user=session.caller.name,
+        cache=cache,
     )
     session.callbacks.report_released()
 
@@ -71,7 +74,9 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
 
     early = session.early_replies
     # Compiling a program that calls into the client has effects there, so that is never skipped.
-    digest = early.next_digest if early and not client_calls.may_be_in(source.module) else b""
+    # What is needed to skip one is kept on disk too.
+    may_skip = early and cache.is_enabled and not client_calls.may_be_in(source.module)
+    digest = early.next_digest if early and may_skip else b""
     if early and op_id >= ANSWERED:
         session.programs[op_id] = program = early.promised(digest, compile_now)
         session.reply_later(op_id, program.prepare)
@@ -79,6 +84,18 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
         session.reply_later(
             op_id, lambda: body(compile_response=_register(session, compile_now(), digest))
         )
+
+
+def _cache_settings(session: Session, text: str) -> CacheSettings:
+    fields = plugin_text.parse(f'{{"{extensions.CACHE_OPTION}": {text or "{}"}}}'.encode())
+    is_embedded = session.server.is_private  # No client chooses where another server writes.
+    return CacheSettings(
+        fields.get("is_enabled", bool, True),
+        fields.get("min_seconds", float, 0.0),
+        fields.get("min_bytes", int, 0),
+        fields.get("location", str, "") if is_embedded else "",
+        fields.get("max_bytes", int, -1) if is_embedded else -1,
+    )
 
 
 def _with_both_versions(session: Session, error: StatusError) -> StatusError:

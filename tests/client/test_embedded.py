@@ -13,7 +13,7 @@ WAIT = "jax.devices(); print('ready'); input()"
 
 def server_of(program):
     (server,) = [p for p in program.children() if "embedded" in " ".join(ask(p, "cmdline"))]
-    return server, pathlib.Path(server.cmdline()[-3])
+    return server, pathlib.Path(server.cmdline()[-2])
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_it_keeps_compiled_programs_where_plain_jax_would(launch, tmp_path):
     code = """
         import json, subprocess, sys, psutil, jax.numpy as jnp
         print(jnp.sin(0.0))
-        socket = psutil.Process().children()[0].cmdline()[-3] + "/socket"
+        socket = psutil.Process().children()[0].cmdline()[-2] + "/socket"
         status = [sys.executable, "-m", "pathways_plugin", "status", "unix:" + socket, "--json"]
         print(json.loads(subprocess.check_output(status))["compilations"])
     """

@@ -90,19 +90,16 @@ def test_what_a_running_server_cannot_honour_is_named_once(launch, server, tmp_p
         jnp.sin(1.0)
         jax.config.update("jax_compilation_cache_dir", "cache")
         jax.config.update("jax_compilation_cache_max_size", 100)
+        jax.config.update("jax_compilation_cache_expect_pgle", True)
         jnp.cos(1.0), jnp.tan(1.0)
         """,
         target=server.target,
     )
     assert unused(program) == [
         *("jax_cpu_enable_async_dispatch=False", "jax_num_cpu_devices=3"),
-        *("jax_compilation_cache_max_size=100", "jax_compilation_cache_dir=cache"),
+        "jax_compilation_cache_expect_pgle=True",
     ]
-
-
-def test_a_cache_that_is_named_too_late_for_an_embedded_server(launch):
-    code = "jax.devices(); jax.config.update('jax_compilation_cache_dir', 'late'); jnp.sin(1.0)"
-    assert unused(launch.program(code)) == ["jax_compilation_cache_dir=late"]
+    assert not (tmp_path / "cache").exists()
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ JAX's compile function is wrapped once, here. Each patch that needs it adds a st
 import base64
 import dataclasses
 import hashlib
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -67,12 +68,14 @@ def _compile_and_load(
 
 
 def install_settings() -> None:
-    """Sends the debug options that JAX has set by name, as `compiler_options` are sent."""
+    """Sends JAX's cache settings, and the debug options that it has set, as compile options."""
 
     @add_step
     def send_settings(wanted: Compilation) -> None:
         if wanted.server:
-            unused_settings.check_at_compile(wanted.server.embedded_cache)
+            if cache := settings.for_the_cache(with_location=wanted.server.is_embedded):
+                wanted.add_option(extensions.CACHE_OPTION, json.dumps(cache))
+            unused_settings.check_at_compile(cache)
             if settings.value("jax_compilation_cache_include_metadata_in_key"):
                 mark = mlir.ir.BoolAttr.get(True, wanted.module.context)
                 wanted.module.operation.attributes[extensions.KEEP_SOURCE_LINES] = mark

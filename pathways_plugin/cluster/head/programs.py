@@ -159,7 +159,7 @@ class RemoteProgram(Remote):
         if len(ours.module) < _SMALL_PROGRAM_BYTES and not ours.is_compiled:
             text = without_locations(ours)
             for source, facts in reversed(recent):
-                is_alike = (source.devices, source.options) == (ours.devices, ours.options)
+                is_alike = dataclasses.replace(source, module=ours.module) == ours
                 if is_alike and without_locations(source) == text:
                     return facts
         raise loss
