@@ -6,22 +6,22 @@ jaxlib's client has no keepalive and no deadlines, so by itself it would wait fo
 import contextlib
 import json
 import math
-import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
+from pathways_plugin.client import progress
 from pathways_plugin.client.servers import ConnectedServer
-from pathways_plugin.common import config, sizes, threads
+from pathways_plugin.common import config, threads
 from pathways_plugin.common.errors import Code, StatusError
 from pathways_plugin.common.logs import logger
 from pathways_plugin.link import endings
 from pathways_plugin.protocol import extensions
 from pathways_plugin.rpc import client as rpc
 
-_TICK_SECONDS = 1.0
+_TICK_SECONDS, _TICK_SECONDS_ON_A_TERMINAL = 1.0, 0.25
 _FIRST_REPORT_SECONDS, _REPORT_EVERY_SECONDS = 3.0, 5.0
 _REASON_SECONDS = 1.5
-_VERBS = {"compile": "compiling", "upload": "uploading", "download": "downloading"}
 
 
 _latest: "_Monitor | None" = None
@@ -29,13 +29,14 @@ _latest: "_Monitor | None" = None
 
 def start(server: ConnectedServer) -> None:
     global _latest
-    on_terminal, is_embedded = os.isatty(2), server.is_embedded
+    bar, is_embedded = progress.start(), server.is_embedded
     _latest = None
-    if on_terminal or not is_embedded:  # An embedded server cannot die without closing its socket.
+    if bar or not is_embedded:  # An embedded server cannot die without closing its socket.
         timeout = config.link_timeout() or config.TIMEOUT_WITHOUT_RESUMING
         # A link has a heartbeat of its own.
-        _latest = _Monitor(server, math.inf if is_embedded or server.endpoint.has_link else timeout)
-        threads.start("pathways-monitor", _latest.run, on_terminal, on_failure=server.sockets.cut)
+        timeout = math.inf if is_embedded or server.endpoint.has_link else timeout
+        _latest = _Monitor(server, timeout, bar)
+        threads.start("pathways-monitor", _latest.run, on_failure=server.sockets.cut)
 
 
 def wait_for_ending() -> str:
@@ -45,26 +46,27 @@ def wait_for_ending() -> str:
 
 
 class _Monitor:
-    def __init__(self, server: ConnectedServer, timeout: float) -> None:
-        self._server, self._timeout = server, timeout
+    def __init__(self, server: ConnectedServer, timeout: float, bar: progress.Bar | None) -> None:
+        self._server, self._timeout, self._bar = server, timeout, bar
+        self._tick = _TICK_SECONDS_ON_A_TERMINAL if bar else _TICK_SECONDS
         session = {extensions.SESSION_HEADER: str(server.session_id)}
         self._stream = rpc.Stream(server.endpoint, extensions.WATCH_METHOD, session)
-        self._reported: dict[str, float] = {}  # For each kind of work, its age when last shown.
+        self._reported = 0.0  # The age of the compile under way, when it was last shown.
         self._note = ""  # Its place in the queue, after it has given way.
         self.ending, self.has_ended = "", threading.Event()
 
-    def run(self, shows_progress: bool) -> None:
+    def run(self) -> None:
         server, is_gone = self._server, True
         with contextlib.closing(self._stream):
             try:
                 while (answer := self._ask()) is not None:
-                    progress = json.loads(answer)
-                    note = progress.pop(extensions.WAITING_KEY)
+                    news = json.loads(answer)
+                    note = news[extensions.WAITING_KEY]
                     if note and note != self._note:
                         logger.warning("%s", note)
                     self._note = note
-                    if shows_progress:
-                        self._show(progress)
+                    if self._bar:
+                        self._show(self._bar, news)
                     self._listen()  # Sleeps for a tick, but notices the session's end.
                 self.ending = (
                     f"The server at {server.endpoint} has not answered for {self._timeout:g} s "
@@ -73,6 +75,7 @@ class _Monitor:
             except StatusError as error:
                 self.ending = self._explain(error)
                 is_gone = error.code == Code.UNAVAILABLE  # If not, it tells jaxlib itself.
+        progress.stop(self._bar)
         # At exit, a server that has gone is no news.
         if self.ending and threading.main_thread().is_alive():
             logger.error("%s", self.ending)
@@ -104,14 +107,16 @@ class _Monitor:
     def _ask(self) -> bytes | None:
         """None after the timeout, which is counted in ticks so that Ctrl-Z does not use it up."""
         self._stream.send(b"")
-        ticks = 0
-        while (answer := self._listen()) is None and (ticks := ticks + 1) < self._timeout:
+        ticks, patience = 0, self._timeout / self._tick
+        while (answer := self._listen()) is None and (ticks := ticks + 1) < patience:
             pass
         return answer
 
     def _listen(self) -> bytes | None:
+        if self._bar:
+            self._bar.redraw()
         try:
-            return bytes(self._stream.receive(_TICK_SECONDS))
+            return bytes(self._stream.receive(self._tick))
         except StatusError as error:
             if error.code != Code.DEADLINE_EXCEEDED:
                 raise
@@ -119,14 +124,12 @@ class _Monitor:
             raise StatusError(Code.UNAVAILABLE, reason)
         return None
 
-    def _show(self, progress: Mapping[str, Sequence[int]]) -> None:
-        """Logs whole lines and no progress bar, which the program's own output would garble."""
-        self._reported = {
-            k: at for k, at in self._reported.items() if at <= progress.get(k, [0])[0]
-        }
-        for kind, (seconds, done, total) in progress.items():
-            last = self._reported.get(kind)
-            if seconds >= (_FIRST_REPORT_SECONDS if last is None else last + _REPORT_EVERY_SECONDS):
-                self._reported[kind] = seconds
-                amount = f": {sizes.show(done)} of {sizes.show(total)}" if total else ""
-                logger.info("%s for %d s%s", _VERBS.get(kind, kind), seconds, amount)
+    def _show(self, bar: progress.Bar, answer: Mapping[str, Any]) -> None:
+        bar.note_uploaded(answer[extensions.UPLOADED_KEY], answer[extensions.UPLOADING_KEY] > 0)
+        seconds = answer[extensions.COMPILING_KEY]
+        if seconds < self._reported:  # That compile has ended.
+            self._reported = 0.0
+        due = self._reported + _REPORT_EVERY_SECONDS if self._reported else _FIRST_REPORT_SECONDS
+        if seconds >= due:
+            self._reported = seconds
+            logger.info("compiling for %d s", seconds)

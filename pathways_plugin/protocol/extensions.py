@@ -22,10 +22,11 @@ HELLO_METHOD = "/pathways_plugin.Server/Hello"
 DRAINING = "The server is shutting down."  # Its refusal then. Clients know it by these words.
 # Waits in line for devices. It has to stay open until the session has begun with its ticket.
 QUEUE_METHOD = "/pathways_plugin.Server/Queue"
-# Answers each message with JSON: for each kind of slow work under way, its seconds, the bytes done
-# and the bytes in all. Under WAITING_KEY is a line to show while the session waits to get its
+# Answers each message with JSON: the seconds for which the session has been compiling, and
+# uploading; all the bytes that it has uploaded; and a line to show while it waits to get its
 # devices back. It ends with ABORTED when the session does.
 WATCH_METHOD = "/pathways_plugin.Server/Watch"
+COMPILING_KEY, UPLOADING_KEY, UPLOADED_KEY = "compiling", "uploading", "uploaded"
 WAITING_KEY = "waiting"
 ENDED_BY_CLIENT = "The session has ended."  # The client logs any other ending.
 SESSION_HEADER = "pathways-session"

@@ -46,7 +46,7 @@ class Identity:
 
 
 class Meter:
-    """The progress of one kind of work, since the last moment when none was under way."""
+    """One kind of a session's work. `done` counts its bytes since the session began."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -56,13 +56,15 @@ class Meter:
     def begin(self, size: int) -> None:
         with self._lock:
             if not self._under_way:
-                self._started, self._total, self.done = time.monotonic(), 0, 0
+                self._started = time.monotonic()
             self._under_way += 1
             self._total += size
 
     def end(self) -> None:
         with self._lock:
             self._under_way -= 1
+            if not self._under_way:  # Some bytes are never counted, such as a refused upload's.
+                self.done = self._total
 
     @contextlib.contextmanager
     def running(self, size: int = 0) -> Iterator[None]:
@@ -72,11 +74,10 @@ class Meter:
         finally:
             self.end()
 
-    def reading(self) -> tuple[float, int, int] | None:
-        """The seconds so far, the bytes done and the bytes in all, if any work is under way."""
+    def seconds(self) -> float:
+        """For how long there has been work under way. Zero if there is none."""
         with self._lock:
-            seconds = time.monotonic() - self._started
-            return (seconds, self.done, self._total) if self._under_way else None
+            return time.monotonic() - self._started if self._under_way else 0.0
 
 
 class Rate:

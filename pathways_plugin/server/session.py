@@ -206,10 +206,13 @@ class Session:
     def steps_per_second(self) -> float:
         return self._rate.sample(self.dispatcher.steps)
 
-    def progress(self) -> dict[str, tuple[float, int, int]]:
+    def progress(self) -> dict[str, float]:
         uploading = self.host_buffers.uploading
-        meters = {"compile": self.compiling, "upload": uploading, "download": self.downloading}
-        return {kind: reading for kind, meter in meters.items() if (reading := meter.reading())}
+        return {
+            extensions.COMPILING_KEY: self.compiling.seconds(),
+            extensions.UPLOADING_KEY: uploading.seconds(),
+            extensions.UPLOADED_KEY: uploading.done,
+        }
 
     def note_waiter(self, thread: int) -> None:
         """That thread of the client's has sent work which waits for the programs before it."""

@@ -92,6 +92,7 @@ class TransferStream:
         self._call = rpc.Stream(server, wire_format.METHOD, metadata, chunked=True)
         self.close = self._call.close
         self._unread = memoryview(b"")
+        self.bytes_read = 0  # For the progress bar, which resets it.
         greeting = self.next_answer()
         fields = wire_format.GREETING.unpack_from(greeting)
         self.number, self.server_reads_our_memory, self.server_wants_chunks = fields
@@ -195,6 +196,7 @@ class TransferStream:
             self._fill(target)
         else:
             _copy_from(process, self._server_process, address, target)
+            self.bytes_read += size
         if dense is not into:
             into[...] = dense
         return code != Code.OK
@@ -217,6 +219,7 @@ class TransferStream:
             chunk = self._unread or memoryview(self._call.receive())
             size = min(len(chunk), len(target))
             target[:size] = chunk[:size]
+            self.bytes_read += size
             target, self._unread = target[size:], chunk[size:]
 
 

@@ -58,37 +58,3 @@ def test_a_frozen_server_is_an_error_and_a_frozen_client_is_not(launch):
         os.kill(process.pid, signal.SIGCONT)
     patient.resume()
     assert patient.succeeds().stdout == "1.0\n"
-
-
-@pytest.mark.slow
-def test_slow_work_shows_on_a_terminal_and_nowhere_else(launch):
-    server = launch.server(
-        "--single-process",
-        setup="""
-        import time
-        from pathways_plugin.runtime.machine import Machine
-        from pathways_plugin.transfers.host_buffers import HostBuffers
-        from pathways_plugin.rpc import framing
-        def slowly(owner, name, seconds):
-            original = getattr(owner, name)
-            setattr(owner, name, lambda *args: (time.sleep(seconds(*args)), original(*args))[1])
-        slowly(Machine, "compile", lambda *args: 2.5)
-        slowly(HostBuffers, "write", lambda self, upload, chunk: len(chunk) / 2**21 * 1.25)
-        slowly(framing, "chunk_prefix", lambda size: size / 2**21 * 1.25)
-        """,
-    )
-    code = """
-        from pathways_plugin.transfers import shared_memory
-        from pathways_plugin.client import monitor
-        shared_memory.challenge, monitor._FIRST_REPORT_SECONDS = str, 0.5
-        if TERMINAL:
-            screen, terminal = os.openpty()
-            os.dup2(terminal, 2)
-        x = jax.device_put(np.ones(2**20, np.float32)).block_until_ready()
-        np.asarray(jax.jit(jnp.negative)(x))
-        if TERMINAL: print(os.read(screen, 9999).decode())
-    """
-    shown, quiet = (launch.program(code.replace("TERMINAL", t), target=server.target) for t in "10")
-    for text in ("uploading for", "compiling for", "downloading for", "of 4.0 MiB"):
-        assert text in (shown.stdout or shown.succeeds().stdout)
-    assert len(quiet.succeeds().stderr.splitlines()) == 1

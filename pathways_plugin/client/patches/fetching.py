@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax._src.array import ArrayImpl
 
-from pathways_plugin.client import servers
+from pathways_plugin.client import progress, servers
 from pathways_plugin.common.errors import StatusError
 from pathways_plugin.common.specs import HostArray
 from pathways_plugin.compat.plugin_executable import (
@@ -82,11 +82,17 @@ def fetch(
                 array._check_if_deleted()
             _program(group, stream).start(*arrays)
 
+    def ask() -> list[HostArray | None]:
+        if bar := progress.bar:
+            with bar.reading(sum(array.nbytes for array in arrays), stream):
+                return stream.fetch(tilings, run_program, on_answer)
+        return stream.fetch(tilings, run_program, on_answer)
+
     try:
         with contextlib.suppress(MemoryGone), group.server.streams.borrow() as stream:
-            return stream.fetch(tilings, run_program, on_answer)
+            return ask()
         with group.server.streams.borrow() as stream:
-            return stream.fetch(tilings, run_program, on_answer)
+            return ask()
     except StatusError as error:
         raise jax.errors.JaxRuntimeError(str(error)) from None
 

@@ -10,6 +10,7 @@ from jax._src import api
 from jax._src.array import ArrayImpl
 from jax._src.lib import _jax
 
+from pathways_plugin.client import progress
 from pathways_plugin.client.patches import fetching, wrap
 from pathways_plugin.client.patches.prefetching import background, keep, read_ahead
 
@@ -74,10 +75,22 @@ def _read_together(leaves: Iterable[Any]) -> list[Any]:
         elif leaf._npy_value is None:
             group, tiling = fetching.plan(leaf.aval, leaf.sharding)
             groups[group].append((leaf, tiling))
+    for group in [group for group in groups if not group or group.is_guarded]:
+        rest += [leaf for leaf, _ in groups.pop(group)]
+    if bar := progress.bar:
+        unread = [leaf for wanted in groups.values() for leaf, _ in wanted]
+        total = sum({id(leaf): leaf.nbytes for leaf in unread}.values())
+        with bar.downloading(total), contextlib.suppress(RuntimeError):
+            _read_groups(groups)
+            for leaf in unread:
+                _ = leaf._value  # Now, so that the bar covers the last of each group too.
+    else:
+        _read_groups(groups)
+    return rest
+
+
+def _read_groups(groups: dict[Any, list[Any]]) -> None:
     for group, wanted in groups.items():
-        if not group or group.is_guarded:
-            rest += [leaf for leaf, _ in wanted]
-            continue
         for leaf, _ in wanted:
             background.settle(leaf)
         wanted.reverse()  # The server waits for the first, and the last is likely the newest.
@@ -85,4 +98,3 @@ def _read_together(leaves: Iterable[Any]) -> list[Any]:
             while len(wanted := [item for item in wanted if item[0]._npy_value is None]) > 1:
                 arrays, tilings = zip(*wanted, strict=True)
                 keep(arrays, fetching.fetch(group, arrays, tilings))
-    return rest

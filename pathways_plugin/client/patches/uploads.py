@@ -12,7 +12,7 @@ from jax._src.lib import _jax, xla_client
 
 from pathways_plugin.client import servers
 from pathways_plugin.client.patches import is_proxy, wrap
-from pathways_plugin.client.patches.numpy_inputs import put_snapshots
+from pathways_plugin.client.patches.numpy_inputs import put_snapshots, with_progress
 from pathways_plugin.common import config
 from pathways_plugin.common.errors import StatusError
 from pathways_plugin.compat import default_layouts
@@ -33,7 +33,7 @@ _SMALL_UPLOADS_LEFT_TO_JAXLIB = 32
 
 
 def install() -> None:
-    wrap(xla_client, "batched_device_put")(_batched_device_put)
+    wrap(xla_client, "batched_device_put")(with_progress(_batched_device_put))
     if hasattr(_jax, "shard_args"):  # Newer than jax 0.10. It slices numpy inputs in C++.
         wrap(_jax, "shard_args")(_shard_args)
 
