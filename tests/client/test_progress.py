@@ -155,7 +155,7 @@ def test_each_kind_of_transfer_shows_its_true_total(launch, server):
     with contextlib.closing(SlowPort(server)) as port:
         _, *screens = launch.program(code, **port.client).succeeds().stdout.splitlines()
     for verb, screen in zip(["uploading"] * 8 + ["downloading"] * 2, screens, strict=True):
-        assert set(re.findall(verb + r" \S+ of (\S+) MiB, \S+ MiB/s", screen)) == {"12.0"}, screens
+        assert set(re.findall(verb + r" \S+ of (\S+) MiB, \S+ MiB/s", screen)) == {"12.0"}, screen
     assert not any(r"\n" in screen for screen in screens)
     assert screens[-1].endswith(r"   \r|")
 

@@ -13,7 +13,7 @@ import pytest
 from compat.probes import PROBES
 from processes import Launcher
 
-from pathways_plugin.client.patches import table, wrap
+from pathways_plugin.client.patches import reads, table, wrap
 from pathways_plugin.common.logs import logger
 
 HERE = pathlib.Path(__file__).parent
@@ -101,6 +101,8 @@ def test_each_function_is_replaced_once_and_as_its_row_says(launch, server):
         expected["uploads.py:install"].remove("_jax.shard_args")
     if not hasattr(jax._src.lib._jax, "batched_copy_to_host_async"):
         expected["reads.py:install"].remove("_jax.batched_copy_to_host_async")
+    if not reads.DEVICE_GET_GOES_BY_LEAF:
+        expected["reads.py:install"].remove("jax.device_get")
     assert found["by_installer"] == {name: sorted(names) for name, names in expected.items()}
     # The same names, each once, and none from outside the table, but for one that JAX sets.
     names = [name for replaced in expected.values() for name in replaced]

@@ -14,6 +14,9 @@ from pathways_plugin.client import progress
 from pathways_plugin.client.patches import fetching, wrap
 from pathways_plugin.client.patches.prefetching import background, keep, read_ahead
 
+# In jax 0.10, `device_get` starts each leaf's copy by itself.
+DEVICE_GET_GOES_BY_LEAF = "tree_leaves" in api.device_get.__code__.co_names
+
 
 def install() -> None:
     stock_value = ArrayImpl._value.fget
@@ -49,7 +52,14 @@ def install() -> None:
 
     if hasattr(_jax, "batched_copy_to_host_async"):  # Newer than jax 0.10.
         wrap(_jax, "batched_copy_to_host_async")(_copy_many)
+    if DEVICE_GET_GOES_BY_LEAF:
+        wrap(jax, "device_get")(_device_get)
     ArrayImpl._value = property(value)
+
+
+def _device_get(original: Any, x: Any) -> Any:
+    """Shows `before_device_get` the whole tree, for the bar's total."""
+    return original(api.copy_to_host_async(x) if progress.bar else x)
 
 
 def _copy_many(original: Any, arrays: Any) -> None:
