@@ -52,6 +52,7 @@ for number in range(2):
     assert 0 < sum(sizes) <= 2**16 < 30 * sizes[0]
 
 
+@pytest.mark.slow
 def test_another_server_keeps_to_its_own_folder_and_can_be_told_not_to(launch, tmp_path):
     code = """
 compile_with(enable_compilation_cache=False); print(); input()

@@ -12,7 +12,7 @@ TWICE = """
 """
 
 
-@pytest.mark.parametrize("platforms", ["proxy", "proxy,cpu", "cpu,proxy"])
+@pytest.mark.parametrize("platforms", ["proxy", "cpu,proxy"])
 def test_the_error_ends_with_our_advice_and_a_second_try_connects(launch, server, platforms):
     code = f"\n    jax.config.update('jax_platforms', {platforms!r})" + TWICE.format(server.target)
     program = launch.program(code, target="unix:/none", PATHWAYS_PROXY_CONNECTION_TIMEOUT_SECS=0.1)

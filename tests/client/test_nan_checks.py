@@ -88,7 +88,11 @@ def into_a_ref(devices):
     return lambda value: step(jax.new_ref(ending_in(1, devices[0])), ending_in(value, devices[0]))
 
 
-@pytest.mark.parametrize("flags", [{}, {"nans": False, "infs": True}], ids=["nans", "infs"])
+@pytest.mark.parametrize(
+    "flags",
+    [{}, pytest.param({"nans": False, "infs": True}, marks=pytest.mark.slow)],
+    ids=["nans", "infs"],
+)
 @pytest.mark.parametrize(
     "make_call",
     [
