@@ -38,6 +38,11 @@ class Caller:
     def role(self) -> str:
         return "admin" if self.is_admin else "user"
 
+    @property
+    def token_id(self) -> str:
+        """Keeps users' caches apart, even if an admin gives a name to somebody else."""
+        return self.name and self.digest
+
     def owner(self, stated: str) -> str:
         """A name that a client only states never stands for the user who has that token."""
         return f"token {self.name}" if self.name else f"stated {stated}"

@@ -60,7 +60,7 @@ def compile_program(session: Session, op_id: int, request: Any) -> None:
         base64.b64decode(exact) or request.program.data,
         programs.for_this_server(options, runtime.default_options),
         devices,
-        user=session.caller.name,
+        user=session.caller.token_id,
         cache=cache,
     )
     session.callbacks.report_released()

@@ -182,7 +182,10 @@ class SessionCall(Handler):
             session = Session(server, call.send, identity, link, caller, ticket, hang_up)
         self._session = session
         if call.header(early_replies.HEADER, required=False):
-            user, runtime = caller.owner(identity.user), session.allotment.runtime
+            user, runtime = (
+                caller.token_id or caller.owner(identity.user),
+                session.allotment.runtime,
+            )
             session.early_replies = EarlyReplies(server.recent_programs, user, runtime, call.send)
             _offer_upload_cache(session, call)
         self._call = call

@@ -157,7 +157,7 @@ class Session:
         self.host_buffers = HostBuffers(
             self.dispatcher.queue, limits, self.fail, lambda: self.detached_seconds is not None
         )
-        self.compiling, self.downloading, self._rate = Meter(), Meter(), Rate()
+        self.compiling, self._rate = Meter(), Rate()
         self.callbacks = CallbackChannel(
             self.dispatcher.queue.make_room,
             limits.max_transfer_size,

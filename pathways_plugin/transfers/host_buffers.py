@@ -232,24 +232,22 @@ def is_inline(data: Bytes | Staged) -> bool:
     return isinstance(data, Bytes) and len(data) <= _DOWNLOAD_CHUNK_BYTES
 
 
-def send(call: Call, header: bytes, data: Bytes | Staged, meter: Meter) -> None:
+def send(call: Call, header: bytes, data: Bytes | Staged) -> None:
     """Sends both as HostBufferChunk messages: inline, or streamed at the client's pace."""
     if isinstance(data, Bytes) and is_inline(data):
         whole = b"".join([framing.chunk_prefix(len(header) + len(data)), header, data])
         call.send_framed([(whole, b"")])
         return
     try:
-        with meter.running(len(data)):
-            call.send_framed(_framed(header, data, meter))
+        call.send_framed(_framed(header, data))
     except StatusError as error:  # The worker was lost half-way.
         call.finish(error)
 
 
-def _framed(header: bytes, data: Bytes | Staged, meter: Meter) -> Iterator[tuple[bytes, Bytes]]:
+def _framed(header: bytes, data: Bytes | Staged) -> Iterator[tuple[bytes, Bytes]]:
     if header:
         yield framing.chunk_prefix(len(header)), header
     for block in [memoryview(data)] if isinstance(data, Bytes) else data.chunks():
         for start in range(0, len(block), _DOWNLOAD_CHUNK_BYTES):
             chunk = block[start : start + _DOWNLOAD_CHUNK_BYTES]
             yield framing.chunk_prefix(len(chunk)), chunk
-            meter.done += len(chunk)

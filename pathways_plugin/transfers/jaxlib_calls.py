@@ -64,7 +64,7 @@ def lookup(server: Server, call: Call, request: Any) -> None:
         raise invalid(f"This session has no download with the handle {request.handle}.")
 
     def send() -> None:
-        host_buffers.send(call, b"", data, session.downloading)
+        host_buffers.send(call, b"", data)
         call.finish()
 
     if isinstance(data, Bytes) and host_buffers.is_inline(data):  # One write, with the trailers.

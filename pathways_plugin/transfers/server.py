@@ -93,7 +93,7 @@ class TransferCall(Streaming):
 
     def answer(self, data: Bytes | Staged = b"", code: int = Code.OK) -> None:
         header = wire_format.HEADER.pack(code, len(data))
-        host_buffers.send(self._call, header, data, self._session.downloading)
+        host_buffers.send(self._call, header, data)
 
     def answer_error(self, error: StatusError | None) -> None:
         if error:
