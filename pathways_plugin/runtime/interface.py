@@ -45,7 +45,7 @@ class Source:
     options: bytes  # An xla.CompileOptionsProto.
     devices: tuple[int, ...]
     is_compiled: bool = False  # Then `module` is a serialised executable, and may have no options.
-    user: str = ""  # The name of the client's token. No two users share a cached program.
+    user: str = ""  # Stands for the client's token. No two users share a cached program.
     cache: CacheSettings = CacheSettings()
 
 
