@@ -18,6 +18,7 @@ import time
 
 sys.path.append(str(pathlib.Path(__file__).parent.parent / "tests"))
 
+import numpy as np
 import sshd
 from gpt2 import weights_file
 from network import BOX, Network
@@ -46,7 +47,10 @@ BATCHES = """
 def first_step(launch, script, **settings):
     """The seconds from starting the program until it has printed its first loss, and its losses."""
     script.write_text("# An edit.\n" + script.read_text())
-    weights, start = weights_file(), time.perf_counter()
+    weights = weights_file()
+    # A virtual machine gives free memory back to its host, and then takes seconds to get it again.
+    np.ones(5 * 2**30, np.uint8)
+    start = time.perf_counter()
     program = launch.script(script, weights, **settings)
     losses, seconds = [program.read_line()], time.perf_counter() - start
     return seconds, losses + program.succeeds().stdout.split()
@@ -89,6 +93,11 @@ def fine_tune(launch, folder):
     names = "Plain JAX with a warm cache", "A later run", "After the server has exited"
     for name, runs in zip(names, zip(*rounds, strict=True), strict=True):
         show(name, runs)
+    with open(folder / "config", "a") as config:
+        print(f"ControlPath {folder}/master", file=config)
+    launch.command(*network.laptop, "ssh", "-MN", "GpuBox", PATH=laptop["PATH"])
+    wait_until((folder / "master").exists)
+    show("A later run, through an open ControlMaster", [run() for _ in range(ROUNDS)])
 
 
 def status(launch, box, under=()):

@@ -30,6 +30,8 @@ from pathways_plugin.transfers.wire_format import MAX_SMALL_BYTES
 # for a batch that is sent at every step, but not for small weights that are sent once. So jaxlib
 # sends the first few small arrays of each kind.
 _SMALL_UPLOADS_LEFT_TO_JAXLIB = 32
+# Over a link those round trips take far longer, and only jaxlib's uploads use the upload cache.
+_SMALL_UPLOADS_LEFT_ON_A_LINK = 512
 
 
 def install() -> None:
@@ -99,7 +101,7 @@ def _try_stream(aval: Any, sharding: Any, committed: bool, values: Any, whole: b
         return None
     kind, streams = _kind_of(aval, sharding, committed), server.streams
     try:
-        if not kind.suits(streams, aval.size * aval.dtype.itemsize):
+        if not kind.suits(server, aval.size * aval.dtype.itemsize):
             return None
         if whole:
             return kind.send(streams, [np.asarray(values[0])[(*t, ...)] for t in kind.tiles])
@@ -122,10 +124,12 @@ class _Kind:
         self._count, self._is_wanted = 0, config.features().speed_patches
         self.tiles, self.first_holders, self._part_of_device = distinct_tiles(sharding, aval.shape)
 
-    def suits(self, streams: TransferStreams, size: int) -> bool:
+    def suits(self, server: servers.ConnectedServer, size: int) -> bool:
         self._count += 1
-        worthwhile = size > MAX_SMALL_BYTES or self._count > _SMALL_UPLOADS_LEFT_TO_JAXLIB
-        return self._is_wanted and worthwhile and streams.carries_upload(size)
+        is_far = server.endpoint.has_link
+        first = _SMALL_UPLOADS_LEFT_ON_A_LINK if is_far else _SMALL_UPLOADS_LEFT_TO_JAXLIB
+        worthwhile = size > MAX_SMALL_BYTES or self._count > first
+        return self._is_wanted and worthwhile and server.streams.carries_upload(size)
 
     def replicas_share_memory(self, shards: Sequence[Any]) -> bool:
         """If not, the program may have given replicas different data, and each has to be sent."""
