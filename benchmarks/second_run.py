@@ -38,7 +38,7 @@ BATCHES = """
     step, batch = jax.jit(lambda total, x: total + x.sum()), np.ones({size} // 4, "f")
     total = step(np.float32(0), batch).block_until_ready(); start = time.perf_counter()
     for n in range({count}):
-        batch[:: 2**16] = np.random.rand()
+        batch[:: 2**16] = np.random.rand(len(batch[:: 2**16]))  # No two blocks are alike.
         total = step(total, batch)
     total.block_until_ready(); print((time.perf_counter() - start) / {count})
 """

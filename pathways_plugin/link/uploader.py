@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from pathways_plugin.common import threads
 from pathways_plugin.common.address import Endpoint
@@ -26,7 +27,7 @@ OnEnd = Callable[[StatusError | None], object]
 # Of blocks that the server has yet to find. It allows 1.6 GB/s over a 40 ms round trip.
 _MAX_UNCONFIRMED_BYTES = 2**26
 _MAX_UNSENT_BYTES = 2**21
-_MIN_REQUEST_BYTES = 2**19  # A smaller request is not worth the round trip that it would wait.
+_MIN_REQUEST_BYTES = 2**19  # A smaller program is not worth the round trip that it would wait.
 _REQUEST_BLOCK_BYTES = 2**17  # On average.
 
 
@@ -75,15 +76,18 @@ class Uploader:
         """
         if not _MIN_REQUEST_BYTES <= len(request) <= self._max_request_bytes:
             return request
+        if not (parsed := messages.Request.FromString(request)).HasField("compile_request"):
+            return request
         from pyfastcdc import FastCDC
 
-        request, is_done = _without_base64(request), threading.Event()
+        _remove_base64(parsed.compile_request)
+        request, is_done = parsed.SerializeToString(), threading.Event()
         self.begin(blocks.REQUEST_HANDLE, len(request), lambda error: is_done.set())
         for chunk in FastCDC(_REQUEST_BLOCK_BYTES).cut_buf(request):
             self.add(blocks.REQUEST_HANDLE, bytes(chunk.data))
         is_done.wait()
-        with self._changed:
-            self._wait_until(lambda: True)
+        if self._ending:
+            raise StatusError(self._ending.code, self._ending.message)
         return blocks.NEXT_REQUEST
 
     def _wait_until(self, is_true: Callable[[], bool]) -> None:
@@ -177,17 +181,12 @@ class Store(Handler):
                 self._parts, self._lacking = [], min(self._left, blocks.MAX_BYTES)
 
 
-def _without_base64(data: bytes) -> bytes:
+def _remove_base64(request: Any) -> None:
     """Moves a program from its compile option to its usual place. In base64, a constant that has
     moved by a byte has nothing in common with what it was."""
-    request = messages.Request.FromString(data)
-    if request.compile_request.program.type_name != messages.XLA_PROGRAM:
-        return data
-    options = messages.XlaCompileOptions.FromString(request.compile_request.compile_options.data)
-    if extensions.PROGRAM_OPTION not in (named := options.compile_options.env_option_overrides):
-        return data
-    text = named[extensions.PROGRAM_OPTION].string_field
-    del named[extensions.PROGRAM_OPTION]
-    request.compile_request.program.data = base64.b64decode(text)
-    request.compile_request.compile_options.data = options.SerializeToString()
-    return bytes(request.SerializeToString())
+    if request.program.type_name == messages.XLA_PROGRAM:
+        options = messages.XlaCompileOptions.FromString(request.compile_options.data)
+        if extensions.PROGRAM_OPTION in (named := options.compile_options.env_option_overrides):
+            request.program.data = base64.b64decode(named[extensions.PROGRAM_OPTION].string_field)
+            del named[extensions.PROGRAM_OPTION]
+            request.compile_options.data = options.SerializeToString()

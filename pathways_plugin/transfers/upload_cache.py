@@ -85,8 +85,9 @@ class UploadCache:
         return b"".join(prefix for prefix in found if len(prefix) == blocks.PREFIX_BYTES)
 
     def read(self, digest: bytes) -> bytes | None:
-        self._used.add(digest.hex())
-        return self._folder.read(digest.hex())
+        if block := self._folder.read(digest.hex()):
+            self._used.add(digest.hex())
+        return block
 
     def fit_to_disk(self) -> None:
         """Lowers the limit to what the disk can spare. Call it before the first `keep`."""
