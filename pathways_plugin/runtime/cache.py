@@ -13,14 +13,13 @@ from absl import logging
 
 from pathways_plugin.common import storage
 from pathways_plugin.common.cache_folder import CacheFolder, open_folder
-from pathways_plugin.common.errors import StatusError
+from pathways_plugin.common.errors import SetupError, StatusError
 from pathways_plugin.common.logs import logger
 from pathways_plugin.runtime.cache_bucket import CacheBucket
 from pathways_plugin.runtime.interface import CacheSettings
 from pathways_plugin.runtime.program import Program
 
 _MEMORY_BYTES = 2**28
-_SMALLEST_FOLDER_BYTES = 2**16  # A folder counts its size in this many blocks.
 
 # A program in memory is a hit only under the same settings, or it would never reach a new folder.
 _Key = tuple[str, CacheSettings]
@@ -128,15 +127,13 @@ def _open(location: str, limit: int) -> CacheFolder | CacheBucket | None:
     try:
         if storage.is_url(place := storage.resolve(location) + "/pathways"):
             return CacheBucket(place)
-        path = pathlib.Path(place)
-        return (
-            CacheFolder(path, max(limit, _SMALLEST_FOLDER_BYTES))
-            if limit >= 0
-            else CacheFolder(path)
-        )
-    except (OSError, StatusError) as error:
-        logger.warning("Cannot keep compiled programs in %r: %s", location, error)
+        folder = open_folder(pathlib.Path(place))
+    except (SetupError, StatusError) as error:
+        logger.warning("Ignoring jax_compilation_cache_dir=%r. %s", location, error)
         return None
+    if folder and limit >= 0:
+        folder.limit = limit
+    return folder
 
 
 def _has_wanted_size(data: bytes, settings: CacheSettings) -> bool:

@@ -1,7 +1,7 @@
 """The format of the block stream, on which a link's near end sends only what the server lacks.
 
-The near end cuts each of jaxlib's uploads, and each large compile request, into blocks. For a block that
-the server's upload cache has, it sends a digest. It keeps the bytes until the server has found
+The near end cuts each of jaxlib's uploads, and each large program, into blocks. For a block
+that the server's upload cache has, it sends a digest. It keeps the bytes until the server has found
 them, so a block that has gone or is damaged costs a round trip and nothing else.
 
 Each message is a `Kind`, a handle and contents. An upload's blocks come in order, though those of

@@ -46,7 +46,7 @@ for number in range(2):
     compile_with(number, compilation_cache_dir="../file")
 """
     (warning,) = warnings_of(launch.program(COMPILE + code))
-    assert warning.startswith(f"pathways: Cannot keep compiled programs in '{tmp_path}/file'")
+    assert warning.startswith(f"pathways: Ignoring jax_compilation_cache_dir='{tmp_path}/file'")
     assert [count_in(tmp_path / name) for name in ("late", "below/second")] == [1, 2]
     sizes = [file.stat().st_size for file in tmp_path.glob("below/small/pathways/*-program")]
     assert 0 < sum(sizes) <= 2**16 < 30 * sizes[0]

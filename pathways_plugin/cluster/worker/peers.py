@@ -95,7 +95,7 @@ class TcpNetwork:
         self._lock = threading.Lock()
         self._outboxes: dict[int, _Outbox] = {}
         self._writers: dict[int, threads.Thread] = {}
-        if len(addresses) > 1:
+        if listener.getsockname()[1]:  # A server of one machine opens no port.
             _start(self._accept, listener)
 
     def send(self, rank: int, key: Hashable, value: Any) -> None:
