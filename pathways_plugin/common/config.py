@@ -142,7 +142,7 @@ def state_folder() -> pathlib.Path:
 
 
 def cache_folder() -> pathlib.Path:
-    """Where a server keeps compiled programs, and an ssh host has its installations."""
+    """Where a server keeps compiled programs and uploads, and an ssh host has its installations."""
     return _xdg_folder("XDG_CACHE_HOME", "~/.cache")
 
 

@@ -11,7 +11,7 @@ from pathways_plugin.runtime.interface import Fetched, Shard
 from pathways_plugin.server.plugins import Outcome, PluginProgram
 from pathways_plugin.server.session import Session
 from pathways_plugin.transfers import host_buffers, wire_format
-from pathways_plugin.transfers.server import Block, StreamedUpload, find_stream
+from pathways_plugin.transfers.server import LocalShard, StreamedUpload, find_stream
 
 # The most that one read brings beyond its first array, as the server may hold a copy of it all.
 _MAX_FETCH_BYTES = 2**28
@@ -36,7 +36,7 @@ def upload_program(session: Session, fields: Fields) -> PluginProgram:
 
         def shards() -> list[Shard]:
             distinct: list[Shard] = [
-                np.ndarray(spec.shard_shape, spec.dtype, s.data) if isinstance(s, Block) else s
+                np.ndarray(spec.shard_shape, spec.dtype, s.data) if isinstance(s, LocalShard) else s
                 for s in upload.shards
             ]
             return [distinct[part] for part in parts]
@@ -44,9 +44,11 @@ def upload_program(session: Session, fields: Fields) -> PluginProgram:
         try:
             if not session.server.allotments.is_cluster:  # The bytes take this machine's memory.
                 buffers.check_room(upload.size)
-            blocks = [staging.allocate(tuple(d), size) if staging else Block(size) for d in holders]
+            places = [
+                staging.allocate(tuple(d), size) if staging else LocalShard(size) for d in holders
+            ]
             array = session.dispatcher.put(spec, [upload.operation] * len(holders), shards)
-            upload.shards = blocks
+            upload.shards = places
         finally:  # The bytes come even if it is refused.
             stream.expect(upload)
         return [array], []

@@ -31,7 +31,7 @@ class _Streams(dict[int, "TransferCall"]):
     """A session's streams, by number."""
 
 
-class Block:
+class LocalShard:
     """A shard's bytes in this process. It takes an upload as `Staged` does."""
 
     def __init__(self, size: int) -> None:
@@ -50,7 +50,9 @@ class StreamedUpload:
 
     def __init__(self, count: int, shard_bytes: int) -> None:
         self.count, self.size, self._shard_bytes = count, count * shard_bytes, shard_bytes
-        self.shards: list[Block | Staged] = []  # Empty if it was refused: its bytes are discarded.
+        self.shards: list[
+            LocalShard | Staged
+        ] = []  # Empty if it was refused: its bytes are discarded.
         self.operation, self.received = Operation(), 0
 
     def write(self, chunk: memoryview, begin_write: Callable[[], Callable[[], None]]) -> None:
