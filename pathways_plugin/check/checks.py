@@ -56,6 +56,8 @@ def _run(trial: Trial, server: CheckedServer, *arguments: str, **variables: str)
 def _own_devices(trial: Trial, server: CheckedServer) -> str:
     if not (before := server.status())["has_queue"]:
         raise Skipped("this server gives no session devices of its own")
+    if server.endpoint.is_over_ssh and before["devices"][0]["platform"] == "cpu":
+        raise Skipped("over ssh, each program makes CPU devices of its own")
     count = _count_to_ask(before["devices"])
     program = trial.program(server, "hold", **{config.DEVICES: str(count)})
     ids = program.says("holding", trial.deadline)

@@ -186,3 +186,8 @@ def test_a_gpu_is_free_of_other_accounts_and_other_servers(launch, gpu_box):
     assert "1 device by process 1 of root; 1 device by a program of another" in second.stderr
     gpu_box.use_outside()
     wait_until(lambda: "has 0" in second.stderr)
+
+
+@pytest.mark.slow
+def test_pathways_check_passes_through_it(launch, start_sshd):
+    assert "3 passed, 0 failed" in command(launch, start_sshd(**STAYS), "check")
