@@ -126,5 +126,5 @@ def _look_after(
     server.session_numbers = own_server.session_numbers(path.parent)
     on_exit.callback(own_server.log_of(path).unlink, missing_ok=True)
     on_exit.callback(socket_folder.keep(str(path), listen_again))
-    idle = path.parent, config.ssh_idle_seconds(), is_used, shutdown.stop
+    idle = path, config.ssh_idle_seconds(), is_used, shutdown.stop
     threads.start("idle", own_server.exit_when_idle, *idle, on_failure=threads.exit_process)

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import ctypes
 import getpass
+import math
 import os
 import sys
 import time
@@ -20,6 +21,7 @@ from pathways_plugin.compat import proxy
 from pathways_plugin.protocol import extensions
 
 _HANDSHAKE_SECONDS = 10.0
+_DRAINING_PAUSE_SECONDS = 3.0  # Each try is a login.
 _MAX_NAME_CHARACTERS = 100
 _PR_SET_TIMERSLACK, _TIMER_SLACK_NANOSECONDS = 29, 5_000_000
 
@@ -38,7 +40,7 @@ def to_target(target: address.Target) -> tuple[Any, Endpoint]:
     timeout = config.connection_timeout()
     deadline = time.monotonic() + timeout
     if isinstance(target, address.SshTarget):
-        return _to_own_server(routes.through_ssh(target))
+        return _to_own_server(target)
     probe.wait_for_listener(address.listener_of(target), timeout)
     has_said = False
     while True:
@@ -60,16 +62,25 @@ def to_target(target: address.Target) -> tuple[Any, Endpoint]:
             )
 
 
-def _to_own_server(server: Endpoint) -> tuple[Any, Endpoint]:
+def _to_own_server(target: address.SshTarget) -> tuple[Any, Endpoint]:
     """ssh has found it ready, so it needs no probe, which would take two round trips."""
     from pathways_plugin.allotments import client as queue
+    from pathways_plugin.link import routes
 
-    try:
-        with queue.ticket(server, _user_name(), _program_name()) as ticket:
-            return in_plaintext(server, ticket), server
-    except BaseException:
-        server.close()
-        raise
+    deadline = math.inf
+    while True:
+        server = routes.through_ssh(target)
+        try:
+            with queue.ticket(server, _user_name(), _program_name()) as ticket:
+                return in_plaintext(server, ticket), server
+        except BaseException as error:
+            server.close()
+            if extensions.DRAINING not in str(error) or time.monotonic() > deadline:
+                raise
+        if deadline == math.inf:
+            deadline = time.monotonic() + config.connection_timeout()
+            logger.warning("your server at %s is shutting down; waiting to start another", target)
+        time.sleep(_DRAINING_PAUSE_SECONDS)
 
 
 def _to_server(server: Endpoint, deadline: float) -> tuple[Any, Endpoint]:

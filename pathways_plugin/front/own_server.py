@@ -1,8 +1,8 @@
 """Where a user's own servers are on an `ssh://` host, and how one starts and exits.
 
 They have their sockets in one private folder. There is a server for each installation and each
-choice of settings, since a running one cannot take on another's. Only the holder of the folder's
-lock starts one, opens a link to one, or lets one exit, so no program meets a server that is going.
+environment, since a running one cannot take on another's. Only the holder of a server's lock starts
+it, opens a link to it, or lets it exit, so no program meets a server that is going.
 """
 
 import contextlib
@@ -23,16 +23,18 @@ from pathways_plugin.common import child_process, config, socket_folder
 from pathways_plugin.common.errors import SetupError
 
 _NAMES_TO_TRY = 16  # Another account may have taken a folder's name.
-_SETTINGS = re.compile(
-    "(JAX|XLA|PATHWAYS|CUDA|HIP|ROCR|NCCL|TPU|LIBTPU|TF|LD|PYTHON)|(HOME|XDG_CACHE_HOME)$"
+# The variables that differ between two logins. With one that is missing here, each program would
+# get a server of its own, which is only slower.
+_OF_ONE_LOGIN = re.compile(
+    "SSH_.*|.*SESSION.*|LC_.*|LANG|TERM|DISPLAY|KRB5CCNAME|REMOTEHOST|XDG_RUNTIME_DIR|SHLVL|_"
 )
 _PACKAGES = re.compile(r"(jax|libtpu|pathways).*\.dist-info")
 _POLL_SECONDS = 0.25
 
 
 def socket_path(command: str) -> pathlib.Path:
-    """`command` stands for the client's PATHWAYS_SSH_COMMAND, which may set any variable."""
-    settings = sorted(item for item in os.environ.items() if _SETTINGS.match(item[0]))
+    """`command` stands for the client's PATHWAYS_SSH_COMMAND."""
+    settings = sorted(item for item in os.environ.items() if not _OF_ONE_LOGIN.fullmatch(item[0]))
     folders = filter(os.path.isdir, sys.path)
     packages = sorted(n for f in folders for n in os.listdir(f) if _PACKAGES.fullmatch(n))
     installed = pathways_plugin.__file__, os.stat(pathways_plugin.__file__).st_mtime_ns
@@ -44,8 +46,8 @@ def others(own: pathlib.Path) -> list[pathlib.Path]:
 
 
 @contextlib.contextmanager
-def locked(folder: pathlib.Path) -> Iterator[None]:
-    with open(folder / "lock", "a") as lock:
+def locked(path: pathlib.Path) -> Iterator[None]:
+    with open(path.with_suffix(".lock"), "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
@@ -78,7 +80,7 @@ def log_of(path: pathlib.Path) -> pathlib.Path:
 
 
 def exit_when_idle(
-    folder: pathlib.Path, seconds: float, is_used: Callable[[], object], stop: Callable[[], object]
+    path: pathlib.Path, seconds: float, is_used: Callable[[], object], stop: Callable[[], object]
 ) -> None:
     last_used = time.monotonic()
     while True:
@@ -86,7 +88,7 @@ def exit_when_idle(
         if is_used():
             last_used = time.monotonic()
         elif time.monotonic() - last_used >= seconds:
-            with contextlib.suppress(FileNotFoundError), locked(folder):  # It is being restored.
+            with contextlib.suppress(FileNotFoundError), locked(path):  # It is being restored.
                 if not is_used():
                     stop()
 
@@ -111,7 +113,7 @@ def _folder() -> pathlib.Path:
         try:
             (folder := pathlib.Path(parent, f"pathways-ssh-{name}")).mkdir(0o700, exist_ok=True)
             if socket_folder.is_private(folder):
-                with locked(folder):
+                with locked(folder / "trial"):
                     return folder
         except OSError as error:
             problem = str(error)

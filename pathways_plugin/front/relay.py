@@ -30,7 +30,7 @@ def run(command: str) -> NoReturn:
     request = _read_greeting()
     if request.intent == Intent.OPEN:
         path = own_server.socket_path(command)
-        with own_server.locked(path.parent):
+        with own_server.locked(path):
             if not (sock := _connect(path)):
                 own_server.start(path)
             if not (sock := sock or _connect(path)):

@@ -109,8 +109,8 @@ def admit_large(session: Session, head: bytes, size: int) -> bool:
 
 def handle(session: Session, data: bytes) -> None:
     """Raises only if the request is so broken that it cannot be answered."""
-    if data == blocks.NEXT_REQUEST:
-        data, session.next_request = session.next_request, b""
+    if data == blocks.NEXT_REQUEST and session.requests_ahead:
+        data = session.requests_ahead.popleft()
         if not admit_large(session, data[:_HEAD_BYTES], len(data)):
             return
     try:

@@ -3,6 +3,7 @@
 One thread at a time calls `requests.handle`, which never waits, and then `run`, which may.
 """
 
+import collections
 import itertools
 import pathlib
 import secrets
@@ -124,7 +125,7 @@ class Session:
         self.replies = Replies(send)
         self.early_replies: EarlyReplies | None = None
         self.upload_cache_limit, self.has_block_stream = 0, False
-        self.next_request = b""  # A large one that has come ahead, on the block stream.
+        self.requests_ahead = collections.deque[bytes]()  # Large ones, from the block stream.
         self.identity, self.caller, self._link = identity, caller, link
         limits = server.limits
         self.arrays = ArrayTable(limits)

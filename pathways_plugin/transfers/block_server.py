@@ -107,6 +107,7 @@ class BlockCall(Streaming):
         if handle != blocks.REQUEST_HANDLE:
             upload = self._buffers.begin(handle, size)
         elif size <= self._session.server.limits.max_program_size:
+            self._buffers.check_room(size + sum(map(len, self._session.requests_ahead.copy())))
             (upload := Upload()).data = host_data.new_buffer(size)
             self._buffers.uploading.begin(size)
         else:
@@ -142,7 +143,8 @@ class BlockCall(Streaming):
         done = functools.partial(self._send, Kind.DONE, assembly.handle)
         if assembly.handle == blocks.REQUEST_HANDLE:
             self._buffers.uploading.end()
-            self._session.next_request = b"" if error else bytes(assembly.upload.data)
+            if not error:
+                self._session.requests_ahead.append(bytes(assembly.upload.data))
             done()
         else:
             self._buffers.end(assembly.handle, assembly.upload, error)

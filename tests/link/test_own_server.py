@@ -7,7 +7,7 @@ import shutil
 import processes
 import psutil
 import pytest
-from processes import is_gone, wait_until
+from processes import ask, is_gone, wait_until
 from sshd import own_servers
 
 STAYS = {"PATHWAYS_SSH_IDLE_SECS": 600}
@@ -191,3 +191,39 @@ def test_a_gpu_is_free_of_other_accounts_and_other_servers(launch, gpu_box):
 @pytest.mark.slow
 def test_pathways_check_passes_through_it(launch, start_sshd):
     assert "3 passed, 0 failed" in command(launch, start_sshd(**STAYS), "check")
+
+
+@pytest.mark.slow
+def test_a_program_has_its_own_logins_variables_and_waits_for_no_other_server(
+    launch, start_sshd, tmp_path
+):
+    sshd = start_sshd(**STAYS)
+    sshd.client["PATHWAYS_SSH_COMMAND"] = f". ~/profile; {sshd.client['PATHWAYS_SSH_COMMAND']}"
+    code = f"{ON_THE_BOX}    there(lambda: print(os.environ['DATA']))"
+
+    def data_seen(value):
+        (tmp_path / "box/profile").write_text(f"export DATA={value}")
+        return launch.program(code, **sshd.client).succeeds().stderr.split()[-1]
+
+    assert data_seen("old") == "old"
+    (server,) = own_servers(sshd)
+    server.suspend()
+    try:
+        launch.program(code, **sshd.client)
+        wait_until(lambda: any("relay" in ask(child, "cmdline") for child in sshd.children()))
+        assert data_seen("new") == "new"
+    finally:
+        server.resume()
+
+
+@pytest.mark.slow
+def test_a_program_that_meets_it_draining_gets_the_next(launch, start_sshd):
+    sshd = start_sshd(**STAYS)
+    (first := launch.program(WAITS, **sshd.client)).read_line()
+    (server,) = own_servers(sshd)
+    server.terminate()
+    second = launch.program(WAITS, **sshd.client)
+    wait_until(lambda: "is shutting down" in second.stderr)
+    for client in (first, second):
+        client.resume()
+        assert client.succeeds().stdout.endswith("[1 2 3]\n")

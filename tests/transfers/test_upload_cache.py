@@ -7,6 +7,7 @@ import itertools
 import cache_chaos
 import numpy as np
 import pytest
+import raw
 from forwarded_port import ForwardedPort
 from processes import wait_until
 
@@ -28,6 +29,11 @@ PUT = (
     WEIGHTS
     + "    assert all(map(np.array_equal, jax.device_get(jax.device_put(weights)), weights))\n"
 )
+# Newer JAX would turn them into arguments.
+EMBED_CONSTANTS = """
+    if "jax_embedded_constants_max_bytes" in jax.config.values:
+        jax.config.update("jax_embedded_constants_max_bytes", 2**30)
+"""
 _numbers = itertools.count()
 
 
@@ -70,7 +76,9 @@ def user(launch, keeping_server):
         pytest.param(
             "back = jax.jit(lambda ws: [w + 0 for w in ws])(weights)", marks=pytest.mark.slow
         ),
-        "back = jax.jit(lambda x: [w + x for w in weights])(0)",
+        """add = jax.jit(lambda x: [w + x for w in weights])
+    assert len(add.lower(0).as_text()) > 2**23
+    back = add(0)""",
         pytest.param(
             """import orbax.checkpoint as ocp, tempfile
     with ocp.StandardCheckpointer() as saver:
@@ -86,8 +94,21 @@ def user(launch, keeping_server):
 )
 def test_an_edited_program_sends_only_the_weight_that_changed(user, use):
     check = f"    {use}\n    assert all(map(np.array_equal, back, weights))"
-    assert user.sends(WEIGHTS + check) > 8
-    assert 2 < user.sends(f"\n\n{WEIGHTS}    weights[1] += 1\n{check}") < 3.2
+    assert user.sends(f"{EMBED_CONSTANTS}{WEIGHTS}{check}") > 8
+    assert 2 < user.sends(f"\n\n{EMBED_CONSTANTS}{WEIGHTS}    weights[1] += 1\n{check}") < 3.2
+
+
+def test_large_programs_keep_their_order_if_the_session_is_slow_to_take_them(peer):
+    for factor in (2, 3):
+        fields = raw.compile_fields(lambda x, factor=factor: x * factor, (2,))
+        peer.session.requests_ahead.append(
+            raw.request(factor, "compile", **fields).SerializeToString()
+        )
+    peer.number_from(10)
+    for factor in (2, 3):
+        peer.send_bytes(blocks.NEXT_REQUEST)
+        program = peer.reply_to(factor).compile_response.loaded_executable_handle
+        assert peer.get(peer.execute(program, peer.put([1, 2]))) == [factor, 2 * factor]
 
 
 @pytest.mark.slow
