@@ -108,9 +108,10 @@ def ask(process, question, *arguments):
 
 
 def private_folders(processes):
-    """The temporary folders of ours that their command lines name."""
+    """The temporary folders of ours that their command lines name, but for the one that all of a
+    user's servers on an ssh host share."""
     commands = " ".join(word for process in processes for word in ask(process, "cmdline"))
-    return set(re.findall(r"/[\w/.-]*/pathways-[\w-]+", commands))
+    return set(re.findall(r"/[\w/.-]*/pathways-(?!ssh-)[\w-]+", commands))
 
 
 @contextlib.contextmanager

@@ -47,8 +47,9 @@ def others(own: pathlib.Path) -> list[pathlib.Path]:
 
 @contextlib.contextmanager
 def locked(path: pathlib.Path) -> Iterator[None]:
-    with open(path.with_suffix(".lock"), "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    """Each server's lock is one byte of a single file, so that none is left behind."""
+    with open(path.with_name("lock"), "a") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX, 1, int(path.name, 16))
         yield
 
 
@@ -113,7 +114,7 @@ def _folder() -> pathlib.Path:
         try:
             (folder := pathlib.Path(parent, f"pathways-ssh-{name}")).mkdir(0o700, exist_ok=True)
             if socket_folder.is_private(folder):
-                with locked(folder / "trial"):
+                with locked(folder / "0"):  # It raises if the disk has no locks.
                     return folder
         except OSError as error:
             problem = str(error)

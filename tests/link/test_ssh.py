@@ -34,7 +34,7 @@ def test_a_program_runs_there_outlives_ctrl_c_and_opens_no_port(launch, start_ss
     assert "pathways: using 2 cpu devices of the server at ssh://GpuBox" in client.succeeds().stderr
     wait_until(lambda: all(map(is_gone, everyone)))
     left = [name for folder in folders if os.path.exists(folder) for name in os.listdir(folder)]
-    assert [name for name in left if not name.endswith(".lock")] == ["sessions"]
+    assert sorted(left) == ["lock", "sessions"]
 
 
 @pytest.mark.slow
