@@ -3,7 +3,6 @@
 import argparse
 import concurrent.futures
 import contextlib
-import functools
 import os
 import resource
 import shutil
@@ -16,10 +15,10 @@ from pathways_plugin.cluster.head.hosts import Hosts, Settings
 from pathways_plugin.cluster.worker.supervisor import WorkerOptions
 from pathways_plugin.cluster.worker.supervisor_io import SupervisorIo
 from pathways_plugin.common import config, socket_folder, threads
-from pathways_plugin.common.address import Endpoint, TcpAddress, UnixAddress
+from pathways_plugin.common.address import Endpoint, TcpAddress
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.deploy.restarts import Restarter
-from pathways_plugin.front import service, startup
+from pathways_plugin.front import startup
 from pathways_plugin.front.security import Security
 from pathways_plugin.link.far_end import Links
 from pathways_plugin.rpc.connection import Router
@@ -101,13 +100,10 @@ def _listen_privately(
     """On a private Unix socket, so that this account's processes here need no TLS."""
     folder = socket_folder.make("pathways-head-")
     on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
-    private = Listener(
-        UnixAddress(os.path.join(folder, "socket")), server.limits.timeout_without_resuming
-    )
-    private.listen()
-    on_exit.callback(socket_folder.keep(os.path.join(folder, "socket")))
-    private.start(functools.partial(service.route, server, for_workers=methods))
-    return Endpoint(private.address, server.users.worker_token)
+    path = os.path.join(folder, "socket")
+    address = startup.listen_on_socket(server, path, for_workers=methods)
+    on_exit.callback(socket_folder.keep(path))
+    return Endpoint(address, server.users.worker_token)
 
 
 def _start_local_workers(

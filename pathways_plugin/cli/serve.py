@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import functools
 import pathlib
 import sys
 from typing import TYPE_CHECKING, NoReturn
@@ -12,7 +11,7 @@ from absl import logging
 
 from pathways_plugin.cluster.head.membership import check_slices
 from pathways_plugin.common import address, config, logs, socket_folder, threads
-from pathways_plugin.common.address import TcpAddress, UnixAddress
+from pathways_plugin.common.address import TcpAddress
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.front import own_server, relay
 from pathways_plugin.front.security import Security, check_security
@@ -113,12 +112,10 @@ def _look_after(
     on_exit: contextlib.ExitStack,
 ) -> None:
     """Keeps the socket of a user's own server, and has that exit once it is idle."""
-    from pathways_plugin.front import service
+    from pathways_plugin.front import startup
 
     def listen_again() -> None:
-        listener = Listener(UnixAddress(str(path)), server.limits.timeout_without_resuming)
-        listener.listen()
-        listener.start(functools.partial(service.route, server), links.take)
+        startup.listen_on_socket(server, str(path), links)
 
     def is_used() -> object:
         return links or server.sessions or server.allotments.holders()

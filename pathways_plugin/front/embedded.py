@@ -1,12 +1,10 @@
 """The embedded server's process. Its own argument is JAX_SETTINGS."""
 
-import functools
 import gc
 import json
 import pathlib
 
 from pathways_plugin.common import config, exit_handlers
-from pathways_plugin.common.address import UnixAddress
 from pathways_plugin.common.parent_watch import SETTINGS, ParentWatch
 from pathways_plugin.protocol.extensions import PROTOCOL
 
@@ -14,8 +12,7 @@ from pathways_plugin.protocol.extensions import PROTOCOL
 def _start(parent: ParentWatch) -> None:
     gc.disable()  # Collecting would only slow the imports down. `new_server` turns it back on.
     from pathways_plugin.compat import settings
-    from pathways_plugin.front import service, startup
-    from pathways_plugin.rpc.listener import Listener
+    from pathways_plugin.front import startup
 
     jax_settings = json.loads(parent.arguments[0])
     settings.apply(jax_settings)
@@ -30,11 +27,7 @@ def _start(parent: ParentWatch) -> None:
 
     def listen() -> None:
         pathlib.Path(parent.folder, SETTINGS).write_text(described)
-        listener = Listener(
-            UnixAddress(parent.socket_path), options.limits.timeout_without_resuming
-        )
-        listener.listen()
-        listener.start(functools.partial(service.route, server))
+        startup.listen_on_socket(server, parent.socket_path)
 
     listen()
     parent.listen_again, parent.count_users = listen, lambda: len(server.sessions)

@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator
 
 import pathways_plugin
 from pathways_plugin.common import child_process, config, socket_folder
+from pathways_plugin.common.address import UnixAddress
 from pathways_plugin.common.errors import SetupError
 
 _NAMES_TO_TRY = 16  # Another account may have taken a folder's name.
@@ -55,7 +56,7 @@ def locked(path: pathlib.Path) -> Iterator[None]:
 
 def start(path: pathlib.Path) -> None:
     """Returns once it is ready. It is a daemon, so that it outlives any one ssh."""
-    flags = ["--own", "--listen", f"unix:{str(path).replace('%', '%25')}", "--allow-python"]
+    flags = ["--own", "--listen", str(UnixAddress(str(path))), "--allow-python"]
     flags += ["--link-timeout", str(config.LINK_TIMEOUTS[1])]  # Each client has its own.
     with open(log_of(path), "w+") as log:
         server = subprocess.Popen(

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from absl import flags
 
 from pathways_plugin.common import config
+from pathways_plugin.common.address import Address, UnixAddress
 from pathways_plugin.common.cache_folder import open_folder
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.storage import Roots
@@ -89,3 +90,17 @@ def serve(
     server = new_server(allotments, options)
     listener.start(functools.partial(service.route, server, for_workers=for_workers), links.take)
     return server
+
+
+def listen_on_socket(
+    server: Server,
+    path: str,
+    links: Links | None = None,
+    for_workers: Mapping[str, Router] | None = None,
+) -> Address:
+    """Has a running server answer on a Unix socket too, or again."""
+    listener = Listener(UnixAddress(path), server.limits.timeout_without_resuming)
+    listener.listen()
+    route = functools.partial(service.route, server, for_workers=for_workers)
+    listener.start(route, None if links is None else links.take)
+    return listener.address

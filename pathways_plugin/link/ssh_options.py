@@ -12,7 +12,7 @@ from pathways_plugin.common.address import SshTarget
 Options = Mapping[str, object]
 
 # Like scp, we want a plain stream, and none of the rest that a host's entry sets up for a shell.
-PLAIN: Options = {
+_PLAIN: Options = {
     "ControlMaster": "no",  # A new master would outlive us. An existing one is still used.
     "ClearAllForwardings": "yes",
     "ForwardAgent": "no",
@@ -71,7 +71,7 @@ class Way:
 
 
 def _named(options: Options) -> list[str]:
-    return [f"-o{name}={value}" for name, value in {**PLAIN, **options}.items()]
+    return [f"-o{name}={value}" for name, value in {**_PLAIN, **options}.items()]
 
 
 def _configuration(arguments: Sequence[str]) -> dict[str, str]:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathways_plugin.common.errors import Code, StatusError, invalid
 
 MAX_MESSAGE_BYTES = 2**31 - 1  # Protobuf's own limit.
+HEAD_BYTES = 256  # How much of a large message is seen before it is admitted.
 
 _PREFIX = struct.Struct(">BI")
 _PREFIX_BYTES = _PREFIX.size
 _MAX_PREFIXED_BYTES = 2**32
-_HEAD_BYTES = 256
 _DATA_TAG = 0x0A  # HostBufferChunk.data
 _MAX_VARINT_BYTES = 5
 
@@ -74,7 +74,7 @@ class MessageReader:
             if body <= size:
                 end += _read_prefix(data, start, self._hard_limit)
             if end - body > self._limit and self._admit_large:
-                if (head := min(end, body + _HEAD_BYTES)) > size:
+                if (head := min(end, body + HEAD_BYTES)) > size:
                     end = head
                 elif not self._admit_large(data[body:head], end - body):
                     start = end

@@ -67,8 +67,8 @@ class Meter:
                 self.done = self._total
 
     @contextlib.contextmanager
-    def running(self, size: int = 0) -> Iterator[None]:
-        self.begin(size)
+    def running(self) -> Iterator[None]:
+        self.begin(0)
         try:
             yield
         finally:

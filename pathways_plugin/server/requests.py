@@ -82,8 +82,6 @@ REFUSED = {
 # A client's monitor hears of its session's end this much before jaxlib, to keep that quiet.
 _NOTICE_SECONDS = 0.1
 
-_HEAD_BYTES = 256
-
 _parse = messages.Request.FromString
 _COMPILE_TAG = messages.Request(compile_request={}).SerializeToString()[:-1]
 
@@ -111,7 +109,7 @@ def handle(session: Session, data: bytes) -> None:
     """Raises only if the request is so broken that it cannot be answered."""
     if data == blocks.NEXT_REQUEST and session.requests_ahead:
         data = session.requests_ahead.popleft()
-        if not admit_large(session, data[:_HEAD_BYTES], len(data)):
+        if not admit_large(session, data[: framing.HEAD_BYTES], len(data)):
             return
     try:
         request = _parse(data)
@@ -182,10 +180,8 @@ class SessionCall(Handler):
             session = Session(server, call.send, identity, link, caller, ticket, hang_up)
         self._session = session
         if call.header(early_replies.HEADER, required=False):
-            user, runtime = (
-                caller.token_id or caller.owner(identity.user),
-                session.allotment.runtime,
-            )
+            user = caller.token_id or caller.owner(identity.user)
+            runtime = session.allotment.runtime
             session.early_replies = EarlyReplies(server.recent_programs, user, runtime, call.send)
             _offer_upload_cache(session, call)
         self._call = call

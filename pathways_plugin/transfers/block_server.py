@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable
 
 from pathways_plugin.common import threads
-from pathways_plugin.common.errors import Code, StatusError, invalid
+from pathways_plugin.common.errors import StatusError, invalid
 from pathways_plugin.protocol import host_data
 from pathways_plugin.rpc import framing
 from pathways_plugin.rpc.connection import BULK_WINDOW, Call
@@ -17,14 +17,13 @@ from pathways_plugin.rpc.handlers import Streaming
 from pathways_plugin.server.session import Session
 from pathways_plugin.transfers import blocks
 from pathways_plugin.transfers.blocks import Kind
-from pathways_plugin.transfers.host_buffers import Upload
+from pathways_plugin.transfers.host_buffers import CUT_SHORT, Upload
 from pathways_plugin.transfers.upload_cache import UploadCache
 
 _MAX_UPLOADS = 1024  # jaxlib keeps at most 64 going.
 _MAX_MISSING = 2**16
 # Past this much waiting for the disk, a block is not kept. So a slow disk never slows an upload.
 _MAX_UNWRITTEN_BYTES = 2**28
-_CUT_SHORT = StatusError(Code.ABORTED, "The array's upload was cut short.")
 
 
 @dataclasses.dataclass
@@ -78,7 +77,7 @@ class BlockCall(Streaming):
         except struct.error:
             self._call.abort(invalid("A message of the block stream is too short."))
         for assembly in list(self._assemblies.values()):
-            self._end(assembly, _CUT_SHORT)
+            self._end(assembly, CUT_SHORT)
         self._writer.close()
         self._runners.close()
 
@@ -99,7 +98,7 @@ class BlockCall(Streaming):
             self._keep(contents)
         elif kind == Kind.CANCEL:
             if assembly:
-                self._end(assembly, _CUT_SHORT)
+                self._end(assembly, CUT_SHORT)
         else:
             raise invalid(f"A message of kind {kind} is out of turn on the block stream.")
 

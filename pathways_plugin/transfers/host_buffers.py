@@ -22,6 +22,8 @@ from pathways_plugin.runtime.operations import SESSION_ENDED, Operation, Operati
 from pathways_plugin.server.activity import Meter
 from pathways_plugin.server.limits import Limits
 
+CUT_SHORT = StatusError(Code.ABORTED, "The array's upload was cut short.")
+
 _DOWNLOAD_CHUNK_BYTES = 2**18
 
 _STALL_SECONDS = 1.0

@@ -24,7 +24,6 @@ from pathways_plugin.server.session import Session
 from pathways_plugin.transfers import host_buffers, shared_memory, wire_format
 
 _ADDRESS_BYTES = wire_format.ADDRESS.size
-_CUT_SHORT = StatusError(Code.ABORTED, "The array's upload was cut short.")
 
 
 class _Streams(dict[int, "TransferCall"]):
@@ -50,9 +49,8 @@ class StreamedUpload:
 
     def __init__(self, count: int, shard_bytes: int) -> None:
         self.count, self.size, self._shard_bytes = count, count * shard_bytes, shard_bytes
-        self.shards: list[
-            LocalShard | Staged
-        ] = []  # Empty if it was refused: its bytes are discarded.
+        # Empty if it was refused: its bytes are discarded.
+        self.shards: list[LocalShard | Staged] = []
         self.operation, self.received = Operation(), 0
 
     def write(self, chunk: memoryview, begin_write: Callable[[], Callable[[], None]]) -> None:
@@ -138,7 +136,7 @@ class TransferCall(Streaming):
             while self._uploads and self._messages:
                 self._take(self._uploads[0], self._messages.popleft())
             while self._uploads and self._is_closed:
-                self._end(self._uploads.popleft(), _CUT_SHORT)
+                self._end(self._uploads.popleft(), host_buffers.CUT_SHORT)
         self._give_credit()
 
     def _take(self, upload: StreamedUpload, message: bytes) -> None:
