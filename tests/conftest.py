@@ -1,11 +1,16 @@
 import atexit
 import contextlib
+import functools
 import signal
 
 import hypothesis
 import jax
+import lab
+import network as networks
 import processes
 import pytest
+import sshd
+from box import Box
 from peer import Peer
 
 from pathways_plugin.runtime.cache import ProgramCache
@@ -46,10 +51,11 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_state(tmp_path_factory):
-    """Servers keep their tokens there, for clients to find, and their compiled programs."""
+    """Servers keep their tokens there, for clients to find, and their caches and users' folders."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.delenv("PATHWAYS_TOKEN", raising=False)
         yield
 
@@ -65,6 +71,20 @@ def patience(request, monkeypatch):
 def launch(tmp_path):
     with contextlib.closing(processes.Launcher(tmp_path)) as launcher:
         yield launcher
+
+
+@pytest.fixture
+def network(launch):
+    if not networks.is_available():
+        pytest.skip("needs root, iproute2 and /dev/net/tun")
+    return networks.Network(launch)
+
+
+@pytest.fixture
+def start_sshd(launch, tmp_path):
+    if not sshd.SSHD:
+        pytest.skip("needs the program sshd")
+    return functools.partial(sshd.start, launch, tmp_path)
 
 
 @pytest.fixture(scope="session")
@@ -133,6 +153,32 @@ def cluster(shared_launch):
     """Two slices, each one worker with two devices. Many tests share it."""
     shape = "--local-workers", 2, "--slices", 2, "--cpu-devices", 2
     return shared_launch.server(*shape, "--allow-python", setup=COUNT_BYTES)
+
+
+@pytest.fixture(scope="session")
+def lab_server(shared_launch, tmp_path_factory):
+    """It takes runs, and has a home of its own. Its index of packages is the folder `index`."""
+    folder = tmp_path_factory.mktemp("lab")
+    (index := folder / "index").mkdir()
+    pip = {"PIP_CONFIG_FILE": "/dev/null", "PIP_NO_INDEX": 1, "PIP_FIND_LINKS": index}
+    flags = "--allow-python", "--cpu-devices", 2
+    server = lab.start(
+        shared_launch, folder, *flags, **pip, XLA_FLAGS="--xla_cpu_enable_fast_math=false"
+    )
+    server.index = index
+    return server
+
+
+@pytest.fixture
+def laptop(launch, lab_server, tmp_path):
+    return lab.Laptop(launch, lab_server, tmp_path)
+
+
+@pytest.fixture
+def box(launch, tmp_path):
+    if not (networks.is_available() and sshd.SSHD):
+        pytest.skip("needs sshd, root, iproute2 and /dev/net/tun")
+    return Box(launch, tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -22,12 +22,14 @@ class ForwardedPort:
 
     def open(self):
         self._sockets = [listener := socket.create_server(("127.0.0.1", self._port))]
-        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+        self._accepting = threading.Thread(target=self._accept, args=[listener], daemon=True)
+        self._accepting.start()
 
     def close(self):
         while self._sockets:
             with self._sockets.pop(0) as sock, contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
+            self._accepting.join()  # The listener is first, and its thread may still add sockets.
 
     def _accept(self, listener):
         with contextlib.suppress(OSError):

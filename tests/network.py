@@ -81,8 +81,14 @@ class Network:
 
     def bytes_sent(self):
         """By the laptop, with every header."""
+        return self._counters()["tx"]["bytes"]
+
+    def bytes_received(self):
+        return self._counters()["rx"]["bytes"]
+
+    def _counters(self):
         shown = subprocess.check_output([*self.laptop, "ip", "-j", "-s", "link", "show", "near"])
-        return json.loads(shown)[0]["stats64"]["tx"]["bytes"]
+        return json.loads(shown)[0]["stats64"]
 
     def cut_or_mend(self):
         self._link.resume()

@@ -43,7 +43,7 @@ def start(launch, tmp_path, host="127.0.0.1", under=(), *options, **variables):
     (tmp_path / "known").write_text(f"box {(tmp_path / 'host_key.pub').read_text()}")
     (tmp_path / "config").write_text(
         f"""
-        Host GpuBox
+        Host GpuBox gpubox
           HostName {host}
           Port {port}
           User {getpass.getuser()}

@@ -2,12 +2,11 @@
 
 import dataclasses
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from pathways_plugin.allotments import placement
 from pathways_plugin.allotments.placement import Slots
 from pathways_plugin.common.credentials import ADMIN, Caller
-from pathways_plugin.rpc.connection import Link
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Request:
     lineage: Sequence[str] = ()  # Names the process, and then its ancestors.
     devices: int = 0  # Its PATHWAYS_DEVICES, if it has set that.
     setup: Setup = dataclasses.field(default_factory=Setup)
-    link: Link | None = None
+    show: Callable[[bytes], None] | None = None  # Takes what its device processes print.
 
     def descends_from(self, other: "Request") -> bool:
         """Whether the other is this same process, or an ancestor with the same user's token."""

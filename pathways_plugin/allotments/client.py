@@ -26,7 +26,7 @@ def ticket(server: Endpoint, user: str, program: str) -> Iterator[str]:
         offers_to_share=bool(config.share()),
         protocol=extensions.PROTOCOL,
     )
-    if server.is_over_ssh:
+    if server.is_own:
         request.variables.update(config.memory_settings())
         request.cpu_devices = max(proxy.configured_cpu_devices(), 0) or config.forced_cpu_devices()
         if options := settings.value(settings.CLIENT_OPTIONS):

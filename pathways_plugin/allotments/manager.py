@@ -94,9 +94,9 @@ class Manager:
         """Passes what an allotment's device process has printed to the oldest of its programs."""
         with self._lock:
             claims = [c for c, p in self._processes.items() if p.allotment.number == number]
-            links = [request.link for c in claims for request in (*c.requests, c.maker)]
-        if link := next(filter(None, links), None):
-            link.show(output)
+            ways = [request.show for c in claims for request in (*c.requests, c.maker)]
+        if show := next(filter(None, ways), None):
+            show(output)
 
     def adapt(self, request: Request) -> Request:
         """Turns a count of devices into a count of CPUs to make, or drops the latter."""

@@ -47,7 +47,9 @@ class QueueCall(Streaming):
         if self._server.own_socket:
             variables, count = dict(asked.variables), asked.cpu_devices
             setup = Setup(asked.xla_flags, variables, asked.jax_settings, count)
-        request = Request(user, program, caller, asked.lineage[:], asked.devices, setup, link)
+        runs = self._server.runs
+        show = link.show if link else runs.output_of(asked.lineage) if runs else None
+        request = Request(user, program, caller, asked.lineage[:], asked.devices, setup, show)
         request = self._manager.adapt(request)
         self._manager.enqueue(request, asked.offers_to_share, self)
         self.cleanup.callback(self._manager.withdraw, request)

@@ -17,6 +17,7 @@ import jax
 from pathways_plugin.checkpoints.wire_format import Denial, StorageFault, StoredArray
 from pathways_plugin.client import servers
 from pathways_plugin.common import permissions, storage
+from pathways_plugin.common.user_folders import SCHEME
 from pathways_plugin.compat.plugin_executable import (
     PluginExecutable,
     client_of,
@@ -24,6 +25,8 @@ from pathways_plugin.compat.plugin_executable import (
     device_ids,
 )
 from pathways_plugin.protocol import extensions
+
+DEFAULT_TIMEOUT_SECONDS = 3600.0
 
 # Takes where each captured array goes and the limit on bytes in flight, and waits for the writes.
 Write = Callable[[list[StoredArray], float | None], None]
@@ -44,6 +47,8 @@ class WorkerStorage:
     def check_folder(self, folder: str, sharding: Any) -> None:
         """Raises unless the workers of that sharding's server see the folder that we see, and can
         be let in to write it."""
+        if folder.startswith(SCHEME):  # Only the server touches it.
+            return
         client = _our_client(sharding)
         with _fresh_sentinel(folder) as sentinel:
             try:
@@ -89,7 +94,8 @@ class WorkerStorage:
     ) -> list[Any]:
         """`wanted` has a ShapeDtypeStruct with a sharding for each array."""
         client, folder = _our_client(wanted[0].sharding), stored[0].location
-        self._get_access(client, folder, _existing_sentinel(folder), permissions.READ)
+        if not folder.startswith(SCHEME):
+            self._get_access(client, folder, _existing_sentinel(folder), permissions.READ)
         items = [
             {**dataclasses.asdict(one), **describe_array(w.shape, w.dtype, w.sharding)}
             for one, w in zip(stored, wanted, strict=True)

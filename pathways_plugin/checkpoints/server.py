@@ -6,10 +6,11 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from pathways_plugin.checkpoints import tasks
-from pathways_plugin.checkpoints.wire_format import StoredArray
+from pathways_plugin.checkpoints.wire_format import RAW, StoredArray
 from pathways_plugin.common import permissions, storage
 from pathways_plugin.common.errors import invalid
 from pathways_plugin.common.specs import ArraySpec
+from pathways_plugin.common.user_folders import SCHEME, UserFolder
 from pathways_plugin.protocol import arrays, messages
 from pathways_plugin.protocol.plugin_text import Fields
 from pathways_plugin.runtime.dispatcher import Array
@@ -51,7 +52,7 @@ def _capture(
 def _location(fields: Fields, name: str, read: Callable[[], str]) -> str:
     """Checks a URL now. A local path is checked in the task, as the file system may be slow."""
     location = fields.check(name, read)
-    if storage.is_url(location) or not location.startswith("/"):
+    if not location.startswith(("/", SCHEME)):
         fields.check(name, lambda: storage.resolve(location))
     return location
 
@@ -75,7 +76,7 @@ def _write_all(session: Session, name: str, requests: list[Fields]) -> PluginPro
         tasks.plain_zarr(*_location_and_name(request), spec.shard_shape, spec.shape)
         for request, spec in zip(requests, specs, strict=True)
     ]
-    options = _shortest_timeout(requests)
+    options = _shortest_timeout(session, requests)
 
     def run(handles: list[int], thread: int) -> Outcome:
         taken = _capture(session, name, handles, specs).arrays
@@ -98,7 +99,7 @@ def _read_all(session: Session, requests: list[Fields]) -> PluginProgram:
     for request in requests:
         spec = _array_to_read(session, request)
         items.append((spec, StoredArray(*_location_and_name(request), cast=spec.dtype.name)))
-    return _reader(session, items, _shortest_timeout(requests))
+    return _reader(session, items, _shortest_timeout(session, requests))
 
 
 def _array_to_read(session: Session, fields: Fields) -> ArraySpec:
@@ -113,8 +114,10 @@ def _array_to_read(session: Session, fields: Fields) -> ArraySpec:
     return fields.placed(session.allotment.specs, shape, dtype, _TILING)
 
 
-def _shortest_timeout(requests: list[Fields]) -> tasks.StorageOptions:
-    return tasks.StorageOptions(min(map(Fields.timeout, requests), default=1))
+def _shortest_timeout(session: Session, requests: list[Fields]) -> tasks.StorageOptions:
+    return tasks.StorageOptions(
+        UserFolder.of(session.caller), min(map(Fields.timeout, requests), default=1)
+    )
 
 
 def _reader(
@@ -127,6 +130,7 @@ def _reader(
 def check_folder(session: Session, fields: Fields) -> PluginProgram:
     witness = fields.child("witness", optional=True)
     task = tasks.CheckFolder(
+        UserFolder.of(session.caller),
         _location(fields, "location", lambda: fields.get("location", str)),
         witness.get("path", str, ""),
         witness.get("sha256", str, ""),
@@ -155,7 +159,7 @@ def snapshot(session: Session, fields: Fields) -> PluginProgram:
 
 
 def save(session: Session, fields: Fields) -> PluginProgram:
-    requests, options = fields.children("arrays"), _options(fields)
+    requests, options = fields.children("arrays"), _options(session, fields)
     taken = [_from_snapshot(session, request) for request in requests]
     items = [(a.spec, _stored(r)) for a, r in zip(taken, requests, strict=True)]
     task = tasks.Write(items, options)
@@ -174,19 +178,21 @@ def _from_snapshot(session: Session, fields: Fields) -> Array:
 
 def restore(session: Session, fields: Fields) -> PluginProgram:
     items = [(r.array(session.allotment.specs), _stored(r)) for r in fields.children("arrays")]
-    return _reader(session, items, _options(fields))
+    return _reader(session, items, _options(session, fields))
 
 
-def _options(fields: Fields) -> tasks.StorageOptions:
+def _options(session: Session, fields: Fields) -> tasks.StorageOptions:
     if (max_bytes := fields.get("max_bytes", float, math.inf)) <= 0:
         raise invalid(f"{fields.path}.max_bytes must be positive, not {max_bytes:g}.")
     original_errors = fields.get("original_errors", bool, False)
-    return tasks.StorageOptions(fields.timeout(), max_bytes, original_errors)
+    return tasks.StorageOptions(
+        UserFolder.of(session.caller), fields.timeout(), max_bytes, original_errors
+    )
 
 
 def _stored(fields: Fields) -> StoredArray:
-    if (driver := fields.get("driver", str)) not in ("zarr", "zarr3"):
-        raise invalid(f"{fields.path}.driver must be zarr or zarr3, not {driver[:40]!r}.")
+    if (driver := fields.get("driver", str)) not in ("zarr", "zarr3", RAW):
+        raise invalid(f"{fields.path}.driver must be zarr, zarr3 or raw, not {driver[:40]!r}.")
     options = fields.child("ocdbt_options", optional=True)
     return StoredArray(
         location=_location(fields, "location", lambda: fields.get("location", str)),

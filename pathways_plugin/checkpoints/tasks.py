@@ -15,10 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from pathways_plugin.checkpoints.wire_format import Denial, StorageFault, StoredArray
+from pathways_plugin.checkpoints.wire_format import RAW, Denial, StorageFault, StoredArray
 from pathways_plugin.common import permissions, storage
 from pathways_plugin.common.errors import Code, StatusError, as_status, invalid
 from pathways_plugin.common.specs import ArraySpec, HostArray, aligned_bytes
+from pathways_plugin.common.user_folders import SCHEME, UserFolder
 from pathways_plugin.compat import profiler, shards
 from pathways_plugin.runtime.operations import SESSION_ENDED
 from pathways_plugin.runtime.tasks import Done, TaskContext
@@ -51,6 +52,7 @@ class Snapshot:
 class CheckFolder:
     """Checks that a folder is shared with the client, by hashing a file that the client sees."""
 
+    user: UserFolder
     location: str
     sentinel: str  # That file's path, or empty for an object store.
     sha256: str
@@ -58,11 +60,12 @@ class CheckFolder:
     access: int = 0  # `permissions.READ` or `WRITE`, from a client that understands a `Denial`.
 
     def __call__(self, context: TaskContext, values: list[Any]) -> list[Any]:
-        if storage.is_url(location := context.roots.admit(self.location)):
+        roots = context.roots.for_user(self.user, self.location)
+        if storage.is_url(location := roots.admit(self.location)):
             return []
         folder = pathlib.Path(location)
         if self.sentinel:  # First, as permissions say nothing if it is another folder.
-            sentinel = pathlib.Path(context.roots.refuse_if_private(self.sentinel))
+            sentinel = pathlib.Path(roots.refuse_if_private(self.sentinel))
             if self.access and not permissions.may(sentinel, permissions.READ):
                 raise self._deny(folder)
             self._compare(context)
@@ -71,7 +74,7 @@ class CheckFolder:
         return []
 
     def _compare(self, context: TaskContext) -> None:
-        with _Operation(context, StorageOptions(self.timeout), "look at") as operation:
+        with _Operation(context, StorageOptions(self.user, self.timeout), "look at") as operation:
             operation.subject = repr(self.location)
             path = storage.kvstore(storage.resolve(self.sentinel))
             seen = operation.wait(operation.wait(operation.ts.KvStore.open(path)).read(b""))
@@ -79,9 +82,10 @@ class CheckFolder:
             raise StatusError(
                 Code.FAILED_PRECONDITION,
                 f"The client and the workers do not share {self.location!r}, and with "
-                "ENABLE_PATHWAYS_PERSISTENCE=1 both have to see a checkpoint. Either (1) use a "
-                "shared folder, mounted at the same path on both, (2) use an object store, such as "
-                "gs:// or s3://, or (3) unset the variable, so that arrays go through the client.",
+                "ENABLE_PATHWAYS_PERSISTENCE=1 both have to see a checkpoint. Either (1) write it "
+                f"as {SCHEME}PATH, to keep it on the server, (2) use a shared folder, mounted at "
+                "the same path on both, (3) use an object store, such as gs:// or s3://, or (4) "
+                "unset the variable, so that arrays go through the client.",
             )
 
     def _deny(self, folder: pathlib.Path) -> StatusError:
@@ -96,6 +100,7 @@ class CheckFolder:
 class StorageOptions:
     """The options of one save or restore."""
 
+    user: UserFolder
     timeout: float
     max_bytes: float = math.inf  # The most that one worker writes or reads at once.
     original_errors: bool = False  # Whether to report a failure as a `StorageFault`.
@@ -167,7 +172,7 @@ class Read:
 
     def __call__(self, context: TaskContext, values: list[Any]) -> list[Any]:
         with profiler.Span("pathways.restore"), _Operation(context, self.options, "restore") as op:
-            opening = [op.open(op.spec(stored)) for _, stored in self.arrays]
+            opening = [op.open_to_read(spec, stored) for spec, stored in self.arrays]
             window = _Window(min(self.options.max_bytes, _MAX_READING_BYTES))
             readings = []
             for (spec, stored), future in zip(self.arrays, opening, strict=True):
@@ -234,7 +239,7 @@ class _Reading:
 
     def _footprint(self, tile: shards.Tile) -> int:
         """The memory needed to read a tile: TensorStore decodes each chunk it touches, whole."""
-        chunk = self._store.chunk_layout.read_chunk.shape or ()
+        chunk = [size or 1 for size in self._store.chunk_layout.read_chunk.shape or [1] * len(tile)]
         sizes = [math.ceil(b / n) * n - a // n * n for (a, b), n in zip(tile, chunk, strict=True)]
         return int(math.prod(sizes) * self._store.dtype.numpy_dtype.itemsize)
 
@@ -295,6 +300,21 @@ class _Operation(contextlib.AbstractContextManager["_Operation"]):
             return spec
         return {"driver": "cast", "dtype": writes.dtype.name, "base": spec}
 
+    def open_to_read(self, spec: ArraySpec, stored: StoredArray) -> Any:
+        if stored.driver != RAW:
+            return self.open(self.spec(stored))
+        self.subject, facts = stored, stored.metadata
+        dtype = self.ts.dtype(facts["dtype"]).numpy_dtype
+        if not math.prod(spec.shape):
+            data = np.empty(spec.shape, dtype)
+        else:
+            file = self._roots(stored).admit(stored.location)
+            _check_shared(stored, file)
+            data = np.memmap(file, dtype, "r", facts["offset"], spec.shape or (1,))
+        promise, future = self.ts.Promise.new()
+        promise.set_result(self.ts.array(data.reshape(spec.shape), copy=False, write=False))
+        return future
+
     def folders_to_write(self, arrays: Iterable[StoredArray]) -> list[pathlib.Path]:
         """The local ones. Raises if this account may not write one."""
         folders: dict[str, None] = {}
@@ -305,9 +325,13 @@ class _Operation(contextlib.AbstractContextManager["_Operation"]):
                 folders |= dict.fromkeys([folder, f"{folder}d"] if stored.ocdbt else [folder])
         return list(map(pathlib.Path, folders))
 
+    def _roots(self, stored: StoredArray) -> storage.Roots:
+        return self._task.roots.for_user(self._options.user, stored.location)
+
     def _folder(self, stored: StoredArray, writes: bool) -> str:
         if stored.location not in self._folders:
-            self._folders[stored.location] = self._task.roots.admit_tree(stored.location)
+            self._folders[stored.location] = self._roots(stored).admit_tree(stored.location)
+            _check_shared(stored, self._folders[stored.location])
             if not writes:
                 storage.check_access(self._folders[stored.location], permissions.READ)
         folder = self._folders[stored.location]
@@ -360,6 +384,17 @@ class _Operation(contextlib.AbstractContextManager["_Operation"]):
             raise storage.failure(action, error) from None
         name = self.subject.name if isinstance(self.subject, StoredArray) else ""
         raise StorageFault(error, name, self._tile).to_status(action) from None
+
+
+def _check_shared(stored: StoredArray, path: str) -> None:
+    """Orbax has made or found a `pathways://` path through the head, so it is there."""
+    if stored.location.startswith(SCHEME) and not os.path.exists(path):
+        raise StatusError(
+            Code.FAILED_PRECONDITION,
+            f"{stored.location} is {path} on the head's machine, and the worker on "
+            f"{os.uname().nodename} cannot find it. Use a folder that the head and all the workers "
+            "share, or an object store.",
+        )
 
 
 def _relative(name: str) -> str:

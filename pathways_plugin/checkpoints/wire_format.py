@@ -10,6 +10,9 @@ from pathways_plugin.common.errors import Code, StatusError
 
 _FAULT_PREFIX = "\npathways_plugin fault: "
 _DENIAL_PREFIX = "\npathways_plugin denial: "
+# The driver for an array whose bytes lie in order in one file, as in safetensors. Its location is
+# that file, and its metadata has their `offset` and `dtype`.
+RAW = "raw"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +21,7 @@ class StoredArray:
 
     location: str
     name: str
-    driver: str = "zarr"  # Or "zarr3".
+    driver: str = "zarr"  # Or "zarr3", or RAW.
     ocdbt: bool = False
     metadata_key: str = ""
     cast: str = ""  # The dtype to store it as, or to read it as.

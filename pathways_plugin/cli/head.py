@@ -5,7 +5,6 @@ import concurrent.futures
 import contextlib
 import os
 import resource
-import shutil
 
 from absl import logging
 
@@ -14,7 +13,7 @@ from pathways_plugin.cluster.head import worker_methods
 from pathways_plugin.cluster.head.hosts import Hosts, Settings
 from pathways_plugin.cluster.worker.supervisor import WorkerOptions
 from pathways_plugin.cluster.worker.supervisor_io import SupervisorIo
-from pathways_plugin.common import config, socket_folder, threads
+from pathways_plugin.common import config, threads
 from pathways_plugin.common.address import Endpoint, TcpAddress
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.deploy.restarts import Restarter
@@ -61,7 +60,9 @@ def start(
     shared_memory.allow_child(os.getpid())  # Local workers copy large uploads from here.
     manager = Manager(hosts := Hosts(settings), options.limits, flags.own)
     methods, local = worker_methods.table(hosts, manager.cluster_of), []
-    server = startup.serve(listener, manager, options, links, methods if flags.workers else None)
+    server = startup.serve(
+        listener, manager, options, links, on_exit, methods if flags.workers else None
+    )
     own_host = concurrent.futures.Future[None]()
     if flags.workers:
         logging.info(
@@ -97,13 +98,7 @@ def start(
 def _listen_privately(
     server: Server, methods: dict[str, Router] | None, on_exit: contextlib.ExitStack
 ) -> Endpoint:
-    """On a private Unix socket, so that this account's processes here need no TLS."""
-    folder = socket_folder.make("pathways-head-")
-    on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
-    path = os.path.join(folder, "socket")
-    address = startup.listen_on_socket(server, path, for_workers=methods)
-    on_exit.callback(socket_folder.keep(path))
-    return Endpoint(address, server.users.worker_token)
+    return Endpoint(startup.listen_privately(server, on_exit, methods), server.users.worker_token)
 
 
 def _start_local_workers(

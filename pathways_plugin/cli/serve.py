@@ -86,7 +86,7 @@ def _serve(flags: argparse.Namespace, on_exit: contextlib.ExitStack) -> NoReturn
         own_socket=own_socket,
     )
     if flags.single_process:
-        server = startup.serve(listener, startup.open_machine(options), options, links)
+        server = startup.serve(listener, startup.open_machine(options), options, links, on_exit)
     else:
         from pathways_plugin.cli import head
 
@@ -118,9 +118,9 @@ def _look_after(
         startup.listen_on_socket(server, str(path), links)
 
     def is_used() -> object:
-        return links or server.sessions or server.allotments.holders()
+        runs = server.runs and server.runs.supervisors
+        return links or runs or server.sessions or server.allotments.holders()
 
-    server.session_numbers = own_server.session_numbers(path.parent)
     on_exit.callback(own_server.log_of(path).unlink, missing_ok=True)
     on_exit.callback(socket_folder.keep(str(path), listen_again))
     idle = path, config.ssh_idle_seconds(), is_used, shutdown.stop

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import grpcio_client
 
 _WATCH_SECONDS = 1.0
-_MAX_PIDS = 4
+_MAX_PIDS, _FINISHED_RUNS, _MAX_CELL = 4, 10, 100
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -122,7 +123,7 @@ def _describe(report: dict[str, Any]) -> str:
             *([_table(devices)] if devices else []),
             *([_table(workers)] if len(workers) > 1 or not devices else []),
             _table(sessions) if sessions else "No sessions.",
-            *map(_table, filter(None, (allotments, queue))),
+            *map(_table, filter(None, (allotments, queue, _runs(report.get("runs", []))))),
             "Compilations: {hits} from the cache, {misses} compiled.".format(
                 **report["compilations"]
             )
@@ -133,6 +134,30 @@ def _describe(report: dict[str, Any]) -> str:
             ),
         ]
     )
+
+
+def _runs(runs: Sequence[Mapping[str, Any]]) -> list[dict[str, object]]:
+    finished = [run for run in runs if run["state"] != "running"]
+    return [
+        {
+            "RUN": run["number"],
+            "USER": _printable(run["user"]),
+            "STATE": f"exited with {run['exit_status']}"
+            if run["state"] == "exited"
+            else run["state"],
+            "STARTED": time.strftime("%b %d %H:%M", time.localtime(run["started"])),
+            "FOR": "-" if run["seconds"] is None else _age(run["seconds"]),
+            "FOLDER": _printable(run["folder"]),
+            "COMMAND": _printable(shlex.join(run["command"])),
+        }
+        for run in runs
+        if run not in finished[:-_FINISHED_RUNS]
+    ]
+
+
+def _printable(text: str) -> str:
+    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return text if len(text) <= _MAX_CELL else f"{text[: _MAX_CELL - 3]}..."
 
 
 def _upload_cache(bytes: int, bytes_limit: int) -> str:

@@ -3,7 +3,7 @@
 import concurrent.futures
 import contextlib
 import ctypes
-import getpass
+import dataclasses
 import math
 import os
 import sys
@@ -102,9 +102,10 @@ def _to_server(server: Endpoint, deadline: float) -> tuple[Any, Endpoint]:
         }
         if (welcome := probe.check_welcome(server, deadline, **wishes)) is not None:
             server = routes.with_link(server, config.connection_timeout())
+            server = dataclasses.replace(server, is_own=welcome.is_own)
         with contextlib.ExitStack() as stack:
             ticket = ""
-            if welcome is not None and welcome.must_queue:
+            if welcome is not None and (welcome.must_queue or welcome.is_own):
                 ticket = stack.enter_context(queue.ticket(server, _user_name(), _program_name()))
             else:
                 _check_without_queue(server, devices)
@@ -168,10 +169,7 @@ def _introduction(server: Endpoint, ticket: str) -> dict[str, bytes]:
 
 
 def _user_name() -> str:
-    try:
-        return _as_name(getpass.getuser())
-    except (KeyError, OSError):  # A container's user may have no name.
-        return str(os.getuid())
+    return _as_name(lineage.user_name())
 
 
 def _program_name() -> str:

@@ -7,6 +7,7 @@ import contextlib
 import json
 import math
 import threading
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +23,7 @@ from pathways_plugin.rpc import client as rpc
 _TICK_SECONDS, _TICK_SECONDS_ON_A_TERMINAL = 1.0, 0.25
 _FIRST_REPORT_SECONDS, _REPORT_EVERY_SECONDS = 3.0, 5.0
 _REASON_SECONDS = 1.5
-
+_LONGEST_GAP_SECONDS = 2 * _TICK_SECONDS  # Between two answers, while a link is up.
 
 _latest: "_Monitor | None" = None
 
@@ -45,6 +46,26 @@ def wait_for_ending() -> str:
     return monitor.ending if monitor and monitor.has_ended.wait(_REASON_SECONDS) else ""
 
 
+def time_connected() -> float:
+    """Like `time.time`, but it stands still while the link is down or this machine sleeps."""
+    return _clock.now()
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self._state = 0.0, math.inf  # The seconds lost, and when it next stands still.
+
+    def now(self) -> float:
+        lost, stops_at = self._state
+        return min(time.time(), stops_at) - lost
+
+    def run_for(self, seconds: float) -> None:
+        self._state = (now := time.time()) - self.now(), now + seconds
+
+
+_clock = _Clock()
+
+
 class _Monitor:
     def __init__(self, server: ConnectedServer, timeout: float, bar: progress.Bar | None) -> None:
         self._server, self._timeout, self._bar = server, timeout, bar
@@ -60,6 +81,8 @@ class _Monitor:
         with contextlib.closing(self._stream):
             try:
                 while (answer := self._ask()) is not None:
+                    if server.endpoint.has_link:
+                        _clock.run_for(_LONGEST_GAP_SECONDS)
                     news = json.loads(answer)
                     note = news[extensions.WAITING_KEY]
                     if note and note != self._note:
@@ -75,6 +98,7 @@ class _Monitor:
             except StatusError as error:
                 self.ending = self._explain(error)
                 is_gone = error.code == Code.UNAVAILABLE  # If not, it tells jaxlib itself.
+        _clock.run_for(math.inf)
         progress.stop(self._bar)
         # At exit, a server that has gone is no news.
         if self.ending and threading.main_thread().is_alive():

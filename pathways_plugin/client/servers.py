@@ -1,5 +1,6 @@
 """What this process keeps for each connected server that has our extensions."""
 
+import contextlib
 import os
 import threading
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,7 @@ class ConnectedServer:
         self.streams = TransferStreams(endpoint, self.session_id)
         limit = getattr(client, extensions.QUEUED_STEPS_ATTRIBUTE, 0)
         self.throttle = Throttle(endpoint, self.session_id, limit) if limit else None
-        self.is_closed = False
+        self.is_closed, self.on_close = False, contextlib.ExitStack()
         self._callbacks: CallbackReceiver | None = None
         self._lock = threading.Lock()
 
@@ -46,6 +47,7 @@ class ConnectedServer:
         """After the session has ended. Our threads notice that, and close their own streams."""
         self.is_closed = True
         del _by_client[self._key]
+        self.on_close.close()
         self.streams.close()
         if self.throttle:
             self.throttle.close()

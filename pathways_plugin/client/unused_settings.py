@@ -48,8 +48,10 @@ def _check_devices_of_a_running_server(client: Any) -> None:
     changed = settings.changed_for_devices()
     wanted, count = changed.pop("jax_num_cpu_devices", None), client.device_count()
     if client.platform != "cpu":
-        server, unused = servers.of(client), [*changed, *config.visible_devices_variables()]
-        if server and server.endpoint.is_over_ssh:
+        # A run has the server's own variables.
+        visible = [] if config.is_in_a_run() else config.visible_devices_variables()
+        server, unused = servers.of(client), [*changed, *visible]
+        if server and server.endpoint.is_own:
             unused = [name for name in unused if name != settings.CLIENT_OPTIONS]
         else:
             unused += config.memory_settings()

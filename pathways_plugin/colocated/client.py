@@ -24,7 +24,7 @@ import jax
 
 from pathways_plugin.client import servers, state_losses
 from pathways_plugin.client.patches import wait_ignoring_errors
-from pathways_plugin.common import versions
+from pathways_plugin.common import config, versions
 from pathways_plugin.common.logs import logger
 from pathways_plugin.compat import colocated_settings, default_layouts, sources
 from pathways_plugin.protocol import extensions
@@ -84,7 +84,7 @@ class ColocatedExecutable:
 
     def _state(self) -> dict[str, Any]:
         everywhere, in_this_thread = colocated_settings.capture()
-        state = {
+        state: dict[str, Any] = {
             "config": everywhere,
             "thread_config": in_this_thread,
             "placement": colocated_settings.capture_placement(self._client),
@@ -96,6 +96,12 @@ class ColocatedExecutable:
             state["path"] = _absolute(folder, *(e for e in sys.path if isinstance(e, str)))
             if self._server in _embedded:
                 state["folder"] = folder
+            elif config.is_in_a_run():
+                state["on_server"] = {"path": state["path"], "folder": folder}
+            elif self._server.endpoint.is_over_ssh:
+                from pathways_plugin.colocated import project
+
+                state["on_server"] = {"path": project.path_on(self._server, state["path"])}
         if self._server in _embedded:  # These may hold secrets, so no other server gets them.
             state["environment"] = dict(os.environ)
             state["arguments"] = list(map(str, sys.argv))

@@ -37,7 +37,7 @@ class FunctionSource:
     settings: JaxSettings
     placement: Mapping[str, Any]  # The default device and the current mesh.
     modules: ClientModules
-    process_state: ProcessState | None  # Only for an embedded server.
+    process_state: ProcessState | None  # Only where the server has the program's files.
     seen_losses: Sequence[str] | None = None  # See cluster/head/python_state.py.
 
 

@@ -1,4 +1,4 @@
-"""Gives an embedded server its program's import path, working folder, variables and arguments.
+"""Gives a device process its program's import path, working folder, variables and arguments.
 
 These belong to the whole process, as they do in the program. Only what the program has changed is
 set again, so what a colocated function changes itself lasts until its next call.
@@ -52,7 +52,7 @@ def adopt(new: ProcessState) -> None:
             # The server's own entries stay, behind the program's, for its own late imports.
             dropped = {*new.path, *(set(_last.path) - _own_path)}
             sys.path[:] = [*new.path, *(entry for entry in sys.path if entry not in dropped)]
-        if new.folder and new.folder != _last.folder:
+        if new.folder != _last.folder and os.path.isdir(new.folder):  # A worker may lack it.
             os.chdir(new.folder)
         if new.arguments and new.arguments != _last.arguments:
             sys.argv = list(new.arguments)

@@ -54,8 +54,7 @@ def prepare(session: Session, data: bytes) -> Callable[[], PluginProgram]:
         ),
         settings.get("placement", dict, {}),
         _read_modules(settings.child("modules", optional=True)),
-        # Only an embedded server is sure to have the client's files and packages.
-        _read_process_state(settings) if server.is_private else None,
+        _read_process_state(settings, server.is_private),
         settings.get("seen_losses", list) if "seen_losses" in settings else None,
     )
 
@@ -91,7 +90,13 @@ def _read_modules(fields: Fields) -> ClientModules:
     return ClientModules(fields.get("number", int, 0), fields.get("digests", dict, {}), own)
 
 
-def _read_process_state(fields: Fields) -> ProcessState:
+def _read_process_state(fields: Fields, is_embedded: bool) -> ProcessState | None:
+    """Only an embedded server is sure to have the client's files and packages. Any other takes
+    just the places that the client says are on the server's machine."""
+    if not is_embedded:
+        if "on_server" not in fields:
+            return None
+        fields = fields.child("on_server")
     return ProcessState(
         list(map(str, fields.get("path", list, []))),
         fields.get("folder", str, ""),

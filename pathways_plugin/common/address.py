@@ -149,6 +149,7 @@ class Endpoint:
     is_private: bool = False  # A child process serves it, and restores a removed socket.
     has_link: bool = False  # That process is the near end of a link.
     is_behind_proxy: bool = False  # An HTTP/2 proxy answered the request for a link.
+    is_own: bool = False  # It is the user's own server on an ssh:// host, reached from anywhere.
 
     @property
     def is_on_this_machine(self) -> bool:

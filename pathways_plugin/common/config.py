@@ -6,6 +6,7 @@ import math
 import os
 import pathlib
 import re
+from collections.abc import Sequence
 
 from pathways_plugin.common import sizes
 from pathways_plugin.common.errors import SetupError
@@ -21,6 +22,7 @@ DEVICES = "PATHWAYS_DEVICES"
 UPLOAD_CACHE = "PATHWAYS_UPLOAD_CACHE"
 SSH_IDLE = "PATHWAYS_SSH_IDLE_SECS"
 PRELOAD = "PATHWAYS_PRELOAD"
+RUN = "PATHWAYS_RUN"
 TARGET = "JAX_BACKEND_TARGET"
 INSECURE = "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"
 UPLOAD_FOLDER = "IFRT_PROXY_GRPC_LARGE_TRANSFER_OPTIMIZATION_DIRECTORY"
@@ -46,6 +48,13 @@ _DEVICE_VARIABLES = ("XLA_FLAGS", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES",
 # These act as accelerators are opened. The first kind means the same on any machine.
 _MEMORY_SETTINGS = re.compile("XLA_(PYTHON_)?CLIENT_|TF_GPU_ALLOCATOR$|LIBTPU_INIT_ARGS$")
 _VISIBLE_DEVICES = re.compile("(CUDA|HIP)_VISIBLE_DEVICES")
+# A run gets JAX's, XLA's and our settings from the laptop, and not from the server.
+_SETTINGS = re.compile(f"(JAX|XLA|PATHWAYS|IFRT_PROXY)_|{PERSISTENCE}$|{_MEMORY_SETTINGS.pattern}")
+# These are about the laptop, or its way to the server, or may be secret.
+_NOT_FOR_A_RUN = re.compile(
+    f"{TARGET}|{CA_FILE}|{RUN}|PATHWAYS_SSH_.*|IFRT_PROXY_.*|JAX_COMPILATION_CACHE_DIR"
+    "|.*(TOKEN|SECRET|PASSWORD|API_KEY).*"
+)
 
 
 def connection_timeout() -> float:
@@ -146,6 +155,11 @@ def cache_folder() -> pathlib.Path:
     return _xdg_folder("XDG_CACHE_HOME", "~/.cache")
 
 
+def data_folder() -> pathlib.Path:
+    """Where a server keeps its users' folders."""
+    return _xdg_folder("XDG_DATA_HOME", "~/.local/share")
+
+
 def _xdg_folder(variable: str, default: str) -> pathlib.Path:
     base = os.environ.get(variable, "")
     return pathlib.Path(base if os.path.isabs(base) else os.path.expanduser(default), "pathways")
@@ -161,6 +175,29 @@ def for_client_of(server: str) -> dict[str, str]:
     """The variables that point a program at a server. It keeps a list such as "proxy,cpu"."""
     given = os.environ.get("JAX_PLATFORMS", "")
     return {"JAX_PLATFORMS": given if given.startswith("proxy,") else "proxy", TARGET: server}
+
+
+def is_in_a_run() -> bool:
+    return RUN in os.environ
+
+
+def for_a_run(named: Sequence[str]) -> dict[str, str]:
+    """The variables that go with `pathways run`. Each of `named` is NAME or NAME=VALUE."""
+    settings = (name for name in os.environ if _SETTINGS.match(name))
+    variables = {name: os.environ[name] for name in settings if not _NOT_FOR_A_RUN.fullmatch(name)}
+    for name, is_given, value in (text.partition("=") for text in named):
+        if name in (TOKEN, PROFILING_TOKEN, TARGET):
+            raise SetupError(f"{name} is never sent. A run reaches its server without it.")
+        if not name or not (is_given or name in os.environ):
+            raise SetupError(f"--env names {name!r}, which is not set. Write it as NAME=VALUE.")
+        variables[name] = value if is_given else os.environ[name]
+    is_list = (platforms := variables.get("JAX_PLATFORMS", "")).startswith("proxy,")
+    return {**variables, "JAX_PLATFORMS": platforms if is_list else "proxy"}
+
+
+def without_settings() -> dict[str, str]:
+    """This server's variables, for a run."""
+    return {name: value for name, value in os.environ.items() if not _SETTINGS.match(name)}
 
 
 def plaintext_allowed() -> bool:

@@ -1,6 +1,7 @@
 """This process's ancestors and age, as far as the system shows them."""
 
 import contextlib
+import getpass
 import os
 import re
 import sys
@@ -29,6 +30,17 @@ def names() -> list[str]:
         for process in (psutil.Process(), *ancestors()):
             found.append(_name(process))
     return found
+
+
+def name_of(pid: int) -> str:
+    return _name(psutil.Process(pid))
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return str(os.getuid())
 
 
 def place(names: Sequence[str]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Checks the locations of checkpoints and profiles: absolute paths, or URLs in an object store."""
 
 import contextlib
+import copy
 import os
 import pathlib
 import posixpath
@@ -10,6 +11,7 @@ from typing import Any
 
 from pathways_plugin.common import config, permissions
 from pathways_plugin.common.errors import Code, SetupError, StatusError, invalid
+from pathways_plugin.common.user_folders import SCHEME, UserFolder
 
 _URL = re.compile(r"(\w+)://([^/]*)(.*)", re.DOTALL)
 _BUCKET = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
@@ -69,26 +71,45 @@ class Roots:
         # /proc has the server's environment, and so its token.
         own = config.state_folder(), config.cache_folder(), "/proc"
         self.private = [os.path.realpath(path) for path in (*own, *private) if path]
+        self._user: UserFolder | None = None
+
+    def for_user(self, user: UserFolder, location: str) -> "Roots":
+        """The rules for one of that user's locations, and for whatever it leads to. A
+        `pathways://` path needs a storage root to leave the user's folder, unless it is an admin's.
+        """
+        roots, own = copy.copy(self), os.path.realpath(user.always_open)
+        roots._user = user
+        if self.locations or (user.others and location.startswith(SCHEME)):
+            roots.locations = [*self.locations, own]
+        return roots
+
+    def expand(self, location: str) -> str:
+        return self._user.expand(location) if self._user else location
 
     def admit(self, location: str) -> str:
         """Gives its canonical form, or raises."""
-        resolved = self.refuse_if_private(location)
+        resolved = self.refuse_if_private(location := self.expand(location))
         if self.locations and not any(_is_within(resolved, root) for root in self.locations):
-            raise _refusal(
-                location,
-                "is outside this server's --storage-root. Use a place in "
-                + " or ".join(map(repr, self.locations)),
-            )
+            outside = "your folder and " * bool(self._user) + "this server's --storage-root"
+            places = " or ".join(map(repr, self.locations))
+            raise _refusal(location, f"is outside {outside}. Use a place in {places}")
         return resolved
 
     def refuse_if_private(self, location: str, or_above: bool = False) -> str:
         """Gives its canonical form. `or_above` is for a folder whose files the client names."""
         resolved = resolve(location)
-        for path in self.private:
-            if _is_within(resolved, path) or (or_above and _is_within(path, resolved)):
-                raise _refusal(
-                    location, "reaches the server's own tokens, keys or caches. Use another place"
-                )
+
+        def reaches(path: str) -> bool:
+            return _is_within(resolved, path) or (or_above and _is_within(path, resolved))
+
+        if any(map(reaches, self.private)):
+            raise _refusal(
+                location, "reaches the server's own tokens, keys or caches. Use another place"
+            )
+        if (user := self._user) and user.others:
+            others, own = map(os.path.realpath, (user.others, user.path))
+            if reaches(others) and not _is_within(resolved, own):
+                raise _refusal(location, f"reaches other users' folders. Yours is {own!r}")
         return resolved
 
     def admit_for_xla(self, path: str) -> None:

@@ -83,6 +83,12 @@ class Users:
         """The caller with its present role, which an edit of the file may have changed."""
         return self._users.get(caller.digest, caller)
 
+    def current(self, caller: Caller) -> Caller:
+        """Like `now`, but raises if the caller's token has been revoked."""
+        if self.is_revoked(caller):
+            raise StatusError(Code.UNAUTHENTICATED, revoked(caller))
+        return self.now(caller)
+
     def watch(self, caller: Caller, on_revoked: Callable[[], None]) -> Callable[[], object]:
         """Gives the function that stops watching. `on_revoked` must not wait."""
         if caller.name:

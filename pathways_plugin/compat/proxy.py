@@ -50,6 +50,10 @@ def selected_platforms() -> list[str]:
     return (jax.config.jax_platforms or "").split(",")
 
 
+def default_client() -> Any:
+    return xla_bridge.get_backend()
+
+
 def configured_target() -> str:
     return jax.config.read("jax_backend_target") or ""
 

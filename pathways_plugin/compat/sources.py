@@ -40,7 +40,7 @@ class ModuleFile:
 
     @functools.cached_property
     def is_installed(self) -> bool:
-        return not _INSTALL_FOLDERS.isdisjoint(self.path.split(os.sep))
+        return is_installed(self.path)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -99,6 +99,10 @@ def watch() -> None:
         for name, spec in _specs().items():
             _recorder.note(name, spec, True, started_ns)
         sys.meta_path.insert(0, _recorder)
+
+
+def is_installed(path: str) -> bool:
+    return not _INSTALL_FOLDERS.isdisjoint(path.split(os.sep))
 
 
 def version() -> tuple[int, int]:

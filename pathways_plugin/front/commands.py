@@ -1,7 +1,7 @@
 """The calls of `pathways status`, `kill` and `clear`. They may wait.
 
-On an `ssh://` host the first two cover the user's other servers too. So a run can still be found
-and ended after an upgrade, or from another laptop.
+On an `ssh://` host the first two cover the user's other servers too. So a session can still be
+found and ended after an upgrade, or from another laptop.
 """
 
 import contextlib
@@ -17,18 +17,21 @@ from pathways_plugin.front import access, own_server, status
 from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.rpc import client as rpc
 from pathways_plugin.rpc.connection import Call
+from pathways_plugin.runs import transfer
 from pathways_plugin.server.session import Server
 
 _ANSWER_SECONDS = 3.0
 
 
 def report(server: Server, call: Call, request: Any) -> None:
+    is_passed_on = request.is_passed_on
     caches, answers = server.upload_caches, _ask_others(server, extensions.STATUS_METHOD, request)
     others = [json.loads(messages.StatusReport.FromString(data).json) for data in answers]
     whole = {
         **status.report(server),
         # Only the caller's own, as a size says something of what was uploaded.
         "upload_cache": {"bytes": caches.size(call.caller), "bytes_limit": caches.limit},
+        "runs": server.runs.report(call.caller) if server.runs and not is_passed_on else [],
         "other_servers": [other for other in others if other["sessions"] or other["queue"]],
     }
     call.reply(messages.StatusReport(json=json.dumps(whole)).SerializeToString())
@@ -41,13 +44,21 @@ def kill(server: Server, call: Call, request: Any) -> None:
         logging.info("Session %d is being killed by %s.", number, call.who)
         by = f", by {call.caller}" if call.caller.name else ""
         session.end(f"This session was ended with `pathways kill`{by}.")
+    elif server.runs and (run := server.runs.find(number, call.caller, "kill")):
+        logging.info("Run %d is being killed by %s.", number, call.who)
+        server.runs.kill(run)
+        call.reply(messages.KillReply(was_run=True).SerializeToString())
+        return
     elif next(_ask_others(server, extensions.KILL_METHOD, request), None) is None:
-        raise invalid(f"There is no session {number}. `pathways status` lists them.")
+        raise invalid(
+            f"There is no session {number}, and no such run. `pathways status` lists them."
+        )
     call.reply(b"")
 
 
 def clear(server: Server, call: Call, request: Any) -> None:
     server.upload_caches.clear(call.caller)
+    transfer.clear(call.caller)
     call.reply(b"")
 
 

@@ -15,6 +15,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -95,16 +96,20 @@ def exit_when_idle(
                     stop()
 
 
-def session_numbers(folder: pathlib.Path) -> Iterator[int]:
-    """Numbers that none of the user's other servers gives, so that `pathways kill` needs no more.
-    The counter is the length of a file, as appending is atomic."""
-    number = 0
-    while True:
-        number += 1
-        with contextlib.suppress(OSError), open(folder / "sessions", "ab", buffering=0) as counter:
-            counter.write(b".")
-            number = max(number, counter.tell())
-        yield number
+class SessionNumbers(Iterator[int]):
+    """Numbers above `last` that none of the user's other servers gives, so that `pathways kill`
+    needs no more. The counter is the length of a file, as appending is atomic."""
+
+    def __init__(self, folder: pathlib.Path, last: int) -> None:
+        self._file, self._last, self._lock = folder / "sessions", last, threading.Lock()
+
+    def __next__(self) -> int:
+        with self._lock:
+            self._last += 1
+            with contextlib.suppress(OSError), open(self._file, "ab", buffering=0) as counter:
+                counter.write(b"." * max(self._last - counter.tell(), 1))
+                self._last = max(self._last, counter.tell())
+            return self._last
 
 
 def _folder() -> pathlib.Path:

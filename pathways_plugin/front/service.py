@@ -5,13 +5,14 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pathways_plugin.common.credentials import Caller
 from pathways_plugin.common.errors import Code, StatusError, as_status
-from pathways_plugin.front import access, commands, health, tokens
+from pathways_plugin.front import access, commands, health, runs, tokens
 from pathways_plugin.profiling.server import ProfileCall
 from pathways_plugin.protocol import extensions, handshake, messages
-from pathways_plugin.rpc import framing
+from pathways_plugin.rpc import exchange, framing
 from pathways_plugin.rpc.connection import Call, Handler, Router
-from pathways_plugin.rpc.handlers import Streaming, Unary
+from pathways_plugin.rpc.handlers import Streaming, Threaded, Unary
 from pathways_plugin.server.requests import SessionCall
 from pathways_plugin.server.session import Server, Session
 from pathways_plugin.transfers import blocks, jaxlib_calls, wire_format
@@ -21,11 +22,16 @@ from pathways_plugin.transfers.server import TransferCall
 Method = Callable[[Server, Call], Handler]
 
 
-def route(server: Server, call: Call, for_workers: Mapping[str, Router] | None = None) -> Handler:
-    """`for_workers` has a head's methods, on a listener that its workers use. Handlers find out
-    who is calling from `call.caller`."""
+def route(
+    server: Server,
+    call: Call,
+    for_workers: Mapping[str, Router] | None = None,
+    caller: Caller | None = None,
+) -> Handler:
+    """`for_workers` has a head's methods, on a listener that its workers use. `caller` is for the
+    private listener of one user's runs. Handlers find out who is calling from `call.caller`."""
     if call.method not in _OPEN and call.method not in _CHECK_FOR_THEMSELVES:
-        call.caller = access.identify(server, call)
+        call.caller = server.users.current(caller) if caller else access.identify(server, call)
         call.connection.admit()
     if call.method in _FOR_ADMINS:
         access.check_admin(call, "manage tokens")
@@ -97,7 +103,8 @@ def _hello(server: Server, call: Call, request: Any) -> None:
     server.limits.check_share(request.share)
     server.check_room()
     must_queue = server.allotments.must_queue(request.devices, request.has_xla_flags)
-    reply = messages.HelloReply(must_queue=must_queue, protocol=extensions.PROTOCOL)
+    is_own = server.own_socket is not None
+    reply = messages.HelloReply(must_queue=must_queue, protocol=extensions.PROTOCOL, is_own=is_own)
     call.reply(reply.SerializeToString())
 
 
@@ -105,6 +112,23 @@ def _queue(server: Server, call: Call) -> Handler:
     from pathways_plugin.allotments.server import QueueCall  # An embedded server never needs it.
 
     return QueueCall(server, call)
+
+
+def _files(server: Server, call: Call) -> Handler:
+    from pathways_plugin.files import server as files
+
+    return _exchange(call, functools.partial(files.serve, server.allotments.roots, call.caller))
+
+
+def _runs(server: Server, call: Call) -> Handler:
+    return _exchange(call, functools.partial(runs.serve, server, call))
+
+
+def _exchange(call: Call, serve: Callable[[exchange.Exchange], None]) -> Handler:
+    def answer(messages: Threaded) -> None:
+        exchange.answer(exchange.Exchange(messages, messages.pause), serve)
+
+    return Threaded(call, answer, exchange.MAX_MESSAGE_BYTES)
 
 
 def _watch(session: Session, call: Call) -> Streaming:
@@ -146,6 +170,8 @@ METHODS: dict[str, Method] = {
     extensions.STATUS_METHOD: _slow(messages.StatusRequest, commands.report),
     extensions.KILL_METHOD: _slow(messages.KillRequest, commands.kill),
     extensions.CLEAR_METHOD: _slow(messages.Empty, commands.clear),
+    extensions.FILES_METHOD: _files,
+    extensions.RUNS_METHOD: _runs,
     extensions.PROFILE_METHOD: ProfileCall,
     # ABORTED tells the client that the session has ended, and not just its connection.
     extensions.WATCH_METHOD: _of_session(_watch, Code.ABORTED),

@@ -56,15 +56,16 @@ class Shutdown:
 
         def wait_for_sessions(seconds: float) -> None:
             deadline = time.monotonic() + seconds
-            while (
-                server.sessions and time.monotonic() < deadline and not next_signal(_POLL_SECONDS)
-            ):
+            while is_busy() and time.monotonic() < deadline and not next_signal(_POLL_SECONDS):
                 pass
+
+        def is_busy() -> object:
+            return server.sessions or (server.runs and server.runs.supervisors)
 
         while not (number := next_signal(None)):
             pass
         server.drain()
-        if number == signal.SIGTERM and server.sessions:
+        if number == signal.SIGTERM and is_busy():
             logging.info("Waiting up to %g s for %d sessions.", drain_seconds, len(server.sessions))
             wait_for_sessions(drain_seconds)
         for session in server.sessions.copy().values():

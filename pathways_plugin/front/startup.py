@@ -1,24 +1,31 @@
 """Puts a server together from its options."""
 
+import contextlib
 import dataclasses
 import functools
 import gc
+import itertools
+import os
 import pathlib
+import shutil
 from collections.abc import Mapping, Sequence
 
 from absl import flags
 
-from pathways_plugin.common import config
-from pathways_plugin.common.address import Address, UnixAddress
+from pathways_plugin.common import config, socket_folder
+from pathways_plugin.common.address import Address, UnixAddress, url
 from pathways_plugin.common.cache_folder import open_folder
+from pathways_plugin.common.credentials import Caller
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.storage import Roots
 from pathways_plugin.common.users import Users
 from pathways_plugin.compat import devices
-from pathways_plugin.front import service
+from pathways_plugin.front import own_server, runs, service
 from pathways_plugin.link.far_end import Links
 from pathways_plugin.rpc.connection import Router
 from pathways_plugin.rpc.listener import Listener
+from pathways_plugin.runs import records
+from pathways_plugin.runs.server import Runs
 from pathways_plugin.runtime.cache import new_cache
 from pathways_plugin.runtime.machine import Machine, preload
 from pathways_plugin.server.allotment import Allotments, SingleProcess
@@ -85,9 +92,11 @@ def serve(
     allotments: Allotments,
     options: Options,
     links: Links,
+    on_exit: contextlib.ExitStack,
     for_workers: Mapping[str, Router] | None = None,
 ) -> Server:
     server = new_server(allotments, options)
+    _take_runs(server, runs.folder_for(listener.address, bool(options.own_socket)), on_exit)
     listener.start(functools.partial(service.route, server, for_workers=for_workers), links.take)
     return server
 
@@ -97,10 +106,41 @@ def listen_on_socket(
     path: str,
     links: Links | None = None,
     for_workers: Mapping[str, Router] | None = None,
+    caller: Caller | None = None,
 ) -> Address:
     """Has a running server answer on a Unix socket too, or again."""
     listener = Listener(UnixAddress(path), server.limits.timeout_without_resuming)
     listener.listen()
-    route = functools.partial(service.route, server, for_workers=for_workers)
+    route = functools.partial(service.route, server, for_workers=for_workers, caller=caller)
     listener.start(route, None if links is None else links.take)
     return listener.address
+
+
+def listen_privately(
+    server: Server,
+    on_exit: contextlib.ExitStack,
+    for_workers: Mapping[str, Router] | None = None,
+    caller: Caller | None = None,
+) -> Address:
+    """On a private Unix socket, so that this account's processes here need no TLS."""
+    folder = socket_folder.make("pathways-head-")
+    on_exit.callback(shutil.rmtree, folder, ignore_errors=True)
+    path = os.path.join(folder, "socket")
+    listen = functools.partial(listen_on_socket, server, path, None, for_workers, caller)
+    address = listen()
+    on_exit.callback(socket_folder.keep(path, listen))
+    return address
+
+
+def _take_runs(server: Server, folder: pathlib.Path, on_exit: contextlib.ExitStack) -> None:
+    """Runs and sessions share their numbers, so that `pathways kill` takes either."""
+    last = max(records.numbers(folder), default=0)
+    server.session_numbers = itertools.count(last + 1)
+    if server.own_socket:
+        server.session_numbers = own_server.SessionNumbers(server.own_socket.parent, last)
+
+    @functools.cache
+    def target_for(caller: Caller) -> str:
+        return url(listen_privately(server, on_exit, caller=caller))
+
+    server.runs = Runs(folder, server.users, server.session_numbers.__next__, target_for)

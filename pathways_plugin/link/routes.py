@@ -62,7 +62,7 @@ def with_link(server: Endpoint, timeout: float) -> Endpoint:
 
 
 def through_ssh(target: SshTarget) -> Endpoint:
-    return _link(f"The server at {target}", str(target), "")
+    return dataclasses.replace(_link(f"The server at {target}", str(target), ""), is_own=True)
 
 
 def warn_if_exposed(server: Endpoint) -> None:

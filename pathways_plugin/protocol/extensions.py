@@ -7,12 +7,15 @@ import struct
 
 # The version of everything that our client and our server add to jaxlib's protocol. The two need
 # the same, so raise it in each release that changes any of that.
-PROTOCOL = 3
+PROTOCOL = 4
 
 STATUS_METHOD = "/pathways_plugin.Server/Status"
 CALLBACKS_METHOD = "/pathways_plugin.Server/Callbacks"
 KILL_METHOD = "/pathways_plugin.Server/Kill"
 CLEAR_METHOD = "/pathways_plugin.Server/Clear"  # Empties the caller's upload cache.
+# These two carry the messages of rpc/exchange.py, for files/server.py and runs/server.py.
+FILES_METHOD = "/pathways_plugin.Server/Files"
+RUNS_METHOD = "/pathways_plugin.Server/Runs"
 ADD_TOKEN_METHOD = "/pathways_plugin.Server/AddToken"
 REVOKE_TOKEN_METHOD = "/pathways_plugin.Server/RevokeToken"
 USERS_METHOD = "/pathways_plugin.Server/Users"

@@ -19,6 +19,7 @@ from pathways_plugin.common.errors import Code, StatusError, as_status
 from pathways_plugin.common.users import Users, revoked
 from pathways_plugin.protocol import extensions
 from pathways_plugin.rpc.connection import Link
+from pathways_plugin.runs.server import Runs
 from pathways_plugin.runtime.dispatcher import Array, Dispatcher
 from pathways_plugin.runtime.fair_share import Share
 from pathways_plugin.runtime.interface import Executable
@@ -64,6 +65,7 @@ class Server:
         self.sessions: dict[int, Session] = {}
         self.session_numbers: Iterator[int] = itertools.count(1)
         self.own_socket: pathlib.Path | None = None  # Set if it is a user's own, on an ssh:// host.
+        self.runs: Runs | None = None  # An embedded server has none.
         self.admission_lock = threading.Lock()  # Held from `check_room` until the session exists.
         self.is_draining = False
         self.on_health: set[Callable[[], None]] = set()
@@ -88,6 +90,8 @@ class Server:
     def drain(self) -> None:
         """Lets no more sessions in."""
         self.is_draining = True
+        if self.runs:  # So that they save while their sessions last.
+            self.runs.stop_all()
         self.report_health()
 
     def report_health(self) -> None:

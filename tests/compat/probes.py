@@ -387,6 +387,38 @@ def orbax_knows_s3():
     assert spec["driver"] == "s3", "it is taken for a file"
 
 
+@probe("KeyError", slow=True, needs_our_server=True)
+def epath_knows_the_server():
+    from etils import epath
+
+    assert epath.Path("pathways:///").is_dir()
+
+
+@probe("KeyError|through the client", slow=True, needs_our_server=True)
+def orbax_leaves_a_servers_checkpoint_there():
+    import orbax.checkpoint as ocp
+
+    types = ocp.type_handlers.create_type_handler_registry(
+        (jax.Array, ocp.type_handlers.ArrayHandler())
+    )
+    saver = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=types))
+    saver.save(f"pathways://{os.path.abspath('there')}", {"x": jnp.ones(2)})
+    assert not os.path.exists("there/ocdbt.process_0"), "it went through the client"
+
+
+@probe("wall clock", slow=True)
+def orbaxs_deadlines_wait_for_the_link():
+    from orbax.checkpoint._src.futures import future
+
+    from pathways_plugin.client import monitor
+
+    with mock.patch.object(monitor._clock, "now", return_value=1.0):
+        try:
+            future.get_remaining_time(0.0, 2.0)
+        except TimeoutError:
+            raise AssertionError("it goes by the wall clock") from None
+
+
 @probe("was replaced", slow=True)
 def pathwaysutils_keeps_the_orbax_handler():
     import pathwaysutils
@@ -477,6 +509,9 @@ def cut_the_connections():
 
 
 def leave_out_the_patches():
+    from etils.epath import register
+
+    del register._URI_PREFIXES_TO_CLS["pathways://"]  # That is done as Python starts, too.
     from pathways_plugin.client import activation, connect
 
     activation.switch_on = lambda *arguments, **options: None

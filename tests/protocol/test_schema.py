@@ -40,7 +40,7 @@ ROOTS = {
 }
 OURS_ALONE = {"StatusReport", "HostValue", "CallbackCall", "CallbackReturn", "KillRequest"}
 OURS_ALONE |= {"EarlyReplies", "HelloRequest", "User", "UserList", "NewToken"}
-OURS_ALONE |= {"HelloReply", "QueueRequest", "QueueUpdate", "StatusRequest"}
+OURS_ALONE |= {"HelloReply", "QueueRequest", "QueueUpdate", "StatusRequest", "KillReply"}
 OURS_ALONE |= {"HealthRequest", "HealthResponse"}  # Tested against gRPC's own client.
 NEWER_THAN_OLDEST_JAXLIB = re.compile(
     "cancel_execution|hash_values|deserialize_loaded|total_allocation|indefinite_|peak_unpadded"
@@ -144,7 +144,9 @@ def test_every_dtype_is_known_by_jaxlibs_number():
             assert kind.name == f"KIND_{abbreviated(arrays.DTYPE_NAMES[kind.number])}"
 
 
-@pytest.mark.parametrize("name", ["protocol/messages", "profiling/xprof", "cluster/membership"])
+@pytest.mark.parametrize(
+    "name", ["protocol/messages", "profiling/xprof", "cluster/membership", "files/kvstore"]
+)
 def test_what_is_compiled_from_a_proto_is_up_to_date(name, tmp_path):
     source = pathlib.Path(messages.__file__).parent.parent / f"{name}.proto"
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{source.parent}"]

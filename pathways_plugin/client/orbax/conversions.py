@@ -18,6 +18,12 @@ def location(folder: Any) -> str:
     return text if "://" in text else os.path.abspath(text)
 
 
+def eventual_folder(info: Any) -> str:
+    """The folder's path, without waiting for Orbax to create it in the background."""
+    folder = info._parent_dir
+    return location(folder if hasattr(folder, "as_posix") else folder.path)
+
+
 def stored_array(info: Any, metadata_key: str | None, **details: Any) -> StoredArray:
     folder, driver = location(info.parent_dir), "zarr3" if info.use_zarr3 else "zarr"
     ocdbt = bool(info.is_ocdbt_checkpoint)

@@ -1,4 +1,4 @@
-"""Puts our handler where Orbax looks for one, and teaches Orbax about s3://."""
+"""Puts our handler where Orbax looks for one."""
 
 import functools
 import sys
@@ -6,27 +6,22 @@ from typing import Any
 
 import jax
 from orbax.checkpoint._src.metadata import array_metadata_store
-from orbax.checkpoint._src.path import gcs_utils
 from orbax.checkpoint._src.serialization import (
     cloud_pathways_array_handler,
     jax_array_handlers,
     pathways_handler_registry,
-    tensorstore_utils,
     type_handler_registry,
 )
 from orbax.checkpoint._src.serialization.pathways_types import CheckpointingImpl
 from orbax.checkpoint.experimental.v1._src.layout import safetensors_layout
 from orbax.checkpoint.experimental.v1._src.serialization import registration
 
-from pathways_plugin.checkpoints.client import WorkerStorage
+from pathways_plugin.checkpoints.client import DEFAULT_TIMEOUT_SECONDS, WorkerStorage
 from pathways_plugin.client.orbax.conversions import is_remote
 from pathways_plugin.client.orbax.handler import CloudPathwaysArrayHandler, WorkerArrayHandler
 from pathways_plugin.client.patches import installing, table, wrap
-from pathways_plugin.common import storage
 from pathways_plugin.common.logs import logger
 
-_DEFAULT_TIMEOUT_SECONDS = 3600.0
-_S3 = "s3://"
 # Options that only other handlers take: Google's, and the one that reads once and broadcasts.
 _UNNEEDED = ("timeout", "use_ocdbt", "replica_axis_index", "primary_replica_id", "broadcast_")
 
@@ -36,7 +31,7 @@ _workers: WorkerStorage | None = None  # The latest registration sets it.
 def register_by_default() -> None:
     """Carries out ENABLE_PATHWAYS_PERSISTENCE, unless the program chose a handler itself."""
     if _workers is None:
-        register(_DEFAULT_TIMEOUT_SECONDS, replace_any=False)
+        register(DEFAULT_TIMEOUT_SECONDS, replace_any=False)
 
 
 def register(timeout: float, replace_any: bool) -> None:
@@ -50,6 +45,10 @@ def register(timeout: float, replace_any: bool) -> None:
             jax.Array, handler, override=True, ignore_warnings=True
         )
     installing.install(table.FOR_CHECKPOINTS, required=True)
+
+
+def workers() -> WorkerStorage:
+    return _workers or WorkerStorage(DEFAULT_TIMEOUT_SECONDS)
 
 
 def install_choice_of_handler() -> None:
@@ -119,22 +118,7 @@ def install_warnings() -> None:
     @wrap(safetensors_layout, "_plan_sharded_tensor")
     def plan(original: Any, entry: Any, wanted: Any) -> Any:
         if (sharding := getattr(wanted, "sharding", None)) is None or is_remote(sharding):
-            warn("Orbax reads safetensors files there. The workers read only Orbax's own format")
+            warn(
+                "Orbax reads safetensors files there. The workers read those at a pathways:// path"
+            )
         return original(entry, wanted)
-
-
-def install_s3() -> None:
-    """Has Orbax treat s3:// like gs://, where it finalises a checkpoint without renaming it."""
-    gcs_utils._GCS_PATH_PREFIX = (*gcs_utils._GCS_PATH_PREFIX, _S3)
-
-    @wrap(gcs_utils, "get_kvstore_for_gcs")
-    def get_kvstore(original: Any, path: Any) -> Any:
-        return storage.kvstore(str(path)) if str(path).startswith(_S3) else original(path)
-
-    @wrap(tensorstore_utils, "_use_gcs_driver")
-    def is_object_store(original: Any, path: str) -> bool:
-        return path.startswith(_S3) or original(path)
-
-    @wrap(tensorstore_utils, "_normalize_path")
-    def normalize(original: Any, path: str) -> Any:
-        return _S3 + original(path[len(_S3) :]) if path.startswith(_S3) else original(path)

@@ -47,7 +47,7 @@ class Save:
         values, self._infos, args = zip(*items, strict=True)
         stock.check_array_values(values, self._infos)
         first = self._infos[0]
-        workers.check_folder(_eventual_folder(first), values[0].sharding)
+        workers.check_folder(conversions.eventual_folder(first), values[0].sharding)
         self._key_kinds = {
             info.name: {array_metadata.RANDOM_KEY_IMPL: str(jax.random.key_impl(value))}
             for value, info, _ in items
@@ -154,9 +154,3 @@ class Save:
             metadata=spec["metadata"],
             ocdbt_options={k: v for k, v in spec["kvstore"].items() if k in _OCDBT_OPTIONS},
         )
-
-
-def _eventual_folder(info: Any) -> str:
-    """The folder's path, without waiting for Orbax to create it in the background."""
-    folder = info._parent_dir
-    return conversions.location(folder if hasattr(folder, "as_posix") else folder.path)

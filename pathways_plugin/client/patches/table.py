@@ -101,6 +101,22 @@ FOR_EVERY_PROGRAM = [
     ),
     # Nothing empties Orbax's caches of shardings, whose devices keep a client connected.
     Patch("clear_backends after a checkpoint", "orbax.py:register_caches"),
+    # epath knows no pathways://.
+    Patch("pathways:// paths", "../../files/paths.py:register", "etils.epath"),
+    # Orbax mistakes s3:// and pathways:// for relative paths.
+    Patch(
+        "checkpoints in S3 and on the server",
+        "../orbax/locations.py:install_schemes",
+        "orbax.checkpoint",
+    ),
+    # Orbax would fetch the arrays of a checkpoint on the server, and send them back.
+    Patch(
+        "checkpoints that stay on the server",
+        "../orbax/locations.py:install_workers",
+        "orbax.checkpoint",
+    ),
+    # Orbax's deadlines run by the wall clock, even while the laptop sleeps.
+    Patch("saves that outlast a sleep", "../orbax/deadlines.py:install", "orbax.checkpoint"),
 ]
 
 # PATHWAYS_SPEED_PATCHES=0 turns these off. No result depends on them.
@@ -143,8 +159,6 @@ FOR_CHECKPOINTS = [
         "warnings when a checkpoint passes through the client",
         "../orbax/registries.py:install_warnings",
     ),
-    # Orbax mistakes s3:// for a relative path.
-    Patch("checkpoints in S3", "../orbax/registries.py:install_s3"),
 ]
 
 # A server or worker installs these before its first colocated function. They are required too.

@@ -37,6 +37,7 @@ _UV_WHEELS = {
         "facb765f1064d5831935155ff350e181a691aeb57671edac3df03e4fc19c43ee",
     ),
 }
+UV = {"uv": _UV, "uv_wheels": _UV_WHEELS}  # For host/get_uv.py.
 
 
 def stamp() -> str:
@@ -67,14 +68,14 @@ def describe() -> dict[str, Any]:
         "digest": hashlib.sha256(identity.encode()).hexdigest()[:12],
         "python": sys.version_info.minor,
         "oldest_python": max(map(_oldest_python, (NAME, *_SAME_RELEASE))),
-        "uv": _UV,
-        "uv_wheels": _UV_WHEELS,
+        **UV,
     }
 
 
 def files() -> dict[str, bytes]:
     """The wheel's contents, less its RECORD."""
     found = {os.path.relpath(path, _ROOT): pathlib.Path(path).read_bytes() for path in _paths()}
+    found["pathways_plugin.pth"] = found["pathways_plugin/at_start.pth"]
     for name in ("METADATA", "entry_points.txt", "licenses/LICENSE"):
         if text := importlib_metadata.distribution(NAME).read_text(name):
             found[f"{_stem()}.dist-info/{name}"] = text.encode()

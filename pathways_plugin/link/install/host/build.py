@@ -46,8 +46,34 @@ def fill(
     environment: pathlib.Path, scratch: pathlib.Path, jax: str, request: "dict[str, Any]"
 ) -> None:
     """uv's cache goes in `scratch`, and a Python that it fetches in `environment`."""
+    uv, variables, flags = prepare_uv(request, environment / "uv", scratch)
+    python, own_python = _python(uv, environment, variables, request), f"{environment}/bin/python"
+    run(
+        "uv",
+        [uv, "venv", "--no-project", "--allow-existing", "-p", python, str(environment)],
+        variables,
+    )
+
+    (scratch / request["wheel_name"]).write_bytes(base64.b64decode(request["wheel"]))
+    install = [uv, "pip", "install", "-p", own_python, "--no-build", *flags]
+    run("uv", [*install, f"./{request['wheel_name']}", jax, *request["requirements"]], variables)
+
+    console.say("  checking it")  # This also compiles the modules that a server needs.
+    check = [own_python, "-Ic", "import jax, pathways_plugin.cli.serve"]
+    run("Importing what was installed", check, variables, "Check that JAX supports that host.")
+    with contextlib.suppress(FileNotFoundError):
+        (environment / "uv").unlink()
+    (environment / "pathways").write_text(_LAUNCHER)
+    (environment / "pathways").chmod(0o755)
+
+
+def prepare_uv(
+    request: "dict[str, Any]", path: pathlib.Path, scratch: pathlib.Path
+) -> "tuple[str, dict[str, str], list[str]]":
+    """Gives uv, its variables, and flags for `uv pip install`. If it has to be fetched it goes to
+    `path`, as /tmp may allow no programs."""
     settings = pip_settings.Settings(scratch)
-    uv = get_uv.get(request, settings, environment / "uv")  # /tmp may allow no programs.
+    uv = get_uv.get(request, settings, path)
     variables = {name: value for name, value in os.environ.items() if name not in _UNSET}
     base = os.path.dirname(os.path.realpath(sys.executable))  # uv passes over a venv's Python.
     variables.update(settings.for_uv(), PATH=f"{survey.search_path()}:{base}", NO_COLOR="1")
@@ -56,25 +82,7 @@ def fill(
     variables.update(
         UV_PYTHON_PREFERENCE="managed", UV_MANAGED_PYTHON="0", UV_NO_MANAGED_PYTHON="0"
     )
-    python, own_python = _python(uv, environment, variables, request), f"{environment}/bin/python"
-    _run(
-        "uv",
-        [uv, "venv", "--no-project", "--allow-existing", "-p", python, str(environment)],
-        variables,
-    )
-
-    (scratch / request["wheel_name"]).write_bytes(base64.b64decode(request["wheel"]))
-    install = [uv, "pip", "install", "-p", own_python, "--no-build", "--link-mode=hardlink"]
-    install += ["--no-index"] * settings.no_index
-    _run("uv", [*install, f"./{request['wheel_name']}", jax, *request["requirements"]], variables)
-
-    console.say("  checking it")  # This also compiles the modules that a server needs.
-    check = [own_python, "-Ic", "import jax, pathways_plugin.cli.serve"]
-    _run("Importing what was installed", check, variables, "Check that JAX supports that host.")
-    with contextlib.suppress(FileNotFoundError):
-        (environment / "uv").unlink()
-    (environment / "pathways").write_text(_LAUNCHER)
-    (environment / "pathways").chmod(0o755)
+    return uv, variables, ["--link-mode=hardlink"] + ["--no-index"] * settings.no_index
 
 
 def _python(
@@ -99,7 +107,7 @@ def _python(
     )
     try:
         command = [uv, "python", "install", "--no-bin", "-i", str(pythons), f"cpython@3.{wanted}"]
-        _run("uv", command, variables, advice)
+        run("uv", command, variables, advice)
     except Failure:
         for minor in sorted(
             range(oldest, wanted + _NEWER_PYTHONS + 1), key=lambda m: abs(m - wanted)
@@ -116,7 +124,7 @@ def _python(
     return f"{environment}/python/bin/python3.{wanted}"
 
 
-def _run(what: str, command: "list[str]", variables: "dict[str, str]", advice: str = "") -> None:
+def run(what: str, command: "list[str]", variables: "dict[str, str]", advice: str = "") -> None:
     lines = []
     with subprocess.Popen(
         command,

@@ -15,20 +15,25 @@ from collections.abc import Iterator
 
 from pathways_plugin.link.install.host import console, ready
 
-_KEPT = 2  # The old environments kept beside a new one. With CUDA, each takes gigabytes.
 _KEPT_SECONDS = 30 * 86400
 _IN_USE_SECONDS = 7 * 86400  # How long a server is taken to run, where no lock can tell.
 
 
+def find(name: str, folder: str) -> "pathlib.Path | None":
+    """One that is ready, which this process then holds."""
+    paths = sorted(pathlib.Path(folder).glob(f"{name}-*"))
+    return next((path for path in paths if ready.use(str(path))), None)
+
+
 @contextlib.contextmanager
-def locked() -> "Iterator[bool]":
+def locked(folder: str) -> "Iterator[bool]":
     """Gives whether the disk has locks. uv inherits it, so one that outlives us is waited for."""
-    os.makedirs(ready.folder(), mode=0o700, exist_ok=True)
-    with open(f"{ready.folder()}/lock", "a") as lock:
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    with open(f"{folder}/lock", "a") as lock:
         has_locks = True
         try:
             if not _try_lock(lock.fileno()):
-                console.say(f"waiting for another run, which is installing in {ready.folder()}")
+                console.say(f"waiting for another run, which is installing in {folder}")
                 while not _try_lock(lock.fileno()):
                     time.sleep(0.1)
         except OSError:
@@ -40,8 +45,8 @@ def locked() -> "Iterator[bool]":
 
 
 @contextlib.contextmanager
-def making(name: str) -> "Iterator[pathlib.Path]":
-    environment = pathlib.Path(tempfile.mkdtemp(prefix=f"{name}-", dir=ready.folder()))
+def making(name: str, folder: str) -> "Iterator[pathlib.Path]":
+    environment = pathlib.Path(tempfile.mkdtemp(prefix=f"{name}-", dir=folder))
     try:
         yield environment
         (environment / "ready").touch()
@@ -53,17 +58,20 @@ def making(name: str) -> "Iterator[pathlib.Path]":
         raise
 
 
-def clear_old(has_locks: bool) -> None:
-    used = {path: _last_use(path) for path in pathlib.Path(ready.folder()).glob("jax-*")}
+def clear_old(has_locks: bool, folder: str, kept: int) -> bool:
+    """Keeps the `kept` that were used last. Gives whether it removed any."""
+    paths = [*pathlib.Path(folder).glob("jax-*"), *pathlib.Path(folder).glob("packages-*")]
+    used = {path: _last_use(path) for path in paths}
     for rank, path in enumerate(sorted(used, key=used.__getitem__, reverse=True)):
         with contextlib.suppress(FileNotFoundError):
             idle = time.time() - (used[path] or path.stat().st_mtime)
-            is_old = not used[path] or rank >= _KEPT or idle > _KEPT_SECONDS
+            is_old = not used[path] or rank >= kept or idle > _KEPT_SECONDS
             if is_old and (_retire(path) if has_locks else idle > _IN_USE_SECONDS):
                 shutil.rmtree(path, ignore_errors=True)
                 console.say(
                     f"removed the {'old' if used[path] else 'unfinished'} environment {path}"
                 )
+    return not all(path.exists() for path in paths)
 
 
 def _last_use(environment: pathlib.Path) -> float:

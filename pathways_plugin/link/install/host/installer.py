@@ -11,13 +11,15 @@ from typing import Any
 
 from pathways_plugin.link.install.host import build, cache, console, cuda, ready, watch
 
+_KEPT = 2  # The old environments kept beside a new one. With CUDA, each takes gigabytes.
+
 
 def find_or_make(request: "dict[str, Any]", why: str) -> str:
     extra = cuda.jax_build()
     # Hosts of different kinds may share a home folder.
     name = f"jax-{request['jax']}-{extra}-{os.uname().machine}-{request['digest']}"
     try:
-        environment = _find(name) or _make(name, request, extra, why)
+        environment = cache.find(name, ready.folder()) or _make(name, request, extra, why)
     except (OSError, build.Failure) as error:
         raise _explain(error, extra) from None
     with contextlib.suppress(OSError):
@@ -25,20 +27,15 @@ def find_or_make(request: "dict[str, Any]", why: str) -> str:
     return str(environment)
 
 
-def _find(name: str) -> "pathlib.Path | None":
-    paths = sorted(pathlib.Path(ready.folder()).glob(f"{name}-*"))
-    return next((path for path in paths if ready.use(str(path))), None)
-
-
 def _make(name: str, request: "dict[str, Any]", extra: str, why: str) -> pathlib.Path:
-    with watch.watching_client(), cache.locked() as has_locks:
-        found = _find(name)
+    with watch.watching_client(), cache.locked(ready.folder()) as has_locks:
+        found = cache.find(name, ready.folder())
         if found:
             return found
         console.say(why)
-        cache.clear_old(has_locks)
+        cache.clear_old(has_locks, ready.folder(), _KEPT)
         start, jax = time.monotonic(), f"jax[{extra}]=={request['jax']}"
-        with cache.making(name) as environment:
+        with cache.making(name, ready.folder()) as environment:
             console.say(
                 f"installing this client's pathways-plugin and {jax} on {console.HOST}, in "
                 f"{environment} (PATHWAYS_SSH_INSTALL=0 turns this off)"

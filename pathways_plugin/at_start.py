@@ -1,0 +1,16 @@
+"""Python imports this as it starts, through at_start.pth, if JAX_PLATFORMS selects the plugin.
+
+JAX loads a plugin only at the first use of a device, and a program may name a `pathways://` path
+before that.
+"""
+
+from pathways_plugin.compat import imports
+
+
+def _register_paths() -> None:
+    from pathways_plugin.files import paths
+
+    paths.register()
+
+
+imports.when_imported("etils.epath", _register_paths)

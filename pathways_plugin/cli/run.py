@@ -1,0 +1,88 @@
+"""`pathways run`"""
+
+import argparse
+import contextlib
+import os
+import pathlib
+import shlex
+import signal
+from typing import Any
+
+from pathways_plugin.cli import logs, targets
+from pathways_plugin.common import config, lineage, threads
+from pathways_plugin.common.address import Endpoint
+from pathways_plugin.common.errors import Code, SetupError, StatusError
+from pathways_plugin.protocol import extensions
+from pathways_plugin.rpc import exchange
+from pathways_plugin.runs import packages, project, transfer
+
+_USUAL_SIZE = 80, 24
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not arguments.words:
+        raise SetupError("Give the command after `--`, as in `pathways run -- python train.py`.")
+    target, folder = targets.text_in(arguments), pathlib.Path.cwd()
+    found = project.read(project.find_root(folder))
+    request = {
+        "action": "start",
+        "protocol": extensions.PROTOCOL,
+        "user": lineage.user_name(),
+        "source": str(found.root),
+        "working_folder": "/".join(folder.relative_to(found.root).parts),
+        "command": arguments.words,
+        "variables": config.for_a_run(arguments.env),
+        "packages": packages.describe(found, folder, arguments.packages),
+        "terminals": [None, None] if arguments.detach else _terminals(),
+    }
+    with targets.reach(target, resumes=True) as server:
+        with exchange.call(server, extensions.RUNS_METHOD) as call:
+            call.send(**request)
+            transfer.send(call, found.files, found.contents)
+            number = (answer := call.receive()[0])["number"]
+        del found
+        if not arguments.detach:
+            signal.signal(signal.SIGINT, lambda *_: _interrupt_soon(server, number))
+        again = f"`pathways logs {shlex.quote(target)} {number} --follow`"
+        logs.say(f"run {number} is in {answer['folder']}; {again} shows it from anywhere")
+        for note in answer["notes"]:
+            logs.say(note)
+        if arguments.detach:
+            print(number)
+            return
+        try:
+            ending = logs.show(server, number, follow=True)
+        except StatusError as error:
+            if error.code != Code.UNAVAILABLE:
+                raise
+            raise SetupError(
+                f"The connection to {server} has ended. Run {number} goes on unless the server has "
+                f"stopped, and {again} shows it."
+            ) from None
+    logs.exit_as(ending)
+
+
+def _terminals() -> list[Any]:
+    """The size of each output that is a terminal. If both are one file there is just one, which
+    keeps their lines in order."""
+
+    def size(descriptor: int) -> Any:
+        if os.isatty(descriptor):
+            return tuple(found) if all(found := os.get_terminal_size(descriptor)) else _USUAL_SIZE
+        return None
+
+    return [size(1)] if os.path.sameopenfile(1, 2) else [size(1), size(2)]
+
+
+def _interrupt_soon(server: Endpoint, number: int) -> None:
+    """On a thread, as the link may be down, and this one is showing the run's output."""
+
+    def interrupt() -> None:
+        with (
+            contextlib.suppress(StatusError),
+            exchange.call(server, extensions.RUNS_METHOD) as call,
+        ):
+            call.send(action="interrupt", number=number)
+            call.receive()
+
+    threads.start("interrupt", interrupt, on_failure=threads.carry_on)

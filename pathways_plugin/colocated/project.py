@@ -1,0 +1,99 @@
+"""Gives colocated functions on another machine the program's own modules and its packages."""
+
+import os
+import pathlib
+import sys
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from pathways_plugin.client import servers
+from pathways_plugin.common import config
+from pathways_plugin.common.errors import SetupError, StatusError
+from pathways_plugin.common.logs import logger
+from pathways_plugin.compat import sources
+from pathways_plugin.protocol import extensions
+from pathways_plugin.rpc import client as rpc
+from pathways_plugin.rpc import exchange
+from pathways_plugin.runs import packages, project, transfer
+
+_copies = weakref.WeakKeyDictionary[servers.ConnectedServer, "_Copy"]()
+_lock = threading.Lock()
+
+
+def path_on(server: servers.ConnectedServer, own_path: list[str]) -> list[str]:
+    """The server's folders for those in `own_path`. Sends what is new to it first."""
+    with _lock:
+        if server not in _copies:
+            _copies[server] = _Copy(server)
+        return _copies[server].path_for(own_path)
+
+
+class _Copy:
+    def __init__(self, server: servers.ConnectedServer) -> None:
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        self._folder = pathlib.Path(script).resolve().parent if script else pathlib.Path.cwd()
+        self._root, self._name = project.find_root(self._folder), str(server.endpoint)
+        stream = rpc.Stream(server.endpoint, extensions.RUNS_METHOD, {})
+        server.on_close.callback(stream.close)
+        self._call = exchange.Exchange(stream)
+        self._call.send(action="imports", protocol=extensions.PROTOCOL)
+        self._version: object = None
+        self._modules: Mapping[str, str] | None = None  # Their digests, when they were last sent.
+        self._tree, self._more = "", list[str]()
+        self._said = set[str]()
+
+    def path_for(self, own_path: list[str]) -> list[str]:
+        if self._version != (version := sources.version()):
+            loaded = [s for s in sources.loaded().values() if s.is_python and not s.is_installed]
+            modules = {n: s.digest for s in loaded if (n := self._name_of(s.path)) is not None}
+            if modules != self._modules:
+                self._send(modules)
+            self._version, self._modules = version, modules
+        names = [name for name in map(self._name_of, own_path) if name is not None]
+        inside = [os.path.normpath(os.path.join(self._tree, name)) for name in names]
+        return [*inside, *self._more] if self._tree else []
+
+    def _send(self, modules: Mapping[str, str]) -> None:
+        """A function may need none of this, so what cannot be sent is only a warning."""
+        try:
+            found = project.read(self._root)
+        except SetupError as error:
+            self._warn(f"get only the modules that this program has imported. {error}")
+            found = project.read_files(self._root, filter(self._exists, modules))
+        wanted = packages.NONE
+        try:
+            if config.ssh_install():
+                wanted = packages.describe(found, self._folder)
+        except SetupError as error:
+            self._warn(f"get none of the project's packages. {error}")
+        try:
+            answer = self._exchange(found, wanted)
+        except (StatusError, exchange.ServersError) as error:
+            self._warn(f"get none of the project's files. {error}")
+            return
+        self._tree = answer["tree"]
+        self._more = [*(f"{self._tree}/{n}" for n in wanted["import_folders"]), *answer["path"]]
+
+    def _exchange(self, found: project.Project, wanted: Mapping[str, Any]) -> exchange.Fields:
+        self._call.send(packages=wanted)
+        transfer.send(self._call, found.files, found.contents)
+        while "is_note" in (answer := self._call.receive())[0]:
+            logger.warning("%s", answer[1].decode(errors="replace").removeprefix("pathways: "))
+        return answer[0]
+
+    def _name_of(self, path: str) -> str | None:
+        if not sources.is_installed(path) and (real := pathlib.Path(path).resolve()).is_relative_to(
+            self._root
+        ):
+            return str(real.relative_to(self._root))
+        return None
+
+    def _exists(self, name: str) -> bool:
+        return (self._root / name).exists()
+
+    def _warn(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            logger.warning("colocated functions on %s %s", self._name, text)

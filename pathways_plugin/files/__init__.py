@@ -1,0 +1,1 @@
+"""Files on the server: `pathways://` paths, for programs and for `pathways cp`."""

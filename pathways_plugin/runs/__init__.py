@@ -1,0 +1,1 @@
+"""`pathways run`: a project and its packages go to the server, and its command runs there."""

@@ -1,0 +1,157 @@
+"""Finds a project on this machine, and reads the files that git would not ignore."""
+
+import dataclasses
+import os
+import pathlib
+import shutil
+import stat
+import subprocess
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pathways_plugin.common import sizes
+from pathways_plugin.common.errors import SetupError
+from pathways_plugin.files import trees
+from pathways_plugin.runs import manifest
+
+DECLARATIONS = "uv.lock", "pyproject.toml", "requirements.txt"
+_NEVER_SENT = {".git", ".hg", "__pycache__"}
+_SIGNS_OF_AN_ENVIRONMENT = "pyvenv.cfg", "conda-meta"
+_LARGEST_SHOWN = 5
+
+
+@dataclasses.dataclass
+class Project:
+    root: pathlib.Path
+    files: manifest.Manifest
+    contents: dict[str, bytes]  # By digest. Read once, so that an edit cannot split a run's code.
+
+
+def find_root(folder: pathlib.Path) -> pathlib.Path:
+    """The top of the git repository, or else the nearest folder that declares packages."""
+    above = [
+        path for path in (folder, *folder.parents) if not pathlib.Path.home().is_relative_to(path)
+    ]
+    repository = next((path for path in above if (path / ".git").exists()), None)
+    if repository and not (shutil.which("git") and _is_ignored(folder)):
+        return repository
+    above = [path for path in above if not (repository and repository.is_relative_to(path))]
+    declaring = (p for p in above if any((p / n).exists() for n in (*DECLARATIONS, "setup.py")))
+    return next(declaring, folder)
+
+
+def read(root: pathlib.Path) -> Project:
+    if pathlib.Path.home().resolve().is_relative_to(root):
+        raise SetupError(
+            f"{root} is no project's folder, and sending it would send your keys and settings too. "
+            "Put the program in a folder of its own."
+        )
+    return read_files(root, _names(root, "", []))
+
+
+def read_files(root: pathlib.Path, names: Iterable[str]) -> Project:
+    project, found = Project(root, {}, {}), {}
+    try:
+        for name in names:
+            status = os.lstat(root / name)
+            if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+                found[name] = status
+            if len(found) > manifest.MAX_FILES:
+                break
+        _check_size(root, {name: status.st_size for name, status in found.items()})
+        for name, status in found.items():
+            if stat.S_ISLNK(status.st_mode):
+                project.files[name] = manifest.LINK + trees.portable_link(str(root), name), False
+            else:
+                digest = manifest.digest(data := (root / name).read_bytes())
+                project.files[name] = digest, bool(status.st_mode & stat.S_IXUSR)
+                project.contents[digest] = data
+    except OSError as error:
+        raise SetupError(
+            f"Cannot read {error.filename} on this machine: {error.strerror}. Correct that, or "
+            "list it in .gitignore."
+        ) from None
+    return project
+
+
+def _names(root: pathlib.Path, folder: str, ignores: list[tuple[str, Any]]) -> Iterator[str]:
+    """`folder` is empty or ends in a slash. `ignores` has the patterns of those above it."""
+    if (root / folder / ".git").exists() and shutil.which("git"):
+        yield from _names_from_git(root, folder)
+        return
+    if (file := root / folder / ".gitignore").is_file():
+        import pathspec
+
+        lines = file.read_text("utf-8-sig", "surrogateescape").splitlines()
+        ignores = [(folder, pathspec.GitIgnoreSpec.from_lines(lines)), *ignores]
+    for child in sorted(set(os.listdir(root / folder)) - _NEVER_SENT):
+        name = folder + child + "/" * trees.is_folder(os.path.join(root, folder, child))
+        verdicts = (spec.check_file(name.removeprefix(at)).include for at, spec in ignores)
+        if next((verdict for verdict in verdicts if verdict is not None), False):
+            continue
+        if not name.endswith("/"):
+            yield name
+        elif not _is_environment(root / name):
+            yield from _names(root, name, ignores)
+
+
+def _names_from_git(root: pathlib.Path, folder: str) -> Iterator[str]:
+    listing = _git(root / folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    if listing.returncode:
+        raise SetupError(
+            f"git cannot list the files of {root / folder}: {os.fsdecode(listing.stderr).strip()}"
+        )
+    names = sorted({os.fsdecode(name).rstrip("/") for name in listing.stdout.split(b"\0")} - {""})
+    parents = {str(parent) for name in map(os.path.dirname, names) for parent in _and_above(name)}
+    unwanted = tuple(
+        f"{parent}/"
+        for parent in parents
+        if os.path.basename(parent) in _NEVER_SENT
+        or _is_environment(root / folder / parent)
+        or (root / folder / parent).is_symlink()  # git's index may be out of date.
+    )
+    for name in names:
+        if not name.startswith(unwanted):
+            if trees.is_folder(path := os.path.join(root, folder, name)):
+                if os.path.exists(f"{path}/.git"):  # A submodule.
+                    yield from _names_from_git(root, f"{folder}{name}/")
+            elif os.path.lexists(path):
+                yield folder + name
+
+
+def _and_above(name: str) -> Iterator[str]:
+    while name:
+        yield name
+        name = os.path.dirname(name)
+
+
+def _is_environment(folder: pathlib.Path) -> bool:
+    return any(os.path.exists(folder / sign) for sign in _SIGNS_OF_AN_ENVIRONMENT)
+
+
+def _is_ignored(folder: pathlib.Path) -> bool:
+    has_own = (folder / ".git").exists()
+    return not has_own and not _git(folder, "check-ignore", "-q", ".").returncode
+
+
+def _git(folder: pathlib.Path, *arguments: str) -> "subprocess.CompletedProcess[bytes]":
+    return subprocess.run(["git", *arguments], cwd=folder, capture_output=True)
+
+
+def _check_size(root: pathlib.Path, found: dict[str, int]) -> None:
+    if len(found) <= manifest.MAX_FILES and sum(found.values()) <= manifest.MAX_BYTES:
+        return
+    amount = f"{sizes.show(sum(found.values()))} in {len(found):,} files"
+    largest = sorted(found, key=found.__getitem__, reverse=True)[:_LARGEST_SHOWN]
+    lines = [f"{sizes.show(found[name]):>11}  {name}" for name in largest]
+    if len(found) > manifest.MAX_FILES:
+        tops = [name.partition("/")[0] for name in found]
+        amount = f"over {manifest.MAX_FILES:,} files"
+        lines.append(f"Most of the files are in {max(set(tops), key=tops.count)}.")
+    raise SetupError(
+        f"The project in {root} has {amount}, and the limit is {sizes.show(manifest.MAX_BYTES)} in "
+        f"{manifest.MAX_FILES:,}. Its largest are:\n"
+        + "\n".join(lines)
+        + "\nList data and results "
+        "in .gitignore, and send what the program needs of them with `pathways cp`."
+    )
