@@ -5,6 +5,7 @@ arguments that are not UTF-8.
 """
 
 import contextlib
+import errno
 import json
 import os
 import time
@@ -17,6 +18,8 @@ from pathways_plugin.rpc import client as rpc
 
 PIECE_BYTES = 2**20
 MAX_MESSAGE_BYTES = 2**26
+# epath raises these without their numbers, which are what gives them their types again.
+_NUMBERS: dict[type, int] = {FileExistsError: errno.EEXIST, IsADirectoryError: errno.EISDIR}
 
 Fields = dict[str, Any]
 
@@ -85,4 +88,4 @@ def answer(exchange: Exchange, serve: Callable[[Exchange], None]) -> None:
     except OSError as error:
         text = f"{(error.strerror or str(error)).rstrip('.')} (on the server {os.uname().nodename})"
         names = [os.fsdecode(error.filename)] if error.filename else []
-        exchange.send(os_error=[error.errno or 0, text, *names])
+        exchange.send(os_error=[error.errno or _NUMBERS.get(type(error), errno.EIO), text, *names])

@@ -8,7 +8,6 @@ when it ends.
 
 import contextlib
 import fcntl
-import glob
 import itertools
 import json
 import os
@@ -16,6 +15,7 @@ import pathlib
 import shutil
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -197,26 +197,19 @@ def _write(path: str, content: str, contents: Mapping[str, bytes]) -> None:
         draft.symlink_to(content.removeprefix(LINK))
     else:
         draft.write_bytes(contents[content])
-    _forget_bytecode(path)
+        with contextlib.suppress(FileNotFoundError):
+            # Python's bytecode would miss an edit of the same size within the same second.
+            os.utime(draft, (max(time.time(), os.lstat(path).st_mtime + 1),) * 2)
     draft.replace(path)
 
 
 def _remove(top: str, name: str) -> None:
-    os.unlink(path := os.path.join(top, name))
-    _forget_bytecode(path)
+    os.unlink(os.path.join(top, name))
     with contextlib.suppress(OSError):  # Up to the first folder that has anything else.
         while name := os.path.dirname(name):
-            os.rmdir(os.path.join(top, name))
-
-
-def _forget_bytecode(path: str) -> None:
-    """Python would miss an edit of the same size within the same second."""
-    folder, name = os.path.split(path)
-    if name.endswith(".py") and trees.is_folder(cache := os.path.join(folder, _BYTECODE)):
-        for file in glob.glob(f"{glob.escape(os.path.join(cache, name[:-3]))}.*.pyc"):
-            os.unlink(file)
-        with contextlib.suppress(OSError):
-            os.rmdir(cache)
+            if os.listdir(folder := os.path.join(top, name)) == [_BYTECODE]:
+                shutil.rmtree(os.path.join(folder, _BYTECODE))
+            os.rmdir(folder)
 
 
 def _folders_of(names: Collection[str]) -> set[str]:

@@ -31,9 +31,9 @@ def describe(project: Project, folder: pathlib.Path, more: Sequence[str] = ()) -
     lock = next((path / "uv.lock" for path in above if (path / "uv.lock").exists()), None)
     chooser = _Chooser(project, lock)
     given = [declarations.parse(text, "--with") for text in more]
+    chooser.releases = {canonicalize_name(r.name): r for r in given if r.specifier or r.url}
     for requirement in given:
         chooser.require(requirement)
-    chooser.overridden = {canonicalize_name(r.name) for r in given if r.specifier or r.url}
     if home:
         chooser.add_folder(home, set())
     if home and (home / "requirements.txt").exists():
@@ -58,7 +58,7 @@ class _Chooser:
         self._project, self._lock = project, lock
         self._locked = declarations.uv_lock(lock) if lock else {}
         self.constraints: list[Requirement] = []
-        self.overridden = set[str]()
+        self.releases: dict[str, Requirement] = {}  # From `--with`, which has the last word.
         self._requirements: list[Requirement] = []
         self._versions: dict[str, str] = {}  # This machine's.
         self._own: dict[str, dict[str, str]] = {}  # The packages whose source is in the project.
@@ -68,11 +68,13 @@ class _Chooser:
 
     def require(self, requirement: Requirement, is_declared: bool = True) -> None:
         name, extras = canonicalize_name(requirement.name), requirement.extras
-        if _PROVIDED.fullmatch(name) or name in self.overridden:
+        if _PROVIDED.fullmatch(name):
             return
         installed = _installed(name)
-        requirement = Requirement(str(requirement))
-        requirement.url = requirement.url or self._source(requirement, installed)
+        requirement = Requirement(str(self.releases.get(name, requirement)))
+        requirement.extras = extras
+        if name not in self.releases:
+            requirement.url = requirement.url or self._source(requirement, installed)
         if requirement.url and (path := declarations.path_in(requirement.url)):
             if path.exists() or not installed:
                 self.add_path(path.resolve(), extras, name, installed)

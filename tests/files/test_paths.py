@@ -178,11 +178,12 @@ def test_users_have_their_own_folder_and_the_storage_roots(launch, tmp_path):
     code = """
         from etils import epath
         first = epath.Path("pathways://run")  # Before JAX has loaded the plugin.
-        import orbax.checkpoint as ocp
+        import re, orbax.checkpoint as ocp
         saver = ocp.Checkpointer(ocp.StandardCheckpointHandler())
         for place in (first, *{places!r}):
             try: saver.save(place, {{"x": jnp.ones(2)}}); print(saver.restore(place)["x"])
-            except Exception as error: print("refused" if "storage-root" in str(error) or "other users" in str(error) else error)
+            except Exception as error:
+                print("refused" if re.search("storage-root|other users", str(error)) else error)
     """
     places = [
         f"pathways://{root}/a",

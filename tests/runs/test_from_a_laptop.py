@@ -21,7 +21,8 @@ GATE = "until [ -e ~/go ]; do sleep 0.1; done"
 
 def test_training_goes_on_without_the_laptop(launch, box, tmp_path):
     shutil.copytree(REPOSITORY / "examples", project := box.laptop / "digits")
-    train = f"python train.py --checkpoints out --epochs 2; {GATE}; python train.py --checkpoints out --epochs 4"
+    until = "python train.py --checkpoints out --epochs"
+    train = f"{until} 2; {GATE}; {until} 4"
     number = (
         box.pathways("run", "--detach", "--", "sh", "-c", train, folder=project)
         .succeeds()
@@ -54,7 +55,8 @@ def test_a_run_outlasts_a_break_and_its_client_and_another_server_ends_it(box):
         import jax, os, time
         from jax.experimental.colocated_python import colocated_python
         print(jax.device_count())
-        colocated_python(lambda x: (print("from the devices"), x)[1])(jax.device_put(0, jax.devices()[0]))
+        x = jax.device_put(0, jax.devices()[0])
+        colocated_python(lambda x: (print("from the devices"), x)[1])(x)
         while not os.path.exists(os.path.expanduser("~/go")): time.sleep(0.1)
         print("after"); time.sleep(100)
     """
@@ -132,7 +134,10 @@ def test_colocated_python_in_the_home_folder_sends_only_its_modules(box):
         from jax.experimental.colocated_python import colocated_python
         print(colocated_python(own.count)(jax.device_put(0, jax.devices()[0])))
     """
-    own = "import os\ndef count(x): return x + len([n for n in os.listdir(os.path.dirname(__file__)) if n[0] != '_'])"
+    own = """
+        import os
+        def count(x): return x + len(set(os.listdir(os.path.dirname(__file__))) - {"__pycache__"})
+    """
     write(box.laptop, {"main.py": main, "own.py": own, ".ssh/id_ed25519": "secret"})
     program = box.python("main.py", HOME=box.laptop).succeeds()
     assert (program.stdout, "only the modules" in program.stderr) == ("1\n", True)

@@ -80,9 +80,10 @@ def test_an_editable_install_of_the_project(laptop, tmp_path, folder):
                 for name, text in {files_of("own", "4", "apple<2")!r}.items():
                     name == "own.py" or wheel.writestr(name, text)
                 wheel.writestr("own.pth", os.path.abspath({folder!r}))
-                wheel.writestr("own-4.dist-info/entry_points.txt", "[console_scripts]\\\\ngo = own:go")
+                points = "[console_scripts]" + chr(10) + "go = own:go"
+                wheel.writestr("own-4.dist-info/entry_points.txt", points)
             return "own-4-py3-none-any.whl"
-    """.replace("\\\\n", "\\n")
+    """
     own = """
         import apple, importlib.metadata, os
         def go(): print(os.path.relpath(__file__), importlib.metadata.version("own"), apple.version)

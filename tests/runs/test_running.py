@@ -79,7 +79,8 @@ def test_only_settings_and_named_variables_go(laptop):
 
 
 def test_output_comes_as_it_is_printed_and_ctrl_c_reaches_the_program(laptop):
-    code = "import time\ntry: print('up'); time.sleep(100)\nexcept KeyboardInterrupt: print('saved'); exit(3)"
+    code = "import time\ntry: print('up'); time.sleep(100)"
+    code += "\nexcept KeyboardInterrupt: print('saved'); exit(3)"
     run = laptop.run("python", "-c", code)
     assert run.read_line() == "up"
     run.popen.send_signal(signal.SIGINT)
@@ -111,7 +112,7 @@ def test_a_kill_lets_it_save_and_ends_its_descendants(laptop):
         {
             "x.py": f"""
                 import signal, subprocess, time
-                signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), open("saved", "w"), exit(5)))
+                signal.signal(15, lambda *_: (time.sleep(1), open("saved", "w"), exit(5)))
                 subprocess.run(["sh", "-c", "setsid python -c '{WAITS}' &"])
                 time.sleep(100)
             """
@@ -171,7 +172,8 @@ def test_a_stopping_server_lets_runs_save_and_the_next_has_their_logs(launch, tm
     listen = f"127.0.0.1:{processes.free_port()}"
     server = lab.start(launch, tmp_path, "--allow-python", listen=listen)
     laptop = lab.Laptop(launch, server, tmp_path)
-    code = "import jax, signal; x = jax.numpy.ones(3); signal.signal(15, lambda *_: exit(print(x.sum())))"
+    code = "import jax, signal; x = jax.numpy.ones(3)"
+    code += "; signal.signal(15, lambda *_: exit(print(x.sum())))"
     number = laptop.detach("python", "-c", f"{code}; {WAITS}")
     first_line(laptop, number)
     server.popen.terminate()
