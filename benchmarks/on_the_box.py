@@ -23,7 +23,7 @@ from lab import git, write
 from processes import REPOSITORY, Launcher, wait_until
 from sshd import own_servers
 
-ROUNDS = 7
+ROUNDS, ROUNDS_OF_STEPS = 7, 25
 AS_USUAL = {"PATHWAYS_SSH_COMMAND": None}  # The client looks for `pathways` on the box.
 STEPS = """
     import sys, time, jax, jax.numpy as jnp
@@ -106,10 +106,15 @@ def steps(launch, folder):
         ways[f"pathways run, {round_trip * 1e3:.0f} ms"] = lambda *words, box=box: box.pathways(
             "run", "--", "python", "steps.py", *words
         )
-    ways["From the laptop, 40 ms"] = lambda size, _: near.python("steps.py", size, 50)
-    rounds = [[float(w(size, 200).succeeds().stdout) for w in ways.values()] for _ in range(ROUNDS)]
-    for name, times in zip(ways, zip(*rounds, strict=True), strict=True):
-        print(f"{name}: {spread(times, 1e3)} ms a step")
+    rounds = [
+        [float(way(size, 100).succeeds().stdout) for way in ways.values()]
+        for _ in range(ROUNDS_OF_STEPS)
+    ]
+    for place, name in enumerate(ways):
+        times, ratios = [r[place] for r in rounds], [r[place] / r[0] for r in rounds]
+        print(f"{name}: {spread(times, 1e3)} ms a step, {spread(ratios)} of its round's embedded")
+    seconds = float(near.python("steps.py", size, 100).succeeds().stdout)
+    print(f"From the laptop, 40 ms: {seconds * 1e3:.1f} ms a step")
 
 
 def checkpoints(launch, folder):

@@ -23,8 +23,7 @@ from pathways_plugin.rpc.exchange import Exchange, Fields
 from pathways_plugin.runs import folders, log, records, transfer
 from pathways_plugin.runs.manifest import LINK, Manifest
 
-_POLL_SECONDS = 0.01
-_QUIET_POLL_SECONDS, _QUIET_AFTER = 0.1, 200  # A log that has been silent for so many polls.
+_POLL_SECONDS = 0.05
 _NOTES_SHOWN = 5
 
 
@@ -90,14 +89,11 @@ class Runs:
         records.trim(self._folder, caller.name)
 
     def send_log(self, exchange: Exchange, run: records.Run, follow: bool) -> None:
-        polls = 0
         for record in log.read(run.folder, lambda: not (follow and run.is_running())):
             if record:
                 exchange.send(record[1], descriptor=record[0])
-                polls = 0
             else:
-                polls += 1
-                exchange.pause(_POLL_SECONDS if polls < _QUIET_AFTER else _QUIET_POLL_SECONDS)
+                exchange.pause(_POLL_SECONDS)
         exchange.send(**run.report())
 
     def find(self, number: int, caller: Caller, verb: str) -> records.Run | None:
@@ -123,7 +119,7 @@ class Runs:
                     f"Run {run.number} was killed, but has a process that has yet to end. It may "
                     "be stuck in a driver or on a disk.",
                 )
-            time.sleep(_QUIET_POLL_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
     def report(self, caller: Caller) -> list[dict[str, Any]]:
         return [run.report() for run in records.everything(self._folder) if _may_use(caller, run)]
