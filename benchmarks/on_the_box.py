@@ -7,7 +7,9 @@ The laptop and the box are network and mount namespaces, and share no files.
 
 import argparse
 import contextlib
+import functools
 import json
+import os
 import pathlib
 import shutil
 import signal
@@ -23,16 +25,19 @@ from lab import git, write
 from processes import REPOSITORY, Launcher, wait_until
 from sshd import own_servers
 
-ROUNDS, ROUNDS_OF_STEPS = 7, 25
+ROUNDS, TURNS = 7, 30
 AS_USUAL = {"PATHWAYS_SSH_COMMAND": None}  # The client looks for `pathways` on the box.
 STEPS = """
     import sys, time, jax, jax.numpy as jnp
     w = jnp.eye(128)
     step = jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda _, x: jnp.tanh(x @ w), x).sum())
-    float(step(w, n := int(sys.argv[1]))); start = time.perf_counter()
-    for _ in range(count := int(sys.argv[2])):
-        float(step(w, n))
-    print((time.perf_counter() - start) / count)
+    float(step(w, 1))
+    with open(sys.argv[1]) as turns, open(sys.argv[2], "w", buffering=1) as times:
+        for size in map(int, turns):
+            start = time.perf_counter()
+            for _ in range(10):
+                float(step(w, size))
+            print((time.perf_counter() - start) / 10, file=times)
 """
 CHECKPOINTS = """
     import json, time, jax, orbax.checkpoint as ocp
@@ -97,24 +102,44 @@ def steps(launch, folder):
         write(boxes[round_trip].laptop, {"steps.py": STEPS})
     near = boxes[0.040]
 
-    def embedded(size, count):
-        return near.python("steps.py", size, count, JAX_BACKEND_TARGET=None)
-
-    size = round(0.020 / float(embedded(500, 100).succeeds().stdout) * 500)
-    ways = {"Embedded": embedded}
+    ways = {"Embedded": functools.partial(near.python, JAX_BACKEND_TARGET=None)}
     for round_trip, box in boxes.items():
-        ways[f"pathways run, {round_trip * 1e3:.0f} ms"] = lambda *words, box=box: box.pathways(
-            "run", "--", "python", "steps.py", *words
-        )
-    rounds = [
-        [float(way(size, 100).succeeds().stdout) for way in ways.values()]
-        for _ in range(ROUNDS_OF_STEPS)
-    ]
+        run = functools.partial(box.pathways, "run", "--", "python")
+        ways[f"pathways run, {round_trip * 1e3:.0f} ms"] = run
+    server = launch.server(listen=f"unix:{folder}/socket")
+    ways["On the box, without a run"] = functools.partial(
+        near.python, JAX_BACKEND_TARGET=server.target
+    )
+    with in_turns(near.python, folder) as take_turn:
+        print(f"From the laptop, 40 ms: {take_turn(0) * 1e3:.1f} ms a step beyond its work")
+    rounds, size = [], 500
+    for _ in range(ROUNDS):
+        with contextlib.ExitStack() as stack:
+            programs, turns = [stack.enter_context(in_turns(w, folder)) for w in ways.values()], []
+            for _ in range(1 + TURNS):
+                turns.append([take_turn(size) for take_turn in programs])
+                size = round(size * (0.020 / turns[-1][0]) ** 0.5)  # Keeps a step near 20 ms.
+        rounds.append([statistics.mean(times) for times in zip(*turns[1:], strict=True)])
     for place, name in enumerate(ways):
-        times, ratios = [r[place] for r in rounds], [r[place] / r[0] for r in rounds]
-        print(f"{name}: {spread(times, 1e3)} ms a step, {spread(ratios)} of its round's embedded")
-    seconds = float(near.python("steps.py", size, 100).succeeds().stdout)
-    print(f"From the laptop, 40 ms: {seconds * 1e3:.1f} ms a step")
+        times, ratios = [r[place] for r in rounds], [100 * r[place] / r[0] for r in rounds]
+        print(f"{name}: {spread(times, 1e3)} ms a step, {spread(ratios)}% of embedded")
+
+
+@contextlib.contextmanager
+def in_turns(start_program, folder):
+    """Gives the function that has it take ten steps. Short turns cancel this machine's drift."""
+    pipes = [pathlib.Path(tempfile.mkdtemp(dir=folder), "pipe") for _ in range(2)]
+    for pipe in pipes:
+        os.mkfifo(pipe)
+    program = start_program("steps.py", *pipes)
+    with open(pipes[0], "w", buffering=1) as turns, open(pipes[1]) as times:
+
+        def take_turn(size):
+            print(size, file=turns)
+            return float(times.readline())
+
+        yield take_turn
+    program.succeeds()
 
 
 def checkpoints(launch, folder):
