@@ -12,6 +12,8 @@ from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.user_folders import SCHEME
 from pathways_plugin.files import client, copying
 
+_NAMES_SHOWN = 5
+
 
 class _Bar(copying.Progress):
     def __init__(self) -> None:
@@ -51,11 +53,11 @@ def run(arguments: argparse.Namespace) -> None:
             if described:
                 with client.operation(server, "upload", path=destination, **described) as call:
                     place = f"{call.receive()[0]['destination']} on {server}"
-                    copying.send(call, os.path.realpath(source), progress=bar)
+                    changed = copying.send(call, os.path.realpath(source), progress=bar)
             else:
                 with client.operation(server, "download", path=source) as call:
                     place = copying.destination_for(destination, **call.receive()[0])
-                    copying.receive(call, os.path.realpath(place), progress=bar)
+                    changed = copying.receive(call, place, progress=bar)
     except OSError as error:
         name = f": {error.filename}" if error.filename else ""
         raise SetupError(f"{error.strerror or error} (on this machine){name}") from None
@@ -63,3 +65,6 @@ def run(arguments: argparse.Namespace) -> None:
         f"Copied {bar.files} file{'s' * (bar.files != 1)} to {place}: {sizes.show(bar.sent)} sent, "
         f"and {sizes.show(bar.skipped)} there already."
     )
+    if changed:
+        names = ", ".join(changed[:_NAMES_SHOWN]) + " and more" * (len(changed) > _NAMES_SHOWN)
+        raise SetupError(f"Files changed or went as they were copied: {names}. Copy them again.")

@@ -105,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     kill = about_a_server("kill", "end a session or a run")
-    kill.add_argument("session", type=number, metavar="NUMBER", help="as in `pathways status`")
+    kill.add_argument("session", type=number, metavar="SESSION", help="its number, or a run's")
 
     about_a_server("clear", "delete what a server keeps of your uploads")
 

@@ -2,10 +2,12 @@
 
 import argparse
 import contextlib
+import math
 import os
 import pathlib
 import shlex
 import signal
+import time
 from typing import Any
 
 from pathways_plugin.cli import logs, targets
@@ -17,6 +19,7 @@ from pathways_plugin.rpc import exchange
 from pathways_plugin.runs import packages, project, transfer
 
 _USUAL_SIZE = 80, 24
+_ANSWER_SECONDS = 2.0  # After this long with no answer to a Ctrl-C, the next one ends this command.
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -42,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
             number = (answer := call.receive()[0])["number"]
         del found
         if not arguments.detach:
-            signal.signal(signal.SIGINT, lambda *_: _interrupt_soon(server, number))
+            signal.signal(signal.SIGINT, _Interrupter(server, number))
         again = f"`pathways logs {shlex.quote(target)} {number} --follow`"
         logs.say(f"run {number} is in {answer['folder']}; {again} shows it from anywhere")
         for note in answer["notes"]:
@@ -74,15 +77,27 @@ def _terminals() -> list[Any]:
     return [size(1)] if os.path.sameopenfile(1, 2) else [size(1), size(2)]
 
 
-def _interrupt_soon(server: Endpoint, number: int) -> None:
-    """On a thread, as the link may be down, and this one is showing the run's output."""
+class _Interrupter:
+    """Handles Ctrl-C. It uses a thread, as the link may be down, and this one shows the output."""
 
-    def interrupt() -> None:
+    def __init__(self, server: Endpoint, number: int) -> None:
+        self._server, self._number = server, number
+        self._unanswered_since = math.inf
+
+    def __call__(self, *_: object) -> None:
+        if time.monotonic() - self._unanswered_since > _ANSWER_SECONDS:
+            raise SetupError(
+                f"{self._server} does not answer, so run {self._number} may not have got the "
+                "Ctrl-C. `pathways status` shows whether it goes on."
+            )
+        self._unanswered_since = min(self._unanswered_since, time.monotonic())
+        threads.start("interrupt", self._send, on_failure=threads.carry_on)
+
+    def _send(self) -> None:
         with (
             contextlib.suppress(StatusError),
-            exchange.call(server, extensions.RUNS_METHOD) as call,
+            exchange.call(self._server, extensions.RUNS_METHOD) as call,
         ):
-            call.send(action="interrupt", number=number)
+            call.send(action="interrupt", number=self._number)
             call.receive()
-
-    threads.start("interrupt", interrupt, on_failure=threads.carry_on)
+        self._unanswered_since = math.inf

@@ -30,10 +30,17 @@ def path_on(server: servers.ConnectedServer, own_path: list[str]) -> list[str]:
         return _copies[server].path_for(own_path)
 
 
+def _is_a_command(script: str) -> bool:
+    return os.path.basename(os.path.dirname(script)) == "bin" and not script.endswith(".py")
+
+
 class _Copy:
     def __init__(self, server: servers.ConnectedServer) -> None:
         script = getattr(sys.modules["__main__"], "__file__", None)
-        self._folder = pathlib.Path(script).resolve().parent if script else pathlib.Path.cwd()
+        self._folder = pathlib.Path.cwd()
+        # pytest, a kernel and the like are in the environment, and not in the project.
+        if script and not (sources.is_installed(script) or _is_a_command(script)):
+            self._folder = pathlib.Path(script).resolve().parent
         self._root, self._name = project.find_root(self._folder), str(server.endpoint)
         stream = rpc.Stream(server.endpoint, extensions.RUNS_METHOD, {})
         server.on_close.callback(stream.close)

@@ -14,8 +14,9 @@ from pathways_plugin.common.errors import Code, StatusError, invalid
 from pathways_plugin.compat.colocated_settings import JaxSettings
 from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.protocol.plugin_text import Fields
+from pathways_plugin.server.allotment import SingleProcess
 from pathways_plugin.server.plugins import Outcome, PluginProgram, check_arguments
-from pathways_plugin.server.session import Session
+from pathways_plugin.server.session import Server, Session
 
 TYPE_NAME = "xla::ifrt::CustomCallProgram"
 _KIND = "jax_colocated_python_v0.0.1"
@@ -54,7 +55,7 @@ def prepare(session: Session, data: bytes) -> Callable[[], PluginProgram]:
         ),
         settings.get("placement", dict, {}),
         _read_modules(settings.child("modules", optional=True)),
-        _read_process_state(settings, server.is_private),
+        _read_process_state(settings, server),
         settings.get("seen_losses", list) if "seen_losses" in settings else None,
     )
 
@@ -90,11 +91,11 @@ def _read_modules(fields: Fields) -> ClientModules:
     return ClientModules(fields.get("number", int, 0), fields.get("digests", dict, {}), own)
 
 
-def _read_process_state(fields: Fields, is_embedded: bool) -> ProcessState | None:
+def _read_process_state(fields: Fields, server: Server) -> ProcessState | None:
     """Only an embedded server is sure to have the client's files and packages. Any other takes
-    just the places that the client says are on the server's machine."""
-    if not is_embedded:
-        if "on_server" not in fields:
+    just the places that the client says are on its machine, unless others share the process."""
+    if not server.is_private:
+        if "on_server" not in fields or isinstance(server.allotments, SingleProcess):
             return None
         fields = fields.child("on_server")
     return ProcessState(

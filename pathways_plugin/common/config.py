@@ -23,6 +23,7 @@ UPLOAD_CACHE = "PATHWAYS_UPLOAD_CACHE"
 SSH_IDLE = "PATHWAYS_SSH_IDLE_SECS"
 PRELOAD = "PATHWAYS_PRELOAD"
 RUN = "PATHWAYS_RUN"
+RUN_PATH = "PATHWAYS_RUN_PATH"  # Its editable packages, which come late on `sys.path`.
 TARGET = "JAX_BACKEND_TARGET"
 INSECURE = "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"
 UPLOAD_FOLDER = "IFRT_PROXY_GRPC_LARGE_TRANSFER_OPTIMIZATION_DIRECTORY"
@@ -52,7 +53,7 @@ _VISIBLE_DEVICES = re.compile("(CUDA|HIP)_VISIBLE_DEVICES")
 _SETTINGS = re.compile(f"(JAX|XLA|PATHWAYS|IFRT_PROXY)_|{PERSISTENCE}$|{_MEMORY_SETTINGS.pattern}")
 # These are about the laptop, or its way to the server, or may be secret.
 _NOT_FOR_A_RUN = re.compile(
-    f"{TARGET}|{CA_FILE}|{RUN}|PATHWAYS_SSH_.*|IFRT_PROXY_.*|JAX_COMPILATION_CACHE_DIR"
+    f"{TARGET}|{CA_FILE}|{RUN}.*|PATHWAYS_SSH_.*|IFRT_PROXY_.*|JAX_COMPILATION_CACHE_DIR"
     "|.*(TOKEN|SECRET|PASSWORD|API_KEY).*"
 )
 
@@ -177,6 +178,10 @@ def for_client_of(server: str) -> dict[str, str]:
     return {"JAX_PLATFORMS": given if given.startswith("proxy,") else "proxy", TARGET: server}
 
 
+def python_path() -> list[str]:
+    return list(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+
+
 def is_in_a_run() -> bool:
     return RUN in os.environ
 
@@ -185,14 +190,15 @@ def for_a_run(named: Sequence[str]) -> dict[str, str]:
     """The variables that go with `pathways run`. Each of `named` is NAME or NAME=VALUE."""
     settings = (name for name in os.environ if _SETTINGS.match(name))
     variables = {name: os.environ[name] for name in settings if not _NOT_FOR_A_RUN.fullmatch(name)}
+    if not variables.get("JAX_PLATFORMS", "").startswith("proxy,"):
+        variables["JAX_PLATFORMS"] = "proxy"
     for name, is_given, value in (text.partition("=") for text in named):
         if name in (TOKEN, PROFILING_TOKEN, TARGET):
             raise SetupError(f"{name} is never sent. A run reaches its server without it.")
         if not name or not (is_given or name in os.environ):
             raise SetupError(f"--env names {name!r}, which is not set. Write it as NAME=VALUE.")
         variables[name] = value if is_given else os.environ[name]
-    is_list = (platforms := variables.get("JAX_PLATFORMS", "")).startswith("proxy,")
-    return {**variables, "JAX_PLATFORMS": platforms if is_list else "proxy"}
+    return variables
 
 
 def without_settings() -> dict[str, str]:

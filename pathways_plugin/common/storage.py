@@ -90,7 +90,8 @@ class Roots:
         """Gives its canonical form, or raises."""
         resolved = self.refuse_if_private(location := self.expand(location))
         if self.locations and not any(_is_within(resolved, root) for root in self.locations):
-            outside = "your folder and " * bool(self._user) + "this server's --storage-root"
+            is_user = bool(self._user and self._user.others)
+            outside = "your folder and " * is_user + "this server's --storage-root"
             places = " or ".join(map(repr, self.locations))
             raise _refusal(location, f"is outside {outside}. Use a place in {places}")
         return resolved

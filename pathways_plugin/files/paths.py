@@ -102,13 +102,13 @@ class ServerPath(epath.Path):  # type: ignore[misc]
         self, *, top_down: bool = True, on_error: Callable[[OSError], object] | None = None
     ) -> Iterator[tuple[Self, list[str], list[str]]]:
         try:
-            is_folder = self._ask("list")["is_folder"]
+            is_folder = (listing := self._ask("list"))["is_folder"]
         except OSError as error:
             if on_error:
                 on_error(error)
             return
-        folders = [name for name in is_folder if is_folder[name]]
-        own = [(self, folders, [name for name in is_folder if not is_folder[name]])]
+        folders = [name for name in is_folder if is_folder[name] and name not in listing["links"]]
+        own = [(self, folders, sorted(is_folder.keys() - folders))]
         yield from own * top_down
         for name in folders:
             yield from (self / name).walk(top_down=top_down, on_error=on_error)

@@ -38,7 +38,9 @@ class _Operations:
 
     def list(self, path: str) -> None:
         names = _local().listdir(folder := self._admit(path))
-        self._exchange.send(is_folder={n: os.path.isdir(os.path.join(folder, n)) for n in names})
+        is_folder = {name: os.path.isdir(os.path.join(folder, name)) for name in names}
+        links = [name for name in names if os.path.islink(os.path.join(folder, name))]
+        self._exchange.send(is_folder=is_folder, links=links)
 
     def make_folder(self, path: str, parents: bool, exist_ok: bool, mode: int | None) -> None:
         make = _local().makedirs if parents else _local().mkdir
@@ -86,7 +88,7 @@ class _Operations:
         self._exchange.send(keys=list(map(os.fsdecode, found)))
 
     def upload(self, path: str, **source: Any) -> None:
-        destination = self._admit(copying.destination_for(self._roots.expand(path), **source))
+        destination = copying.destination_for(self._roots.expand(path), **source)
         self._exchange.send(destination=destination)
         copying.receive(self._exchange, destination, self._admit)
 

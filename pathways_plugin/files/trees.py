@@ -18,13 +18,13 @@ def place(top: str, name: str) -> str:
     return os.path.join(top, last)
 
 
-def make_folder(path: str) -> None:
+def make_folder(path: str, mode: int = 0o777) -> None:
     if not is_folder(path):
         if os.path.lexists(path):
             raise NotADirectoryError(
                 errno.ENOTDIR, "A file or link is in the way of a folder", path
             )
-        os.makedirs(path, exist_ok=True)
+        os.makedirs(path, mode, exist_ok=True)
 
 
 def is_folder(path: str) -> bool:

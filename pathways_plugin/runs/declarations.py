@@ -55,7 +55,7 @@ def requirements_file(file: pathlib.Path, seen: frozenset[pathlib.Path] = frozen
 
 
 def pyproject(folder: pathlib.Path, extras: set[str]) -> tuple[dict[str, Any], list[Requirement]]:
-    """Its `project` table, and its dependencies with those extras."""
+    """Its `project` table with `is_package` added, and its dependencies with those extras."""
     if not (file := folder / "pyproject.toml").exists():
         return {}, []
     whole = _read_toml(file)
@@ -66,7 +66,9 @@ def pyproject(folder: pathlib.Path, extras: set[str]) -> tuple[dict[str, Any], l
     for name, details in poetry.get("dependencies", {}).items():
         if name != "python" and not (isinstance(details, dict) and details.get("optional")):
             lines.append(name)
-    return project, [parse(line, str(file)) for line in lines]
+    return project and {**project, "is_package": "build-system" in whole}, [
+        parse(line, str(file)) for line in lines
+    ]
 
 
 def uv_lock(file: pathlib.Path) -> dict[str, dict[str, Any]]:

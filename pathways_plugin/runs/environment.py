@@ -22,6 +22,7 @@ from pathways_plugin.link.install.host import cache, console, ready
 
 _KEPT = 8  # The old environments kept beside a new one.
 _FROM_THE_SERVER = "jax", "jaxlib", "libtpu", "pathways-plugin"
+_PER_RUN = "import_folders", "python_path"
 _CANNOT_START = 125  # As `env` and `docker run` exit when the failure is their own.
 _SITE = f"lib/python3.{sys.version_info.minor}/site-packages"
 _ADVICE = (
@@ -33,7 +34,7 @@ _ADVICE = (
 
 def _find_or_make(packages: dict[str, Any], tree: str) -> pathlib.Path:
     folder = config.cache_folder() / "project-environments"
-    wanted = {key: value for key, value in packages.items() if key != "import_folders"}
+    wanted = {key: value for key, value in packages.items() if key not in _PER_RUN}
     # Without the server's own times, an upgrade in place could take away a package that it had.
     base = [
         (entry, os.stat(entry).st_mtime_ns) for entry in _servers_path() if "-packages" in entry
@@ -62,7 +63,8 @@ def _make_empty(environment: pathlib.Path) -> None:
     import venv
 
     venv.create(environment, symlinks=True)
-    line = f"import site; list(map(site.addsitedir, {_servers_path()!a}))\n"
+    own = f"filter(None, os.environ.get({config.RUN_PATH!a}, '').split(os.pathsep))"
+    line = f"import os, site; list(map(site.addsitedir, [*{own}, *{_servers_path()!a}]))\n"
     (environment / _SITE / "~server.pth").write_text(line)  # Its name sorts last.
     _write_script(environment / "bin/pathways", "-m", "pathways_plugin")
 
@@ -104,7 +106,7 @@ def _server_has(packages: dict[str, Any]) -> bool:
         r for r in map(Requirement, packages["requirements"]) if not r.marker or r.marker.evaluate()
     ]
     return not wanted or (
-        all(has(requirement, False) and not requirement.url for requirement in wanted)
+        all(has(r, False) and not (r.url or r.extras) for r in wanted)
         and all(has(Requirement(f"{n}=={v}"), False) for n, v in packages["versions"].items())
         and all(has(Requirement(line), True) for line in packages["constraints"])
     )

@@ -66,6 +66,7 @@ def take(
     contents: Mapping[str, bytes],
     holder: str,
     run: int,
+    working_folder: str = "",
 ) -> tuple[str, str, list[str]]:
     """Gives the project's folder, the run's, and what `update` gives.
 
@@ -84,8 +85,14 @@ def take(
         state["holds"].append(hold)
         if in_main and in_main[0]["files"] != wanted:
             tree = tempfile.mkdtemp(prefix=f"{project.name}.run{run}-", dir=projects)
-            code = _folders_of([*files, *state["sent"]])
+            code = _folders_of([*files, *state["sent"], os.path.join(working_folder, "x")])
             hold |= {"side": tree, "sent": {}, "links": list(project.link_outputs(tree, "", code))}
+            linked = tuple(f"{name}/" for name in hold["links"])
+            files = {
+                name: file
+                for name, file in files.items()
+                if not name.startswith(linked) or not _is_placeholder(name)
+            }
             kept = update(tree, {}, files, contents, lambda sent: project.record(sent, hold))
         project.save()
     return project.path, tree, kept
@@ -124,11 +131,14 @@ class _Project:
     def settle(self, has_ended: Callable[[str], bool]) -> list[str]:
         notes: list[str] = []
         for hold in [hold for hold in self.state["holds"] if has_ended(hold["holder"])]:
-            if os.path.isdir(side := hold.get("side", "")):
-                update(side, hold["sent"], {}, {}, lambda sent: None)
-                os.makedirs(self.path, exist_ok=True)
-                notes += self._move_back(hold, "")
-                os.rmdir(side)
+            try:
+                if os.path.isdir(side := hold.get("side", "")):
+                    update(side, hold["sent"], {}, {}, lambda sent: None)
+                    os.makedirs(self.path, exist_ok=True)
+                    notes += self._move_back(hold, "")
+                    os.rmdir(side)
+            except OSError as error:  # It must not keep the project's later runs from starting.
+                notes.append(f"some of what this run wrote stays in {side}: {error}")
             self.state["holds"].remove(hold)
             self.save()
         return notes
@@ -149,6 +159,8 @@ class _Project:
         for child in os.listdir(os.path.join(hold["side"], folder)):
             name = os.path.join(folder, child)
             path, target = os.path.join(hold["side"], name), os.path.join(self.path, name)
+            if trees.is_folder(path) and not os.access(path, os.W_OK):  # Moving it needs that.
+                os.chmod(path, os.stat(path).st_mode | 0o700)
             are_folders = trees.is_folder(path) and trees.is_folder(target)
             if child == _BYTECODE and trees.is_folder(path):
                 shutil.rmtree(path)
@@ -213,8 +225,13 @@ def _remove(top: str, name: str) -> None:
 
 
 def _folders_of(names: Collection[str]) -> set[str]:
-    folders = set(map(os.path.dirname, names))
+    folders = {os.path.dirname(name) for name in names if not _is_placeholder(name)}
     return {str(above) for folder in folders for above in pathlib.PurePath(folder, "x").parents}
+
+
+def _is_placeholder(name: str) -> bool:
+    """One that is there only to keep a folder for outputs in git."""
+    return os.path.basename(name).startswith((".git", ".keep", "README"))
 
 
 def _collide(one: str, other: str) -> bool:

@@ -11,6 +11,7 @@ import importlib_metadata
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from pathways_plugin.common import config
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.runs import declarations
 from pathways_plugin.runs.project import DECLARATIONS, Project
@@ -19,7 +20,7 @@ from pathways_plugin.runs.project import DECLARATIONS, Project
 _PROVIDED = re.compile(r"jax|jaxlib|jax-(cuda|rocm|metal).*|libtpu.*|pathways-plugin")
 
 NONE: dict[str, Any] = {
-    **{key: [] for key in ("requirements", "constraints", "import_folders")},
+    **{key: [] for key in ("requirements", "constraints", "import_folders", "python_path")},
     **{key: {} for key in ("versions", "wheels", "own")},
 }
 
@@ -116,7 +117,7 @@ class _Chooser:
             points = installed.read_text("entry_points.txt") or ""
             self._own[name] = {"version": installed.version, "entry_points": points}
             needed = needed or list(_needs(installed, extras))
-        elif name:
+        elif name and (is_package or table["is_package"]):
             scripts = [f"{key} = {value}\n" for key, value in table.get("scripts", {}).items()]
             points = "".join(["[console_scripts]\n", *scripts])
             self._own.setdefault(
@@ -124,7 +125,7 @@ class _Chooser:
             )
         elif not table:
             needed += self._locked_for(path)
-        if name or is_package:
+        if installed or is_package or table.get("is_package"):
             self._folders.append(path / "src" if (path / "src").is_dir() else path)
         if self._is_new(path, extras, len(needed)):
             for requirement in needed:
@@ -142,7 +143,7 @@ class _Chooser:
             if requirement.url or not requirement.specifier.contains(version, prereleases=True):
                 versions.pop(name, None)
         on_path = [pathlib.Path(entry).resolve() for entry in sys.path[1:]]
-        folders = map(self._name_of, [*on_path, *self._folders])
+        first = [pathlib.Path(entry).resolve() for entry in config.python_path()]
         limits = [r for r in self.constraints if not _PROVIDED.fullmatch(canonicalize_name(r.name))]
         return {
             "requirements": sorted(set(map(str, wanted))),
@@ -150,7 +151,8 @@ class _Chooser:
             "constraints": sorted(f"{r.name}{r.specifier}" for r in limits if not r.marker),
             "wheels": self._wheels,
             "own": self._own,
-            "import_folders": [name for name in dict.fromkeys(folders) if self._has_files(name)],
+            "import_folders": self._names_of([*on_path, *self._folders]),
+            "python_path": self._names_of(first),
         }
 
     def _source(self, requirement: Requirement, installed: Any) -> str | None:
@@ -185,6 +187,9 @@ class _Chooser:
     def _name_of(self, path: pathlib.Path) -> str:
         root = self._project.root
         return str(path.relative_to(root)) if path.is_relative_to(root) else ""
+
+    def _names_of(self, folders: list[pathlib.Path]) -> list[str]:
+        return list(filter(self._has_files, dict.fromkeys(map(self._name_of, folders))))
 
     def _has_files(self, folder: str) -> bool:
         return folder == "." or any(name.startswith(f"{folder}/") for name in self._project.files)

@@ -46,7 +46,7 @@ def read(root: pathlib.Path) -> Project:
             f"{root} is no project's folder, and sending it would send your keys and settings too. "
             "Put the program in a folder of its own."
         )
-    return read_files(root, _names(root, "", []))
+    return read_files(root, _names(root, "", _inherited_patterns(root)))
 
 
 def read_files(root: pathlib.Path, names: Iterable[str]) -> Project:
@@ -79,11 +79,8 @@ def _names(root: pathlib.Path, folder: str, ignores: list[tuple[str, Any]]) -> I
     if (root / folder / ".git").exists() and shutil.which("git"):
         yield from _names_from_git(root, folder)
         return
-    if (file := root / folder / ".gitignore").is_file():
-        import pathspec
-
-        lines = file.read_text("utf-8-sig", "surrogateescape").splitlines()
-        ignores = [(folder, pathspec.GitIgnoreSpec.from_lines(lines)), *ignores]
+    if lines := _lines_of(root / folder / ".gitignore"):
+        ignores = [(folder, _patterns(lines)), *ignores]
     for child in sorted(set(os.listdir(root / folder)) - _NEVER_SENT):
         name = folder + child + "/" * trees.is_folder(os.path.join(root, folder, child))
         verdicts = (spec.check_file(name.removeprefix(at)).include for at, spec in ignores)
@@ -93,6 +90,28 @@ def _names(root: pathlib.Path, folder: str, ignores: list[tuple[str, Any]]) -> I
             yield name
         elif not _is_environment(root / name):
             yield from _names(root, name, ignores)
+
+
+def _inherited_patterns(root: pathlib.Path) -> list[tuple[str, Any]]:
+    """For a folder that its repository ignores: that one's other patterns, such as `.env`."""
+    top = next((path for path in (root, *root.parents) if (path / ".git").exists()), root)
+    lines = [
+        line
+        for above in reversed([path for path in root.parents if path.is_relative_to(top)])
+        for line in _lines_of(above / ".gitignore")
+        if not _patterns([line]).match_file(f"{root.relative_to(above)}/")
+    ]
+    return [("", _patterns(lines))] if lines else []
+
+
+def _lines_of(file: pathlib.Path) -> list[str]:
+    return file.read_text("utf-8-sig", "surrogateescape").splitlines() if file.is_file() else []
+
+
+def _patterns(lines: list[str]) -> Any:
+    import pathspec
+
+    return pathspec.GitIgnoreSpec.from_lines(lines)
 
 
 def _names_from_git(root: pathlib.Path, folder: str) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The server's side of the Runs call: starts runs, and lets their owners read and end them."""
 
 import contextlib
+import functools
 import json
 import os
 import pathlib
@@ -52,10 +53,8 @@ class Runs:
             on_failure.callback(shutil.rmtree, record)
             (user := UserFolder.of(caller)).make()
             projects, number = os.path.join(user.path, PROJECTS), int(record.name)
-            main, tree, kept = folders.take(
-                projects, request["source"], files, contents, name, number
-            )
-            inside = request["working_folder"]
+            source, inside = request["source"], request["working_folder"]
+            main, tree, kept = folders.take(projects, source, files, contents, name, number, inside)
             trees.make_folder(working := trees.place(tree, inside) if inside else tree)
             plan = {
                 **{key: request[key] for key in ("command", "packages", "source", "terminals")},
@@ -75,13 +74,11 @@ class Runs:
                 "started": time.time(),
                 "supervisor": name,
             }
-            assert supervisor.stdin and supervisor.stdout
+            assert supervisor.stdout
             if not supervisor.stdout.read(1):
                 raise StatusError(Code.UNKNOWN, "The run could not start. See the server's log.")
             records.begin(record, facts)
-            with open(supervisor.stdin.fileno(), "wb", closefd=False) as pipe:
-                pipe.write(f"{json.dumps(plan)}\n".encode())
-            os.set_blocking(supervisor.stdin.fileno(), False)
+            _tell(supervisor, f"{json.dumps(plan)}\n".encode())
             on_failure.pop_all()
         logging.info("Run %d was started by %s.", number, caller)
         notes = _notes(tree, files, kept)
@@ -131,18 +128,11 @@ class Runs:
     def output_of(self, processes: Sequence[str]) -> Callable[[bytes], None] | None:
         """What adds to the log of the run that has one of those processes, if any does."""
         supervisor = next(filter(None, map(self.supervisors.get, processes)), None)
-
-        def show(output: bytes) -> None:
-            assert supervisor and supervisor.stdin
-            with contextlib.suppress(OSError, ValueError):  # It has ended, or is far behind.
-                supervisor.stdin.write(output)
-
-        return show if supervisor else None
+        return functools.partial(_tell, supervisor) if supervisor else None
 
     def _start_supervisor(self, caller: Caller) -> tuple["subprocess.Popen[bytes]", str]:
         supervisor = subprocess.Popen(
             child_process.python_command("runs.supervisor"),
-            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=config.without_settings(),
@@ -153,7 +143,7 @@ class Runs:
 
         def reap() -> None:
             supervisor.wait()
-            with supervisor:  # Closes its pipes.
+            with contextlib.suppress(BrokenPipeError), supervisor:  # Closes its pipes.
                 stop_watching()
                 del self.supervisors[name]
 
@@ -171,9 +161,11 @@ class Runs:
     def _variables(
         self, request: Fields, caller: Caller, tree: str, working: str, number: int
     ) -> dict[str, str]:
+        def paths(key: str) -> list[str]:
+            return [os.path.normpath(os.path.join(tree, name)) for name in request["packages"][key]]
+
         given = request["variables"]
-        folders = [os.path.join(tree, name) for name in request["packages"]["import_folders"]]
-        path = [*map(os.path.normpath, folders), *filter(None, [given.get("PYTHONPATH")])]
+        path = [*paths("python_path"), *filter(None, [given.get("PYTHONPATH")])]
         return {
             "PYTHONUNBUFFERED": "1",
             **({"TERM": "xterm-256color"} if any(request["terminals"]) else {}),
@@ -182,7 +174,15 @@ class Runs:
             "PWD": working,
             config.TARGET: self._target_for(caller),
             config.RUN: str(number),
+            config.RUN_PATH: os.pathsep.join(paths("import_folders")),
         }
+
+
+def _tell(supervisor: "subprocess.Popen[bytes]", data: bytes) -> None:
+    assert supervisor.stdin
+    with contextlib.suppress(BrokenPipeError, ValueError):  # It has ended.
+        supervisor.stdin.write(data)
+        supervisor.stdin.flush()
 
 
 def _may_use(caller: Caller, run: records.Run) -> bool:

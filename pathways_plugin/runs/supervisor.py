@@ -59,7 +59,6 @@ class _Supervisor:
             if time.monotonic() > self._deadline:
                 _signal_descendants(signal.SIGKILL)
             self._wait(None if self._deadline == math.inf else _POLL_SECONDS)
-        self._sources.pop(0, None)
         while self._wait(0):
             pass
         status = self._program.returncode

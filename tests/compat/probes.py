@@ -387,14 +387,14 @@ def orbax_knows_s3():
     assert spec["driver"] == "s3", "it is taken for a file"
 
 
-@probe("KeyError", slow=True, needs_our_server=True)
+@probe("KeyError", slow=True)
 def epath_knows_the_server():
     from etils import epath
 
     assert epath.Path("pathways:///").is_dir()
 
 
-@probe("KeyError|through the client", slow=True, needs_our_server=True)
+@probe("KeyError|through the client", slow=True)
 def orbax_leaves_a_servers_checkpoint_there():
     import orbax.checkpoint as ocp
 
@@ -511,7 +511,7 @@ def cut_the_connections():
 def leave_out_the_patches():
     from etils.epath import register
 
-    del register._URI_PREFIXES_TO_CLS["pathways://"]  # That is done as Python starts, too.
+    register._URI_PREFIXES_TO_CLS.pop("pathways://", None)  # It is added as Python starts, too.
     from pathways_plugin.client import activation, connect
 
     activation.switch_on = lambda *arguments, **options: None

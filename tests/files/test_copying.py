@@ -3,13 +3,15 @@
 import os
 import random
 import stat
+import threading
 
 import pytest
+from blake3 import blake3
 from forwarded_port import ForwardedPort
 from lab import contents, write
 from processes import wait_until
 
-from pathways_plugin.files import copying
+from pathways_plugin.files import copying, drafts
 
 pytestmark = [pytest.mark.any_server, pytest.mark.any_jax]
 
@@ -20,7 +22,7 @@ FILES[os.fsdecode(b"\xff")] = b"2"
 def test_a_folder_goes_both_ways_and_only_once(laptop, tmp_path):
     write(source := laptop.folder / "data", FILES)
     write(tmp_path, {"blob": b"weights"})
-    (source / "nothing").mkdir()
+    (source / "nothing").mkdir(0o700)
     (source / "empty").chmod(0o755)
     (source / "near").symlink_to(source / "empty")
     (source / "far").symlink_to(tmp_path / "blob")
@@ -30,7 +32,7 @@ def test_a_folder_goes_both_ways_and_only_once(laptop, tmp_path):
     assert "0 B sent, and 3.0 MiB there" in laptop.pathways("cp", "data", there).succeeds().stdout
     laptop.pathways("cp", there, "back/").succeeds()
     assert contents(back := laptop.folder / "back/data") == FILES | {"far": b"weights"}
-    assert (os.readlink(back / "near"), (back / "nothing").is_dir()) == ("empty", True)
+    assert (os.readlink(back / "near"), (back / "nothing").stat().st_mode) == ("empty", 0o40700)
     assert os.access(back / "empty", os.X_OK)
 
 
@@ -64,6 +66,64 @@ def test_an_interrupted_copy_goes_on(launch, laptop, is_edited):
         laptop.write({"big": (data := b"new" + data[3:])})
     said = laptop.pathways(*words).succeeds().stdout
     assert ("16.0 MiB sent" in said, contents(there) == {"big": data}) == (is_edited, True)
+
+
+def test_two_copies_at_once_leave_one_whole_file(launch, laptop):
+    go = threading.Event()
+
+    class Pausing(ForwardedPort):
+        def _deliver(self, data, target):
+            assert self.bytes_up < 2**23 or go.wait(60)
+            target.sendall(data)
+
+    launch.at_close.callback((port := Pausing(laptop.server)).close)
+    laptop.write({"big": (data := random.Random(0).randbytes(2**24))})
+    there = laptop.server.home / laptop.folder.name
+    words = "cp", "big", f"pathways://{there.name}/big"
+    first = laptop.pathways(*words, JAX_BACKEND_TARGET=port.client["target"])
+    wait_until(lambda: sum(map(len, contents(there).values())) >= 6 * 2**20)
+    assert "16.0 MiB sent" not in laptop.pathways(*words).succeeds().stdout
+    go.set()
+    first.succeeds()
+    assert contents(there) == {"big": data}
+
+
+def test_files_that_change_are_named_and_the_rest_is_copied(launch, laptop):
+    class Meddling(ForwardedPort):
+        def _deliver(self, data, target):
+            if self.bytes_up > 2**20 and (laptop.folder / "d/b").exists():
+                (laptop.folder / "d/b").unlink()
+                with open(laptop.folder / "d/a", "ab") as log:
+                    log.write(b"more")
+            target.sendall(data)
+
+    launch.at_close.callback((port := Meddling(laptop.server)).close)
+    laptop.write({"d/a": bytes(2**25), "d/b": "b", "d/c": "c"})
+    words = "cp", "d", f"pathways://{laptop.folder.name}"
+    assert (
+        "copied: a, b."
+        in laptop.pathways(*words, JAX_BACKEND_TARGET=port.client["target"]).fails().stderr
+    )
+    assert (laptop.server.home / laptop.folder.name / "c").read_text() == "c"
+    laptop.pathways(*words).succeeds()
+    assert contents(laptop.server.home / laptop.folder.name) == contents(laptop.folder / "d")
+
+
+@pytest.mark.parametrize("ending", ["/", "/f"])
+def test_a_link_in_the_destination_is_replaced_and_not_written_through(laptop, ending):
+    there = laptop.server.home / laptop.folder.name
+    for top in (there, laptop.folder):
+        write(top, {"blob": "old", "f": "new", "model/other": "", "private/x": ""})
+        (top / "model/f").symlink_to("../blob")
+        (top / "model/private").symlink_to("../model")
+    laptop.pathways("cp", "f", f"pathways://{there}/model{ending}").succeeds()
+    laptop.pathways("cp", f"pathways://{there}/f", f"model{ending}").succeeds()
+    assert (
+        "in the way"
+        in laptop.pathways("cp", "private", f"pathways://{there}/model/").fails().stderr
+    )
+    for top in (there, laptop.folder):
+        assert [(top / name).read_text() for name in ("blob", "model/f")] == ["old", "new"]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +163,9 @@ class Sender:
     """Lists what it is told to, and has the same three bytes for every file."""
 
     def __init__(self, rows):
-        file = [({"start": 0}, b""), ({}, b"new"), ({}, b"")]
+        last = {"digest": blake3(b"new").hexdigest(), "size": 3, "is_steady": True}
+        first = {"start": 0, "size": 3, "mtime_ns": 0}
+        file = [(first, b""), ({}, b"new"), ({}, b""), (last, b"")]
         self._messages = iter([({"rows": rows}, b""), ({"rows": []}, b""), *file * len(rows)])
 
     def send(self, *data, **fields):
@@ -138,7 +200,7 @@ def test_no_name_or_link_leads_outside_the_destination(tmp_path, rows):
     (destination := tmp_path / "destination").mkdir()
     (destination / "planted").symlink_to(outside)
     (destination / "file").symlink_to(outside / "x")
-    os.symlink(outside / "x", copying._unfinished(str(destination / "part")))
+    os.symlink(outside / "x", drafts.usual_for(str(destination / "part")))
     rows = [[v.format(outside=outside) if isinstance(v, str) else v for v in row] for row in rows]
     try:
         copying.receive(Sender(rows), str(destination))

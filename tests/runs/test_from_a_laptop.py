@@ -56,14 +56,14 @@ def test_a_run_outlasts_a_break_and_its_client_and_another_server_ends_it(box):
         from jax.experimental.colocated_python import colocated_python
         print(jax.device_count())
         x = jax.device_put(0, jax.devices()[0])
-        colocated_python(lambda x: (print("from the devices"), x)[1])(x)
+        colocated_python(lambda x: (print("from the devices\\n" * 50_000), x)[1])(x)
         while not os.path.exists(os.path.expanduser("~/go")): time.sleep(0.1)
         print("after"); time.sleep(100)
     """
     write(box.laptop, {"x.py": code})
     run = box.pathways("run", "--", "python", "x.py", JAX_NUM_CPU_DEVICES=3)
     assert run.read_line() == "3"
-    wait_until(lambda: "from the devices" in run.stderr)
+    wait_until(lambda: run.stderr.count("from the devices") == 50_000)
     box.network.reset_connections()
     (box.home / "go").touch()
     assert run.read_line() == "after"
@@ -123,7 +123,9 @@ def test_colocated_python_gets_the_projects_modules_and_packages(box, tmp_path):
         "requirements.txt": "apple",
     }
     write(box.laptop / "project", files)
-    program = box.python("project/main.py", PYTHONPATH=box.laptop / "site-packages").succeeds()
+    write(box.laptop, {"venv/bin/tool": "import sys; sys.path[0] = '.'; import main"})
+    settings = {"folder": box.laptop / "project", "PYTHONPATH": box.laptop / "site-packages"}
+    program = box.python("../venv/bin/tool", **settings).succeeds()
     assert program.stdout == "111\n2101\n"
     wait_until(lambda: not list(box.home.glob(".cache/pathways/colocated/*")))
 

@@ -64,6 +64,20 @@ def test_one_that_cannot_be_had_is_named_with_the_cure(laptop, site):
     assert "only-here" in run.stderr and "--with NAME==VERSION" in run.stderr
 
 
+def test_the_projects_own_modules_hide_no_others(laptop):
+    settings = '[build-system]\n[project]\nname = "own"'
+    laptop.write(
+        {"pyproject.toml": settings, "src/logging.py": "1 / 0", "src/own.py": "", "lib/x.py": ""}
+    )
+    code = "import logging, own, x"
+    laptop.run("python", "-c", code, PYTHONPATH=laptop.folder / "lib").succeeds()
+
+
+def test_an_extra_is_installed_though_the_server_has_the_package(laptop):
+    run = laptop.pathways("run", "--with", "etils[eapp]", "--", "true").fails()
+    assert "installing" in run.stderr  # This index has no etils.
+
+
 def test_a_wheel_in_the_project(laptop):
     publish(laptop.folder / "my wheels", "pear", "5")
     laptop.write({"requirements.txt": ".\\my wheels\\pear-5-py3-none-any.whl"})
@@ -152,7 +166,7 @@ def test_a_lock_supplies_what_the_laptop_lacks(tmp_path, site):
     assert found["versions"] == {"apple": "2", "pip-of-apple": "1", "plum": "8"}
     assert found["requirements"][:2] == ["apple", "plum"]
     assert found["requirements"][2].endswith("git+https://example.com/t@abc")
-    assert found["import_folders"] == [".", "libs/member/src"]
+    assert found["import_folders"] == ["libs/member/src"]
 
 
 def test_a_checkout_outside_the_project_is_not_swapped_for_a_release(tmp_path, site):

@@ -2,6 +2,8 @@
 
 import os
 import pathlib
+import shutil
+import signal
 
 import lab
 import pytest
@@ -57,7 +59,8 @@ def test_gits_own_knowledge_counts(tmp_path):
 
 
 def test_the_root_without_git_and_in_an_ignored_folder(tmp_path, monkeypatch):
-    write(tmp_path, {"a/requirements.txt": "", "a/b/x": "", "c/.gitignore": "d", "c/d/x": ""})
+    write(tmp_path, {"a/requirements.txt": "", "a/b/x": "", "c/.gitignore": "d\n.env"})
+    write(tmp_path, {"c/d/x": "", "c/d/.env": "secret"})
     git(tmp_path / "c", "init")
     assert project.find_root(tmp_path / "a/b") == tmp_path / "a"
     assert project.read(project.find_root(tmp_path / "c/d")).files.keys() == {"x"}
@@ -115,6 +118,18 @@ def test_what_a_run_wrote_stays(laptop):
     assert contents(laptop.there) == {"out/x": b"1\n", "notes": b"sent\nmore\n", "old/y": b"2\n"}
     laptop.run("rm", "out/x").succeeds()
     assert laptop.run("cat", "out/x").succeeds().stdout == "the laptop's"
+
+
+def test_a_side_run_can_start_in_a_folder_that_has_no_code(laptop):
+    laptop.write({"requirements.txt": ""})
+    (laptop.folder / "empty").mkdir()
+    first = laptop.run("sh", "-c", "echo; sleep 100", inside="empty")
+    first.read_line()
+    laptop.write({"edit": ""})
+    laptop.run("touch", "made", inside="empty").succeeds()
+    assert (laptop.there / "empty/made").exists()
+    first.popen.send_signal(signal.SIGINT)
+    assert first.wait() == 130
 
 
 def test_two_projects_of_one_name_share_nothing(launch, laptop, tmp_path):
@@ -205,6 +220,23 @@ def test_a_side_folders_outputs_come_back_and_overwrite_nothing(tmp_path):
         **dict.fromkeys(["pkg/made", "out/5/x", "runs/a/x"], "main"),
         **dict.fromkeys(["out.run3/5/x", "out.run3/6/x", "runs/b/x", "pkg/new", "latest"], "side"),
     }
+
+
+def test_a_folder_for_outputs_with_a_placeholder_is_shared_whole(tmp_path):
+    main = (server := Server(tmp_path)).take(1, {"a.py": "1", "out/.gitkeep": ""})
+    write(main, {"out/1/x": ""})
+    side = server.take(2, {"a.py": "2", "out/.gitkeep": ""})
+    shutil.rmtree(side / "out/1")
+    assert (server.release(2), os.listdir(main / "out")) == ([], [".gitkeep"])
+
+
+def test_outputs_that_cannot_be_moved_back_stay_and_block_nothing(tmp_path, monkeypatch):
+    (server := Server(tmp_path)).take(1, {"a.py": "1"})
+    write(side := server.take(2, {"a.py": "2"}), {"out": "kept"})
+    with monkeypatch.context() as patch:
+        patch.setattr(folders._Project, "_move_back", lambda *_: os.rmdir("/"))
+        assert [str(side) in note for note in server.release(2)] == [True]
+    assert (server.take(3, {"a.py": "1"}), contents(side)) == (server.main, {"out": b"kept"})
 
 
 def test_a_crash_while_sending_leaves_no_stale_code(tmp_path, monkeypatch):

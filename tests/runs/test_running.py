@@ -161,6 +161,28 @@ def test_a_run_is_its_owners(launch, laptop, tmp_path):
     wait_until(lambda: is_gone(program))
 
 
+@pytest.mark.slow
+def test_with_a_single_process_one_runs_folder_reaches_no_other(launch, tmp_path):
+    server = lab.start(launch, tmp_path, "--allow-python", "--single-process")
+    ann, bob = (lab.Laptop(launch, server, tmp_path) for _ in range(2))
+    code = "import jax; from jax.experimental.colocated_python import colocated_python as there"
+    code += "; print(there(lambda x: x)(jax.device_put(1, jax.devices()[0])))"
+    ann.write({"anns.py": code})
+    ann.run("python", "anns.py").succeeds()
+    assert "No module named 'anns'" in bob.run("python", "-c", "import anns").fails().stderr
+
+
+@pytest.mark.slow
+def test_ctrl_c_gets_the_terminal_back_from_a_frozen_server(launch, tmp_path):
+    laptop = lab.Laptop(launch, server := lab.start(launch, tmp_path, "--allow-python"), tmp_path)
+    program = psutil.Process(int((run := laptop.run("python", "-c", WAITS)).read_line()))
+    os.kill(server.pid, signal.SIGSTOP)
+    wait_until(lambda: run.popen.send_signal(signal.SIGINT) or run.popen.poll())
+    assert "does not answer" in run.stderr
+    os.kill(server.pid, signal.SIGKILL)
+    wait_until(lambda: is_gone(program))
+
+
 def test_it_needs_allow_python(launch, vacant_server, tmp_path):
     (tmp_path / "x").mkdir()
     run = launch.command("env", "-C", "x", *PATHWAYS, "run", vacant_server.target, "--", "true")

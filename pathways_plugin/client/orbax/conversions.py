@@ -15,6 +15,11 @@ from pathways_plugin.compat.plugin_executable import client_of
 def location(folder: Any) -> str:
     """Absolute, as the workers have another working folder."""
     text: str = folder.as_posix()
+    if "/pathways:" in text:
+        raise ValueError(
+            f"{text} is on this machine. It looks like a pathways:// path that went through "
+            "os.path or pathlib. Give Orbax the text itself, or an epath.Path."
+        )
     return text if "://" in text else os.path.abspath(text)
 
 

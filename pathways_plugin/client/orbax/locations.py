@@ -1,7 +1,6 @@
 """Teaches Orbax about s3:// and pathways://, and keeps the latter's arrays on the server."""
 
 import asyncio
-import os
 from typing import Any
 
 import jax
@@ -47,7 +46,11 @@ def install_workers() -> None:
     """Whichever of Orbax's handlers the program has, and whatever its options."""
 
     def ours(handler: Any, infos: Any) -> Any:
-        if infos and not isinstance(handler, WorkerArrayHandler) and _is_on_the_server(infos[0]):
+        if (
+            infos
+            and conversions.eventual_folder(infos[0]).startswith(SCHEME)
+            and not isinstance(handler, WorkerArrayHandler)
+        ):
             return WorkerArrayHandler(registries.workers(), handler)
         return None
 
@@ -78,16 +81,6 @@ def install_workers() -> None:
                 raise fault.error from None
             arrays = dict(sorted({**arrays, **dict(zip(wanted, results, strict=True))}.items()))
         return arrays
-
-
-def _is_on_the_server(info: Any) -> bool:
-    folder = conversions.eventual_folder(info)
-    if f"{os.sep}{SCHEME[:-1]}" in folder:
-        raise ValueError(
-            f"{folder} is on this machine. It looks like a {SCHEME} path that went through os.path "
-            "or pathlib. Give Orbax the text itself, or an epath.Path."
-        )
-    return folder.startswith(SCHEME)
 
 
 def _for_the_workers(file_index: Any, abstract_state: Any) -> dict[str, Any]:
