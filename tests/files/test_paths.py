@@ -271,3 +271,22 @@ def test_a_save_outlasts_a_pause_that_is_longer_than_orbaxs_deadline(box, is_asl
     box.network.cut_or_mend()
     program.succeeds()
     assert saver(box, count=1).succeeds().stdout == "1 True\n"
+
+
+@pytest.mark.any_server
+@pytest.mark.slow
+def test_a_worker_that_lacks_the_heads_folder_says_so(launch, tmp_path):
+    if launch.command("unshare", "-m", "true").wait():
+        pytest.skip("needs root, for a mount namespace")
+    (disk := tmp_path / "disk").mkdir()
+    head = launch.head("--workers", 1)
+    launch.worker(
+        head, under=["unshare", "-m", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', disk]
+    )
+    head.wait_until_ready()
+    code = f"""
+        import orbax.checkpoint as ocp
+        ocp.Checkpointer(ocp.StandardCheckpointHandler()).save("pathways://{disk}/a", [jnp.ones(2)])
+    """
+    assert "cannot find it" in launch.program(code, target=head.target).fails().stderr
+    assert not (disk / "a").exists()
