@@ -101,10 +101,9 @@ class Throttle:
         if not self._stream:
             start = time.monotonic()
             self._stream = TransferStream(self._server, self._session_id)
-            # On a link, opening a stream takes one round trip.
-            is_timed, seconds = self._server.has_link, time.monotonic() - start
-            self._round_trip = seconds if is_timed else self._stream.time_round_trip()
-            if self._round_trip < _SHORT_SECONDS:  # On a fast link, noise would dominate.
+            self._round_trip = time.monotonic() - start  # On a link, opening a stream takes one.
+            # Elsewhere, and on a fast link, one sample would be mostly noise.
+            if not self._server.has_link or self._round_trip < _SHORT_SECONDS:
                 self._round_trip = min(self._stream.time_round_trip() for _ in range(3))
         self._markers_sent += 1
         wait_for_reply = send_marker(self._stream.number)
