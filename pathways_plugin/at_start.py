@@ -1,4 +1,4 @@
-"""Python imports this as it starts, through at_start.pth, if JAX_PLATFORMS selects the plugin.
+"""Python imports this as it starts, through its .pth file, if JAX_PLATFORMS selects the plugin.
 
 JAX loads a plugin only at the first use of a device, and a program may name a `pathways://` path
 before that.
@@ -13,4 +13,11 @@ def _register_paths() -> None:
     paths.register()
 
 
+def _patch_flax() -> None:
+    from pathways_plugin.client.patches import installing, table
+
+    installing.install([table.FLAX_FILES])
+
+
 imports.when_imported("etils.epath", _register_paths)
+imports.when_imported("flax.io", _patch_flax)

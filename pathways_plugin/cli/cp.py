@@ -8,6 +8,7 @@ import tqdm
 
 from pathways_plugin.cli import targets
 from pathways_plugin.common import config, sizes
+from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.user_folders import SCHEME
 from pathways_plugin.files import client, copying
@@ -39,32 +40,46 @@ class _Bar(copying.Progress):
 
 
 def run(arguments: argparse.Namespace) -> None:
-    source, destination = arguments.source, arguments.destination
-    if source.startswith(SCHEME) == destination.startswith(SCHEME) or not (source and destination):
-        raise SetupError(
-            f"One of the two has to be a {SCHEME} path, and the other a path on this machine, as "
-            f"in `pathways cp data {SCHEME}data`. They are {source!r} and {destination!r}."
-        )
+    sources, destination = arguments.sources, arguments.destination
+    for source in sources:
+        if source.startswith(SCHEME) == destination.startswith(SCHEME) or "" in (
+            source,
+            destination,
+        ):
+            raise SetupError(
+                f"One side has to be a {SCHEME} path, and the other a path on this machine, as in "
+                f"`pathways cp data {SCHEME}data`. They are {source!r} and {destination!r}."
+            )
     if not (target := os.environ.get(config.TARGET)):
         raise SetupError(f"Set {config.TARGET} to the server, as in ssh://gpubox.")
+    if len(sources) > 1:
+        destination = os.path.join(destination, "")
     try:
-        described = {} if source.startswith(SCHEME) else copying.describe_source(source)
-        with targets.reach(target, resumes=True) as server, contextlib.closing(_Bar()) as bar:
-            if described:
-                with client.operation(server, "upload", path=destination, **described) as call:
-                    place = f"{call.receive()[0]['destination']} on {server}"
-                    changed = copying.send(call, os.path.realpath(source), progress=bar)
-            else:
-                with client.operation(server, "download", path=source) as call:
-                    place = copying.destination_for(destination, **call.receive()[0])
-                    changed = copying.receive(call, place, progress=bar)
+        for source in sources * destination.startswith(SCHEME):
+            os.stat(source)  # A typo need not wait for a login.
+        with targets.reach(target, resumes=True) as server:
+            changed = [name for source in sources for name in _copy(server, source, destination)]
     except OSError as error:
         name = f": {error.filename}" if error.filename else ""
         raise SetupError(f"{error.strerror or error} (on this machine){name}") from None
+    if changed:
+        names = ", ".join(changed[:_NAMES_SHOWN]) + " and more" * (len(changed) > _NAMES_SHOWN)
+        raise SetupError(f"Files changed or went as they were copied: {names}. Copy them again.")
+
+
+def _copy(server: Endpoint, source: str, destination: str) -> list[str]:
+    with contextlib.closing(_Bar()) as bar:
+        if destination.startswith(SCHEME):
+            described = copying.describe_source(source)
+            with client.operation(server, "upload", path=destination, **described) as call:
+                place = f"{call.receive()[0]['destination']} on {server}"
+                changed = copying.send(call, os.path.realpath(source), progress=bar)
+        else:
+            with client.operation(server, "download", path=source) as call:
+                place = copying.destination_for(destination, **call.receive()[0])
+                changed = copying.receive(call, place, progress=bar)
     print(
         f"Copied {bar.files} file{'s' * (bar.files != 1)} to {place}: {sizes.show(bar.sent)} sent, "
         f"and {sizes.show(bar.skipped)} there already."
     )
-    if changed:
-        names = ", ".join(changed[:_NAMES_SHOWN]) + " and more" * (len(changed) > _NAMES_SHOWN)
-        raise SetupError(f"Files changed or went as they were copied: {names}. Copy them again.")
+    return changed

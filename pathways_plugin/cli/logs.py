@@ -14,7 +14,8 @@ from pathways_plugin.protocol import extensions
 from pathways_plugin.rpc import exchange
 
 _TAIL_BYTES = 2**12
-_MISSING_MODULE = re.compile(rb"No module named '?(\w+)")
+_MISSING_MODULE = re.compile(r"No module named '?([\w.]+)")
+_MISSING_FILE = re.compile(r"No such file or directory: '([^'/][^']*)'")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -32,8 +33,8 @@ def show(server: Endpoint, number: int, follow: bool) -> dict[str, Any]:
         while "descriptor" in (record := call.receive())[0]:
             _write(record[0]["descriptor"], record[1])
             tail = (tail + record[1])[-_TAIL_BYTES:]
-    if record[0]["exit_status"] and (missing := _MISSING_MODULE.findall(tail)):
-        say(_cure(missing[-1].decode()))
+    if record[0]["exit_status"]:
+        _suggest_a_cure(tail.decode(errors="replace"))
     return record[0]
 
 
@@ -60,9 +61,23 @@ def _write(descriptor: int, data: bytes) -> None:
         os._exit(128 + signal.SIGPIPE)
 
 
+def _suggest_a_cure(output: str) -> None:
+    if modules := _MISSING_MODULE.findall(output):
+        say(_cure(modules[-1]))
+    elif files := list(filter(os.path.exists, _MISSING_FILE.findall(output))):
+        say(
+            f"{files[-1]} is here, but git may ignore it, and then it is not sent. `pathways cp` "
+            "can put it in the run's folder."
+        )
+
+
 def _cure(module: str) -> str:
     from pathways_plugin.runs import packages
 
+    if "." in module:
+        return (
+            f"if {module} is a file of your project, git may ignore it. `git add -f` has it sent."
+        )
     if name := packages.provider_of(module):
         return (
             f"here, {module} is from the package {name}. Add that to the project's "

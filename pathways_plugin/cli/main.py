@@ -71,10 +71,13 @@ def _parser() -> argparse.ArgumentParser:
     cp = commands.add_parser(
         "cp",
         help="copy a file or a folder to or from the server",
-        description="One of the two is a pathways:// path, on $JAX_BACKEND_TARGET. It skips what "
+        description="One side is a pathways:// path, on $JAX_BACKEND_TARGET. It skips what "
         "is there already, and goes on where an earlier copy stopped.",
     )
-    cp.add_argument("source", metavar="SOURCE")
+    cp.add_argument(
+        "-r", "-R", action="store_true", help="changes nothing: folders always go whole"
+    )
+    cp.add_argument("sources", nargs="+", metavar="SOURCE")
     cp.add_argument("destination", metavar="DESTINATION", help="with a final /, it goes inside")
 
     serve_flags.add_to_serve(commands.add_parser("serve", help="run a server", allow_abbrev=False))

@@ -49,7 +49,7 @@ class ColocatedExecutable:
         self._client, self._server, self._compile_with = client, server, compile_with
         self._key = uuid.uuid4().hex
         self._recent = collections.deque[tuple[dict[str, Any], Any]](maxlen=_RECENT_STATES)
-        state = self._state()
+        state = self._state(is_new=True)
         # Never evicted: the server drops the function and its globals with its last executable.
         self._first = state, self._compile(state)
         self._read_answer(self._first[1].cost_analysis()[extensions.PYTHON_ANSWER])
@@ -82,7 +82,7 @@ class ColocatedExecutable:
         fields = {"python": versions.PYTHON, "key": self._key, **state}
         return self._compile_with(extensions.PYTHON_SETTINGS_MARK + json.dumps(fields))
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self, is_new: bool = False) -> dict[str, Any]:
         everywhere, in_this_thread = colocated_settings.capture()
         state: dict[str, Any] = {
             "config": everywhere,
@@ -101,7 +101,7 @@ class ColocatedExecutable:
             elif self._server.endpoint.is_over_ssh:
                 from pathways_plugin.colocated import project
 
-                state["on_server"] = {"path": project.path_on(self._server, state["path"])}
+                state["on_server"] = {"path": project.path_on(self._server, state["path"], is_new)}
         if self._server in _embedded:  # These may hold secrets, so no other server gets them.
             state["environment"] = dict(os.environ)
             state["arguments"] = list(map(str, sys.argv))

@@ -16,13 +16,20 @@ from pathways_plugin.colocated.modules import ClientModules, Modules
 from pathways_plugin.colocated.process_state import ProcessState, adopt
 from pathways_plugin.common.errors import Code, StatusError, not_as_slice_loss
 from pathways_plugin.common.specs import ArraySpec
-from pathways_plugin.compat import colocated_settings
+from pathways_plugin.common.user_folders import UserFolder
+from pathways_plugin.compat import colocated_settings, imports
 from pathways_plugin.compat.colocated_settings import JaxSettings
 from pathways_plugin.runtime.tasks import TaskContext
 
 # Called before a session's first call, with its source's `seen_losses`, and with the number of each
 # object that is about to be constructed. It may raise.
 BeforeMaking = Callable[[int | None, Sequence[str] | None], object]
+
+_MISSING_MODULE = (
+    "An ssh:// host gets the project's files that git does not ignore, and the packages in its "
+    "requirements.txt or pyproject.toml. Add it there, and define the function again. On another "
+    "server, it has to be installed."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +46,7 @@ class FunctionSource:
     modules: ClientModules
     process_state: ProcessState | None  # Only where the server has the program's files.
     seen_losses: Sequence[str] | None = None  # See cluster/head/python_state.py.
+    user: UserFolder | None = None  # For `pathways://` paths, unless others share the process.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +88,8 @@ class Functions:
     def load(self, source: FunctionSource) -> "Function":
         with self._lock:
             unpickled = self._by_key.setdefault(source.key, _Unpickled())
+        if source.user:
+            _know_paths_of(source.user)
         function = Function(self, source, unpickled)
         # With a process state, loading waits for the call: earlier calls may need the old state.
         if not source.process_state:
@@ -141,6 +151,16 @@ class Function:
                     stream.flush()
 
 
+@functools.cache
+def _know_paths_of(user: UserFolder) -> None:
+    def register() -> None:
+        from pathways_plugin.files import path_classes
+
+        path_classes.register_as_local(user)
+
+    imports.when_imported("etils.epath", register)
+
+
 @contextlib.contextmanager
 def _reported(code: Code, failure: str) -> Iterator[None]:
     """Turns whatever the client's code raises into an error for the client."""
@@ -148,7 +168,9 @@ def _reported(code: Code, failure: str) -> Iterator[None]:
         yield
     except BaseException as error:  # Even SystemExit has to be answered.
         if not isinstance(error, StatusError):
-            details = traceback.format_exc()
+            details = traceback.format_exc() + _MISSING_MODULE * isinstance(
+                error, ModuleNotFoundError
+            )
         elif error.code == Code.DATA_LOSS:  # Ours: a colocated object was lost with its worker.
             raise StatusError(error.code, error.message) from None
         else:

@@ -16,18 +16,19 @@ from pathways_plugin.compat import sources
 from pathways_plugin.protocol import extensions
 from pathways_plugin.rpc import client as rpc
 from pathways_plugin.rpc import exchange
-from pathways_plugin.runs import packages, project, transfer
+from pathways_plugin.runs import manifest, packages, project, transfer
 
 _copies = weakref.WeakKeyDictionary[servers.ConnectedServer, "_Copy"]()
 _lock = threading.Lock()
 
 
-def path_on(server: servers.ConnectedServer, own_path: list[str]) -> list[str]:
-    """The server's folders for those in `own_path`. Sends what is new to it first."""
+def path_on(server: servers.ConnectedServer, own_path: list[str], is_new: bool) -> list[str]:
+    """The server's folders for those in `own_path`. It first sends any edits, for a function that
+    `is_new` or after a module of the program's own has been imported."""
     with _lock:
         if server not in _copies:
             _copies[server] = _Copy(server)
-        return _copies[server].path_for(own_path)
+        return _copies[server].path_for(own_path, is_new)
 
 
 def _is_a_command(script: str) -> bool:
@@ -47,41 +48,59 @@ class _Copy:
         self._call = exchange.Exchange(stream)
         self._call.send(action="imports", protocol=extensions.PROTOCOL)
         self._version: object = None
-        self._modules: Mapping[str, str] | None = None  # Their digests, when they were last sent.
+        self._modules: Mapping[str, sources.ModuleFile] = {}  # The program's own, by file.
+        self._sent: object = None
+        self._imported: dict[sources.ModuleFile, bytes] = {}
         self._tree, self._more = "", list[str]()
         self._said = set[str]()
 
-    def path_for(self, own_path: list[str]) -> list[str]:
-        if self._version != (version := sources.version()):
+    def path_for(self, own_path: list[str], is_new: bool) -> list[str]:
+        if self._version != (version := sources.version()) or is_new:
             loaded = [s for s in sources.loaded().values() if s.is_python and not s.is_installed]
-            modules = {n: s.digest for s in loaded if (n := self._name_of(s.path)) is not None}
-            if modules != self._modules:
+            modules = {name: s for s in loaded if (name := self._name_of(s.path)) is not None}
+            if modules != self._modules or is_new:
                 self._send(modules)
             self._version, self._modules = version, modules
         names = [name for name in map(self._name_of, own_path) if name is not None]
         inside = [os.path.normpath(os.path.join(self._tree, name)) for name in names]
         return [*inside, *self._more] if self._tree else []
 
-    def _send(self, modules: Mapping[str, str]) -> None:
+    def _send(self, modules: Mapping[str, sources.ModuleFile]) -> None:
         """A function may need none of this, so what cannot be sent is only a warning."""
         try:
             found = project.read(self._root)
         except SetupError as error:
             self._warn(f"get only the modules that this program has imported. {error}")
             found = project.read_files(self._root, filter(self._exists, modules))
+        self._undo_later_edits(found, modules)
         wanted = packages.NONE
         try:
             if config.ssh_install():
                 wanted = packages.describe(found, self._folder)
         except SetupError as error:
             self._warn(f"get none of the project's packages. {error}")
+        if self._sent == (found.files, wanted):
+            return
         try:
             answer = self._exchange(found, wanted)
         except (StatusError, exchange.ServersError) as error:
             self._warn(f"get none of the project's files. {error}")
             return
-        self._tree = answer["tree"]
+        self._sent, self._tree = (found.files, wanted), answer["tree"]
         self._more = [*(f"{self._tree}/{n}" for n in wanted["import_folders"]), *answer["path"]]
+
+    def _undo_later_edits(
+        self, found: project.Project, modules: Mapping[str, sources.ModuleFile]
+    ) -> None:
+        """A module goes as the program imported it, until the program reloads it."""
+        for name, module in modules.items():
+            if module in self._imported:
+                found.contents[digest := manifest.digest(self._imported[module])] = self._imported[
+                    module
+                ]
+                found.files[name] = digest, False
+            elif name in found.files and not module.has_changed():
+                self._imported[module] = found.contents[found.files[name][0]]
 
     def _exchange(self, found: project.Project, wanted: Mapping[str, Any]) -> exchange.Fields:
         self._call.send(packages=wanted)

@@ -11,6 +11,7 @@ from pathways_plugin.colocated.modules import ClientModules
 from pathways_plugin.colocated.process_state import ProcessState
 from pathways_plugin.common import versions
 from pathways_plugin.common.errors import Code, StatusError, invalid
+from pathways_plugin.common.user_folders import UserFolder
 from pathways_plugin.compat.colocated_settings import JaxSettings
 from pathways_plugin.protocol import extensions, messages
 from pathways_plugin.protocol.plugin_text import Fields
@@ -57,6 +58,7 @@ def prepare(session: Session, data: bytes) -> Callable[[], PluginProgram]:
         _read_modules(settings.child("modules", optional=True)),
         _read_process_state(settings, server),
         settings.get("seen_losses", list) if "seen_losses" in settings else None,
+        None if _is_shared(server) else UserFolder.of(session.caller),
     )
 
     def load() -> PluginProgram:
@@ -86,6 +88,11 @@ def prepare(session: Session, data: bytes) -> Callable[[], PluginProgram]:
     return load
 
 
+def _is_shared(server: Server) -> bool:
+    """Whether other users' functions run in the same process."""
+    return isinstance(server.allotments, SingleProcess) and not server.is_private
+
+
 def _read_modules(fields: Fields) -> ClientModules:
     own = frozenset(map(str, fields.get("own", list, [])))
     return ClientModules(fields.get("number", int, 0), fields.get("digests", dict, {}), own)
@@ -95,7 +102,7 @@ def _read_process_state(fields: Fields, server: Server) -> ProcessState | None:
     """Only an embedded server is sure to have the client's files and packages. Any other takes
     just the places that the client says are on its machine, unless others share the process."""
     if not server.is_private:
-        if "on_server" not in fields or isinstance(server.allotments, SingleProcess):
+        if "on_server" not in fields or _is_shared(server):
             return None
         fields = fields.child("on_server")
     return ProcessState(

@@ -4,7 +4,6 @@ import errno
 import fnmatch
 import io
 import os
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -12,7 +11,7 @@ from etils import epath
 from etils.epath import stat_utils
 
 from pathways_plugin.common.user_folders import SCHEME
-from pathways_plugin.files import client
+from pathways_plugin.files import client, path_classes
 from pathways_plugin.rpc.exchange import Fields, in_pieces
 
 # pathlib would join the scheme's slashes, so inside it each kind of path has a root of its own.
@@ -20,26 +19,13 @@ _ROOTS = {f"{SCHEME}/": "/pathways:root/", SCHEME: "/pathways:user/"}
 _FIRST_READ_BYTES, _MAX_READ_BYTES, _WRITE_BUFFER_BYTES = 2**15, 2**24, 2**22
 
 
-def _inside_pathlib(parts: tuple[Any, ...]) -> list[str]:
-    def convert(text: str) -> str:
-        prefix = next((prefix for prefix in _ROOTS if text.startswith(prefix)), None)
-        return _ROOTS[prefix] + text.removeprefix(prefix) if prefix else text
-
-    return [convert(os.fspath(part)) for part in parts]
+def _inside_pathlib(text: str) -> str:
+    prefix = next((prefix for prefix in _ROOTS if text.startswith(prefix)), None)
+    return _ROOTS[prefix] + text.removeprefix(prefix) if prefix else text
 
 
-class ServerPath(epath.Path):  # type: ignore[misc]
+class ServerPath(path_classes.rewriting(epath.Path, _inside_pathlib)):  # type: ignore[misc]
     """Each operation takes one round trip."""
-
-    if sys.version_info >= (3, 12):
-
-        def __init__(self, *parts: Any) -> None:
-            super().__init__(*_inside_pathlib(parts))
-
-    else:
-
-        def __new__(cls, *parts: Any) -> Any:
-            return super().__new__(cls, *_inside_pathlib(parts))
 
     def __str__(self) -> str:
         if not self.is_absolute():  # As from `relative_to`.
@@ -54,7 +40,7 @@ class ServerPath(epath.Path):  # type: ignore[misc]
         return f"ServerPath({str(self)!r})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ServerPath, (str(self),)
+        return epath.Path, (str(self),)  # In a colocated function it becomes a local path.
 
     def as_uri(self) -> str:
         return str(self)

@@ -7,7 +7,7 @@ import os
 import pathlib
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pathways_plugin.common import storage
@@ -31,15 +31,21 @@ def run_folder(location: str, run: str) -> str:
     return f"{location.rstrip('/')}/plugins/profile/{run or time.strftime('%Y_%m_%d_%H_%M_%S')}"
 
 
-def write_run(folder: str, traces: Sequence[Trace], with_timeline: bool = True) -> None:
+def write_run(
+    folder: str,
+    traces: Sequence[Trace],
+    with_timeline: bool = True,
+    write: Callable[[str, bytes], None] | None = None,
+) -> None:
     """One file for each process, and one timeline of them all: JAX expects only one a run."""
+    write = write or _write
     names = [re.sub(r"[^\w.-]", "_", trace.name) for trace in traces]
     for name, trace in zip(names, traces, strict=True):
-        _write(f"{folder}/{name}.xplane.{'riegeli' if trace.is_chunked else 'pb'}", trace.xspace)
+        write(f"{folder}/{name}.xplane.{'riegeli' if trace.is_chunked else 'pb'}", trace.xspace)
     # Plain JAX makes no timeline of chunks either.
     if with_timeline and not any(trace.is_chunked for trace in traces):
         timeline = json.dumps(_merge(traces)).encode()
-        _write(f"{folder}/{names[0]}.trace.json.gz", gzip.compress(timeline, compresslevel=3))
+        write(f"{folder}/{names[0]}.trace.json.gz", gzip.compress(timeline, compresslevel=3))
 
 
 def _merge(traces: Sequence[Trace]) -> dict[str, Any]:

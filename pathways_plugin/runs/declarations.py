@@ -64,8 +64,10 @@ def pyproject(folder: pathlib.Path, extras: set[str]) -> tuple[dict[str, Any], l
     for extra in sorted(extras):
         lines += project.get("optional-dependencies", {}).get(extra, ())
     for name, details in poetry.get("dependencies", {}).items():
-        if name != "python" and not (isinstance(details, dict) and details.get("optional")):
-            lines.append(name)
+        details = details if isinstance(details, dict) else {"version": details}
+        if name != "python" and not details.get("optional"):
+            lines.append(_from_poetry(name, details))
+    project = {key: poetry[key] for key in ("name", "version") if key in poetry} | project
     return project and {**project, "is_package": "build-system" in whole}, [
         parse(line, str(file)) for line in lines
     ]
@@ -81,6 +83,16 @@ def uv_lock(file: pathlib.Path) -> dict[str, dict[str, Any]]:
 def path_in(url: str) -> pathlib.Path | None:
     parts = urllib.parse.urlsplit(url)
     return pathlib.Path(urllib.parse.unquote(parts.path)) if parts.scheme == "file" else None
+
+
+def _from_poetry(name: str, details: dict[str, Any]) -> str:
+    """A range in Poetry's own notation is left out, for the laptop's version or the newest."""
+    version = str(details.get("version", ""))
+    version = f"=={version}" if re.fullmatch(r"\d[\w.*]*", version) else version
+    is_standard = re.fullmatch(r"(\s*([<>]=?|[=!~]=)\s*[\w.*]+\s*,?)+", version)
+    platform = f"sys_platform == '{details['platform']}'" if "platform" in details else ""
+    extras, marker = ",".join(details.get("extras", ())), details.get("markers", platform)
+    return f"{name}[{extras}]{version if is_standard else ''}" + f"; {marker}" * bool(marker)
 
 
 def _add(declared: Declared, line: str, file: pathlib.Path) -> None:

@@ -25,6 +25,7 @@ _FROM_THE_SERVER = "jax", "jaxlib", "libtpu", "pathways-plugin"
 _PER_RUN = "import_folders", "python_path"
 _CANNOT_START = 125  # As `env` and `docker run` exit when the failure is their own.
 _SITE = f"lib/python3.{sys.version_info.minor}/site-packages"
+_NO_PIP = "pathways: runs share this environment. Declare packages in the project, or use --with."
 _ADVICE = (
     "uv says above which package it cannot install. Name another release with `--with "
     "NAME==VERSION`, take it out of what the project declares, or add an index that has it to "
@@ -67,6 +68,8 @@ def _make_empty(environment: pathlib.Path) -> None:
     line = f"import os, site; list(map(site.addsitedir, [*{own}, *{_servers_path()!a}]))\n"
     (environment / _SITE / "~server.pth").write_text(line)  # Its name sorts last.
     _write_script(environment / "bin/pathways", "-m", "pathways_plugin")
+    for name in ("pip", "pip3"):  # Or the host's would install into another Python.
+        _write_script(environment / "bin" / name, "-c", f"exit({_NO_PIP!a})")
 
 
 def _install(
@@ -136,9 +139,11 @@ def _run_uv(
     }
     for kind, content in files.items():
         (scratch / f"{kind}.txt").write_text("\n".join(content), "utf-8")
-    os.environ["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ.get('PATH', os.defpath)}"
-    uv, variables, flags = build.prepare_uv(package.UV, environment / "uv", scratch)
-    variables["UV_CACHE_DIR"] = str(downloads)
+    downloads.mkdir(exist_ok=True)
+    home = downloads if downloads != scratch else environment  # /tmp may allow no programs.
+    os.environ["PATH"] = f"{home}:{os.path.dirname(sys.executable)}:{os.environ.get('PATH', '')}"
+    uv, variables, flags = build.prepare_uv(package.UV, home / "uv", scratch)
+    variables["UV_CACHE_DIR"] = str(downloads / "cache")
     command = [uv, "pip", "install", "-p", f"{environment}/bin/python", *flags]
     build.run("uv", [*command, *(f"--{kind}={kind}.txt" for kind in files)], variables, _ADVICE)
     (environment / "uv").unlink(missing_ok=True)
@@ -160,10 +165,9 @@ def _become(command: list[str], variables: dict[str, str], environment: pathlib.
             command[0], command, {**variables, "PATH": path, "VIRTUAL_ENV": str(environment)}
         )
     except OSError as error:
-        console.say(
-            f"cannot run {command[0]!r} on {console.HOST}: {error.strerror}. If it is from a "
-            "package, name that with --with. `python` is the project's own Python there."
-        )
+        advice = "Begin with `python` for the project's Python, or `sh -c` for a shell. For a "
+        advice += "package's command, name the package with --with."
+        console.say(f"cannot run {command[0]!r} on {console.HOST}: {error.strerror}. {advice}")
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 

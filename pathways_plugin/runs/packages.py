@@ -1,5 +1,6 @@
 """Works out, on this machine, which packages a project's environment gets."""
 
+import importlib.util
 import json
 import pathlib
 import re
@@ -77,7 +78,7 @@ class _Chooser:
         if name not in self.releases:
             requirement.url = requirement.url or self._source(requirement, installed)
         if requirement.url and (path := declarations.path_in(requirement.url)):
-            if path.exists() or not installed:
+            if path.exists() or not (installed or re.search("conda|croot|/work$", str(path))):
                 self.add_path(path.resolve(), extras, name, installed)
                 return
             requirement.url = None  # conda's packages name the place where they were built.
@@ -117,6 +118,7 @@ class _Chooser:
             points = installed.read_text("entry_points.txt") or ""
             self._own[name] = {"version": installed.version, "entry_points": points}
             needed = needed or list(_needs(installed, extras))
+            self._folders += _homes_of(installed)
         elif name and (is_package or table["is_package"]):
             scripts = [f"{key} = {value}\n" for key, value in table.get("scripts", {}).items()]
             points = "".join(["[console_scripts]\n", *scripts])
@@ -210,6 +212,14 @@ def _installed_from(root: pathlib.Path) -> Iterable[tuple[pathlib.Path, Any]]:
         path = declarations.path_in(origin.get("url", ""))
         if path and path.is_dir() and path.resolve().is_relative_to(root):
             yield path.resolve(), distribution
+
+
+def _homes_of(distribution: Any) -> Iterable[pathlib.Path]:
+    """setuptools may map an editable package to any folder, with nothing on `sys.path`."""
+    for module in (distribution.read_text("top_level.txt") or "").split():
+        if module.isidentifier() and (spec := importlib.util.find_spec(module)) and spec.origin:
+            file = pathlib.Path(spec.origin).resolve()
+            yield file.parents[file.name == "__init__.py"]
 
 
 def _needs(distribution: Any, extras: set[str]) -> Iterable[Requirement]:

@@ -160,7 +160,7 @@ def _git(folder: pathlib.Path, *arguments: str) -> "subprocess.CompletedProcess[
 def _check_size(root: pathlib.Path, found: dict[str, int]) -> None:
     if len(found) <= manifest.MAX_FILES and sum(found.values()) <= manifest.MAX_BYTES:
         return
-    amount = f"{sizes.show(sum(found.values()))} in {len(found):,} files"
+    amount = sizes.show(sum(found.values()))
     largest = sorted(found, key=found.__getitem__, reverse=True)[:_LARGEST_SHOWN]
     lines = [f"{sizes.show(found[name]):>11}  {name}" for name in largest]
     if len(found) > manifest.MAX_FILES:

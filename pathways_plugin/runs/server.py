@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import pathlib
+import shlex
 import shutil
 import signal
 import subprocess
@@ -26,6 +27,10 @@ from pathways_plugin.runs.manifest import LINK, Manifest
 
 _POLL_SECONDS = 0.05
 _NOTES_SHOWN = 5
+_SIDE_FOLDER = (
+    "a run with other code is using {folder}. This one has links to what is there, and what it "
+    "adds moves there as it ends."
+)
 
 
 class Runs:
@@ -81,7 +86,7 @@ class Runs:
             _tell(supervisor, f"{json.dumps(plan)}\n".encode())
             on_failure.pop_all()
         logging.info("Run %d was started by %s.", number, caller)
-        notes = _notes(tree, files, kept)
+        notes = [_SIDE_FOLDER.format(**facts)] * (tree != main) + _notes(tree, files, kept)
         exchange.send(number=number, folder=facts["working_folder"], notes=notes)
         records.trim(self._folder, caller.name)
 
@@ -191,8 +196,8 @@ def _may_use(caller: Caller, run: records.Run) -> bool:
 
 def _notes(tree: str, files: Manifest, kept: list[str]) -> list[str]:
     notes = [
-        f"{name} is as a run wrote it, and not as the project has it. `pathways run -- rm` removes "
-        "it there."
+        f"your {name} was not used, as an earlier run wrote a file of that name. To use yours, "
+        f"run `pathways run -- rm {shlex.quote(name)}` in the project's top folder."
         for name in kept
     ]
     notes += [

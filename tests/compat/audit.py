@@ -7,12 +7,13 @@ import json
 import sys
 import threading
 import types
+from unittest import mock
 
 import jax
 
 from pathways_plugin.client.patches import installing, table
 
-WATCHED = ("jax", "jaxlib", "orbax", "pathwaysutils")
+WATCHED = ("jax", "jaxlib", "orbax", "pathwaysutils", "flax")
 
 
 def owners():
@@ -57,6 +58,9 @@ def run_and_record(patch, *arguments, run=table.Patch.run):
 gc.disable()  # Collecting among the snapshots would make this much slower.
 for module in ("orbax.checkpoint", "pathwaysutils.jax", "jax.experimental.colocated_python"):
     importlib.import_module(module)
+# at_start.py would patch Flax as it is imported, before anything is watched.
+with mock.patch.object(installing, "install"):
+    importlib.import_module("flax.io")
 OWNERS, by_installer = owners(), {}
 table.Patch.run, at_start = run_and_record, snapshot()
 jax.devices()

@@ -394,6 +394,13 @@ def epath_knows_the_server():
     assert epath.Path("pathways:///").is_dir()
 
 
+@probe("taken for a local", slow=True)
+def flax_knows_the_server():
+    from flax import io
+
+    assert io.isdir("pathways:///"), "it is taken for a local path"
+
+
 @probe("KeyError|through the client", slow=True)
 def orbax_leaves_a_servers_checkpoint_there():
     import orbax.checkpoint as ocp
@@ -511,7 +518,10 @@ def cut_the_connections():
 def leave_out_the_patches():
     from etils.epath import register
 
-    register._URI_PREFIXES_TO_CLS.pop("pathways://", None)  # It is added as Python starts, too.
+    from pathways_plugin.client.patches import installing, table
+
+    installing._installed.add(table.FLAX_FILES.installer)
+    register._URI_PREFIXES_TO_CLS.pop("pathways://", None)  # Both come as Python starts, too.
     from pathways_plugin.client import activation, connect
 
     activation.switch_on = lambda *arguments, **options: None

@@ -43,7 +43,8 @@ def test_a_file_goes_into_a_folder_and_replaces_one_of_its_size(laptop):
         laptop.pathways("cp", "f", f"pathways://{there}").succeeds()
         assert contents(there) == {"f": text.encode()}
     laptop.pathways("cp", f"pathways://~/{there.name}/f", "g").succeeds()
-    assert (laptop.folder / "g").read_text() == "two"
+    laptop.pathways("cp", "-r", "f", "g", f"pathways://{there}/both").succeeds()
+    assert contents(there / "both") == {"f": b"two", "g": b"two"}
 
 
 class Stalling(ForwardedPort):

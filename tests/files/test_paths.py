@@ -138,6 +138,46 @@ def test_orbax_v1(there, remote, tmp_path):
     assert not list((tmp_path / "there").rglob("ocdbt.process_0"))
 
 
+@pytest.mark.any_server
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("with_orbax", [True, False])
+def test_flaxs_checkpoints(there, tmp_path, with_orbax):
+    import flax
+    from flax.training import checkpoints
+
+    with flax.config.temp_flip_flag("use_orbax_checkpointing", with_orbax):
+        assert checkpoints.restore_checkpoint(str(there), None) is None
+        for step in range(3):
+            checkpoints.save_checkpoint(str(there), {"w": jnp.full(2, step)}, step, keep=1)
+        got = checkpoints.restore_checkpoint(str(there), {"w": jnp.zeros(2)})
+    assert (got["w"].tolist(), os.listdir(tmp_path / "there")) == ([2, 2], ["checkpoint_2"])
+
+
+@pytest.mark.any_server
+def test_an_evaluator_gets_its_snapshot(there, tmp_path):
+    with ocp.CheckpointManager(there) as manager:
+        manager.save(0, args=ocp.args.StandardSave({"w": jnp.ones(2)}))
+    with ocp.checkpoint_utils.wait_for_new_checkpoint(there, timeout=1) as step:
+        snapshot = lab.contents(tmp_path / f"there/_SNAPSHOTS/{step}")
+    assert snapshot == lab.contents(tmp_path / "there/0") != {}
+
+
+def test_profiles_and_colocated_functions_take_them(there, remote, tmp_path):
+    from jax.experimental.colocated_python import colocated_python
+
+    with jax.profiler.trace(str(there)):
+        jnp.ones(2).block_until_ready()
+    assert list(tmp_path.glob("there/plugins/profile/*/client-*.xplane.pb"))
+    (there / "n").write_text("7")
+
+    @colocated_python
+    def add(x):
+        return x + int((there / "n").read_text()) + int(epath.Path(text).read_text())
+
+    text = f"{there}/n"
+    assert add(jax.device_put(0, remote[0])) == 14
+
+
 def test_safetensors_are_read_where_they_are(there, remote, tmp_path):
     stored = {"odd": np.arange(3, dtype="i1"), "w": np.arange(32, dtype="f").reshape(4, 8)}
     stored |= {

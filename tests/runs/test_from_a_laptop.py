@@ -113,6 +113,8 @@ def test_colocated_python_gets_the_projects_modules_and_packages(box, tmp_path):
         x = jax.device_put(0, jax.devices()[0])
         print(colocated_python(own.add)(x))
         pathlib.Path(own.__file__).write_text({own.format(2000)!r})
+        pathlib.Path("fresh.py").write_text("n = 1")
+        print(colocated_python(lambda x: own.add(x) + __import__("fresh").n)(x))
         print(colocated_python(importlib.reload(own).add)(x))
     """
     lazy = "import os\ndef read(): return int(open(os.path.expanduser('~/number')).read())"
@@ -126,7 +128,7 @@ def test_colocated_python_gets_the_projects_modules_and_packages(box, tmp_path):
     write(box.laptop, {"venv/bin/tool": "import sys; sys.path[0] = '.'; import main"})
     settings = {"folder": box.laptop / "project", "PYTHONPATH": box.laptop / "site-packages"}
     program = box.python("../venv/bin/tool", **settings).succeeds()
-    assert program.stdout == "111\n2101\n"
+    assert program.stdout == "111\n112\n2101\n"
     wait_until(lambda: not list(box.home.glob(".cache/pathways/colocated/*")))
 
 

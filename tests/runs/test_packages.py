@@ -1,5 +1,6 @@
 """Which packages a run gets. The server's index is a folder of tiny wheels."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -145,6 +146,45 @@ def test_requirements_as_people_save_them(tmp_path, site, encoding):
     ]
     assert found["versions"] == {"apple": "2", "fromconda": "6"}
     assert found["import_folders"] == ["."]
+
+
+def test_poetrys_table_and_condas_lines(tmp_path):
+    table = """
+        [tool.poetry.dependencies]
+        python = "^3.11"
+        plum = "0.1"
+        pear = "^2.0"
+        windows = {version = ">=1, <2", extras = ["x"], markers = "os_name == 'nt'"}
+    """
+    frozen = "absent @ file:///home/conda/feedstock_root/absent_1/work"
+    found = describe(tmp_path, {"pyproject.toml": table, "requirements.txt": frozen})
+    assert found["requirements"] == [
+        "absent",
+        "pear",
+        "plum==0.1",
+        'windows[x]<2,>=1; os_name == "nt"',
+    ]
+
+
+def test_an_editable_package_in_any_folder(tmp_path, site, monkeypatch):
+    origin = {"url": (tmp_path / "project").as_uri(), "dir_info": {"editable": True}}
+    write(
+        site, files_of("mapped", "1", origin=origin) | {"mapped-1.dist-info/top_level.txt": "inner"}
+    )
+    spec = importlib.util.spec_from_file_location(
+        "inner", tmp_path / "project/lib/inner/__init__.py"
+    )
+    monkeypatch.setitem(sys.modules, "inner", importlib.util.module_from_spec(spec))
+    assert "lib" in describe(tmp_path, {"lib/inner/__init__.py": ""})["import_folders"]
+
+
+def test_what_git_ignores_is_named_with_the_cure(laptop):
+    laptop.write(
+        {".gitignore": "_version.py\nx.npy", "p/__init__.py": "", "p/_version.py": "", "x.npy": ""}
+    )
+    assert "git add -f" in laptop.run("python", "-c", "import p._version").fails().stderr
+    assert "x.npy is here" in laptop.run("python", "-c", "open('x.npy')").fails().stderr
+    assert "use --with" in laptop.run("pip", "install", "x").fails().stderr
 
 
 def test_a_lock_supplies_what_the_laptop_lacks(tmp_path, site):

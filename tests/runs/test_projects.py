@@ -114,7 +114,7 @@ def test_what_a_run_wrote_stays(laptop):
     laptop.write({"out/x": "the laptop's"})
     (laptop.folder / "notes").unlink()
     (laptop.folder / "old/code.py").unlink()
-    assert "out/x is as a run wrote it" in laptop.run("true").succeeds().stderr
+    assert "`pathways run -- rm out/x`" in laptop.run("true").succeeds().stderr
     assert contents(laptop.there) == {"out/x": b"1\n", "notes": b"sent\nmore\n", "old/y": b"2\n"}
     laptop.run("rm", "out/x").succeeds()
     assert laptop.run("cat", "out/x").succeeds().stdout == "the laptop's"

@@ -5,7 +5,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 from orbax.checkpoint._src.path import gcs_utils
+from orbax.checkpoint._src.path import utils as path_utils
 from orbax.checkpoint._src.serialization import jax_array_handlers, tensorstore_utils
 from orbax.checkpoint.experimental.v1._src.context import context
 from orbax.checkpoint.experimental.v1._src.layout import safetensors_layout
@@ -40,6 +42,19 @@ def install_schemes() -> None:
     def normalize(original: Any, path: str) -> Any:
         scheme = next((scheme for scheme in (_S3, SCHEME) if path.startswith(scheme)), "")
         return scheme + original(path.removeprefix(scheme))
+
+    @wrap(path_utils, "recursively_copy_files")  # For snapshots. It uses `os.walk`.
+    def copy_files(original: Any, src: Any, dst: Any, *, skip_paths: Any = None) -> None:
+        if not str(src).startswith(SCHEME):
+            original(src, dst, skip_paths=skip_paths)
+            return
+        skipped = {epath.Path(src, name) for name in skip_paths or ()}
+        for folder, folders, files in epath.Path(src).walk():
+            folders[:] = [name for name in folders if folder / name not in skipped]
+            (target := epath.Path(dst) / folder.relative_to(src)).mkdir(parents=True, exist_ok=True)
+            for name in files:
+                if folder / name not in skipped:
+                    (folder / name).copy(target / name)
 
 
 def install_workers() -> None:

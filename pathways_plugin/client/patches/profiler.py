@@ -21,6 +21,7 @@ from pathways_plugin.client.patches import wrap
 from pathways_plugin.common import storage
 from pathways_plugin.common.address import Endpoint
 from pathways_plugin.common.logs import logger
+from pathways_plugin.common.user_folders import SCHEME
 from pathways_plugin.compat import proxy
 
 
@@ -118,7 +119,15 @@ def _write(location: str, run: str, captured: Sequence[Any]) -> None:
     from pathways_plugin.profiling import traces
 
     location = location if storage.is_url(location) else os.path.abspath(location)
-    traces.write_run(traces.run_folder(location, run), captured)
+    write = _write_on_the_server if location.startswith(SCHEME) else None
+    traces.write_run(traces.run_folder(location, run), captured, write=write)
+
+
+def _write_on_the_server(path: str, data: bytes) -> None:
+    from pathways_plugin.files.paths import ServerPath
+
+    (file := ServerPath(path)).parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(data)
 
 
 def _raise_if(loss: Exception | None) -> None:

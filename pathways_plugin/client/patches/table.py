@@ -23,6 +23,9 @@ SERVERS_LIBRARIES = Patch("cuSOLVER's eig", "libraries.py:use_the_servers")
 # JAX finds a backend only by its registered name, so "gpu" and "cpu" miss "proxy".
 PLATFORM_NAMES = Patch("platforms by name", "platforms.py:add_names")
 
+# Without TensorFlow, Flax's checkpoints know only local paths. at_start.py may install this early.
+FLAX_FILES = Patch("Flax's checkpoints on the server", "flax_files.py:install", "flax.io")
+
 # The patches that add a step to the wrapper in compiling.py run in this order.
 FOR_EVERY_PROGRAM = [
     # The proxy client refuses to compile a program with CPU or GPU host callbacks. A program names
@@ -103,6 +106,7 @@ FOR_EVERY_PROGRAM = [
     Patch("clear_backends after a checkpoint", "orbax.py:register_caches"),
     # epath knows no pathways://.
     Patch("pathways:// paths", "../../files/paths.py:register", "etils.epath"),
+    FLAX_FILES,
     # Orbax mistakes s3:// and pathways:// for relative paths.
     Patch(
         "checkpoints in S3 and on the server",

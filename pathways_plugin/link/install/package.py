@@ -20,6 +20,7 @@ NAME = "pathways-plugin"
 _ROOT = pathlib.Path(__file__).parents[3]
 # What these write on one side is read on the other, so the host gets the client's releases.
 _SAME_RELEASE = "jax", "jaxlib", "orbax-checkpoint", "cloudpickle"
+_AT_START = "pathways_plugin.pth"
 _WHEEL = b"Wheel-Version: 1.0\nGenerator: pathways\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 _UV = "0.14.0"
 # The platform tag and SHA-256 of uv's wheel, for each kind of host that jaxlib has a build for.
@@ -75,7 +76,8 @@ def describe() -> dict[str, Any]:
 def files() -> dict[str, bytes]:
     """The wheel's contents, less its RECORD."""
     found = {os.path.relpath(path, _ROOT): pathlib.Path(path).read_bytes() for path in _paths()}
-    found["pathways_plugin.pth"] = found["pathways_plugin/at_start.pth"]
+    with contextlib.suppress(FileNotFoundError):  # A packager such as pex may have left it out.
+        found[_AT_START] = importlib_metadata.distribution(NAME).locate_file(_AT_START).read_bytes()
     for name in ("METADATA", "entry_points.txt", "licenses/LICENSE"):
         if text := importlib_metadata.distribution(NAME).read_text(name):
             found[f"{_stem()}.dist-info/{name}"] = text.encode()
