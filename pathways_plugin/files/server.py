@@ -1,10 +1,10 @@
 """The server's side of the Files call, which makes one operation on a `pathways://` path."""
 
-import dataclasses
 import errno
 import functools
 import os
 import posixpath
+import stat
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +34,10 @@ class _Operations:
         self._roots, self._exchange = roots, exchange
 
     def stat(self, path: str) -> None:
-        self._exchange.send(**dataclasses.asdict(_local().stat(self._admit(path))))
+        """`epath`'s own would fail for an owner or a group that has no name."""
+        found = os.stat(self._admit(path))
+        facts = {"length": found.st_size, "mtime": int(found.st_mtime), "mode": found.st_mode}
+        self._exchange.send(is_directory=stat.S_ISDIR(found.st_mode), **facts)
 
     def list(self, path: str) -> None:
         names = _local().listdir(folder := self._admit(path))

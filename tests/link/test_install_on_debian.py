@@ -8,6 +8,7 @@ import pytest
 import python_archive
 from processes import TRAIN
 
+MAIN = "import pathways_plugin.__main__"
 # The user, the home and the want of pip exist only in sshd's mount namespace.
 BARE_HOST = """
 set -e
@@ -60,3 +61,10 @@ def test_the_example_trains_on_a_host_with_only_python(launch, start_sshd, tmp_p
     )
     second.resume()
     second.succeeds()
+
+    # A run there gets the examples' own packages from the index, and keeps its checkpoint there.
+    shutil.copytree(TRAIN.parent, tmp_path / "project")
+    command = "python", "train.py", "--epochs", 1, "--checkpoints", "pathways://out"
+    there = run("-c", f"import os; os.chdir('project'); {MAIN}", "run", "--", *command).succeeds()
+    assert (there.stdout, "installing the project's" in there.stderr) == (first.stdout, True)
+    assert "Copied" in run("-c", MAIN, "cp", "pathways://out/1", "back").succeeds().stdout

@@ -33,6 +33,6 @@ def _replace(name: str, operation: Callable[..., Any]) -> None:
     def either(original: Any, *args: Any, **kwargs: Any) -> Any:
         if not (args and os.fsdecode(args[0]).startswith(SCHEME)):
             return original(*args, **kwargs)
-        from pathways_plugin.files.paths import ServerPath
+        from etils import epath
 
-        return operation(ServerPath(args[0]), *args[1:], **kwargs)
+        return operation(epath.Path(args[0]), *args[1:], **kwargs)
