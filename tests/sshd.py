@@ -14,6 +14,13 @@ from processes import OFFLINE, PATHWAYS, free_port, wait_until
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 
+# Shell text for a mount namespace: gives it the file `passwd`, on a copy of /etc. A mount on that
+# one file would go whenever another test's useradd replaced it.
+OWN_ACCOUNTS = (
+    "mkdir etc; mount -t tmpfs -o mode=755 none etc; cp -a /etc/. etc || true; "
+    "install -m 644 passwd etc; mount --bind etc /etc"
+)
+
 
 def start(launch, tmp_path, host="127.0.0.1", under=(), *options, **variables):
     """Gives its process, with the `client` settings under which `ssh://GpuBox` reaches it.
@@ -27,6 +34,9 @@ def start(launch, tmp_path, host="127.0.0.1", under=(), *options, **variables):
     port = free_port()
     temporary = launch.at_close.enter_context(tempfile.TemporaryDirectory())  # Short, for sockets.
     (home := tmp_path / "box").mkdir(exist_ok=True)
+    (tmp_path / ".gitignore").write_text(
+        "/box\n"
+    )  # Programs beside it take this for their project.
     own = {"TMPDIR": temporary, "HOME": home}
     own |= {"PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin", "CUDA_VISIBLE_DEVICES": ""}
     own |= {"PATHWAYS_SSH_IDLE_SECS": 0, **OFFLINE, **variables}

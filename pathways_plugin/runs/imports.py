@@ -45,7 +45,9 @@ def _new_folder() -> "tempfile.TemporaryDirectory[str]":
 def _hold_environment(
     exchange: Exchange, stack: contextlib.ExitStack, packages: dict[str, Any], tree: str
 ) -> list[str]:
-    """Gives its folder of packages, or nothing if it cannot be made. The client shows why."""
+    """Gives its folder of packages, if it needs one that can be made. The client shows why not."""
+    if not (packages["requirements"] or packages["wheels"] or packages["own"]):
+        return []
     process = subprocess.Popen(
         child_process.python_command("runs.environment"),
         stdin=subprocess.PIPE,

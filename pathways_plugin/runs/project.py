@@ -1,5 +1,6 @@
 """Finds a project on this machine, and reads the files that git would not ignore."""
 
+import contextlib
 import dataclasses
 import os
 import pathlib
@@ -53,25 +54,31 @@ def read_files(root: pathlib.Path, names: Iterable[str]) -> Project:
     project, found = Project(root, {}, {}), {}
     try:
         for name in names:
-            status = os.lstat(root / name)
-            if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
-                found[name] = status
+            with contextlib.suppress(FileNotFoundError):  # Such as an editor's temporary file.
+                status = os.lstat(root / name)
+                if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+                    found[name] = status
             if len(found) > manifest.MAX_FILES:
                 break
         _check_size(root, {name: status.st_size for name, status in found.items()})
         for name, status in found.items():
-            if stat.S_ISLNK(status.st_mode):
-                project.files[name] = manifest.LINK + trees.portable_link(str(root), name), False
-            else:
-                digest = manifest.digest(data := (root / name).read_bytes())
-                project.files[name] = digest, bool(status.st_mode & stat.S_IXUSR)
-                project.contents[digest] = data
+            with contextlib.suppress(FileNotFoundError):
+                _add(project, name, status.st_mode)
     except OSError as error:
         raise SetupError(
             f"Cannot read {error.filename} on this machine: {error.strerror}. Correct that, or "
             "list it in .gitignore."
         ) from None
     return project
+
+
+def _add(project: Project, name: str, mode: int) -> None:
+    if stat.S_ISLNK(mode):
+        project.files[name] = manifest.LINK + trees.portable_link(str(project.root), name), False
+    else:
+        digest = manifest.digest(data := (project.root / name).read_bytes())
+        project.files[name] = digest, bool(mode & stat.S_IXUSR)
+        project.contents[digest] = data
 
 
 def _names(root: pathlib.Path, folder: str, ignores: list[tuple[str, Any]]) -> Iterator[str]:

@@ -259,7 +259,7 @@ def uv_wheel(host, index, monkeypatch):
         wheel.write(host.bin / "uv", f"uv-{package._UV}.data/scripts/uv")
     (host.bin / "uv").unlink()
     pin = "any", hashlib.sha256(path.read_bytes()).hexdigest()
-    monkeypatch.setattr(package, "_UV_WHEELS", {f"{os.uname()[0]} {os.uname().machine}": pin})
+    monkeypatch.setitem(package.UV, "uv_wheels", {f"{os.uname()[0]} {os.uname().machine}": pin})
     return path
 
 

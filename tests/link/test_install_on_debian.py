@@ -7,10 +7,11 @@ import sys
 import pytest
 import python_archive
 from processes import TRAIN
+from sshd import OWN_ACCOUNTS
 
 MAIN = "import pathways_plugin.__main__"
 # The user, the home and the want of pip exist only in sshd's mount namespace.
-BARE_HOST = """
+BARE_HOST = f"""
 set -e
 for folder in /home /usr/local/bin /usr/lib/python3/dist-packages /usr/lib/python3.*/ensurepip; do
   [ ! -d $folder ] || mount -t tmpfs -o mode=755 none $folder
@@ -19,8 +20,7 @@ install -d -o 4321 /home/ann
 install -m 644 user_key.pub /home/key
 install -m 644 python.tar.gz pythons.json /home
 (cat /etc/passwd; echo "ann-of-pathways:*:4321:4321::/home/ann:$0") > passwd
-chmod 644 passwd
-mount --bind passwd /etc/passwd
+{OWN_ACCOUNTS}
 exec "$@"
 """
 

@@ -9,6 +9,7 @@ import pytest
 import sshd as sshds
 from forwarded_port import ForwardedPort
 from processes import wait_until
+from sshd import OWN_ACCOUNTS
 
 pytestmark = [pytest.mark.slow, pytest.mark.any_jax]
 
@@ -123,9 +124,7 @@ def test_a_domain_account_on_a_host_whose_tmp_is_read_only(launch, start_sshd, t
     writable = launch.at_close.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp"))
     with open("/etc/passwd") as accounts:
         (tmp_path / "passwd").write_text(f"{name}:*:0:0::{writable}:/bin/sh\n{accounts.read()}")
-    mounts = (
-        "mount --bind passwd /etc/passwd; mount --rbind /tmp /tmp; mount -o remount,bind,ro /tmp"
-    )
+    mounts = f"{OWN_ACCOUNTS}; mount --rbind /tmp /tmp; mount -o remount,bind,ro /tmp"
     under = [*in_namespaces(launch, "--mount"), f'{mounts}; exec "$@"', "sh"]
     sshd = start_sshd("127.0.0.1", under, TMPDIR=writable, HOME=writable)
     kill_ssh(client := started(launch, sshd, target=f"ssh://{name}@GpuBox"))

@@ -70,6 +70,11 @@ def test_the_root_without_git_and_in_an_ignored_folder(tmp_path, monkeypatch):
         project.read(tmp_path / "a")
 
 
+def test_a_file_that_goes_as_the_project_is_read_is_left_out(tmp_path):
+    write(tmp_path, {"kept": ""})
+    assert project.read_files(tmp_path, ["gone", "kept"]).files.keys() == {"kept"}
+
+
 def test_a_large_folder_is_refused_before_any_server_is_asked(laptop):
     laptop.write({"small.py": "", "data/big.bin": ""})
     os.truncate(laptop.folder / "data/big.bin", 2**36)
