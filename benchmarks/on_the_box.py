@@ -5,14 +5,12 @@
 The laptop and the box are network and mount namespaces, and share no files.
 """
 
-import argparse
 import contextlib
 import functools
 import json
 import os
 import pathlib
 import shutil
-import signal
 import statistics
 import sys
 import tempfile
@@ -22,8 +20,9 @@ sys.path.append(str(pathlib.Path(__file__).parent.parent / "tests"))
 
 from box import Box
 from lab import git, write
+from parts import run_parts
 from processes import REPOSITORY, Launcher, wait_until
-from sshd import own_servers
+from sshd import stop_servers
 
 ROUNDS, TURNS = 7, 30
 AS_USUAL = {"PATHWAYS_SSH_COMMAND": None}  # The client looks for `pathways` on the box.
@@ -72,9 +71,7 @@ def start(launch, folder):
 
     def after_an_edit(is_up=True):
         if not is_up:
-            for server in own_servers(box.sshd):
-                server.send_signal(signal.SIGINT)
-            wait_until(lambda: not own_servers(box.sshd))
+            stop_servers(box.sshd)
         write(project, {"main.py": f"print({(begin := time.perf_counter())})"})
         run = box.pathways("run", "--", "python", "main.py", folder=project, **AS_USUAL)
         assert run.read_line() == str(begin)
@@ -163,12 +160,4 @@ def checkpoints(launch, folder):
 
 
 if __name__ == "__main__":
-    parts = {"start": start, "steps": steps, "checkpoints": checkpoints}
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--part", choices=parts, action="append")
-    for part in parser.parse_args().part or parts:
-        with (
-            tempfile.TemporaryDirectory() as name,
-            contextlib.closing(Launcher(pathlib.Path(name))) as launcher,
-        ):
-            parts[part](launcher, pathlib.Path(name))
+    run_parts({"start": start, "steps": steps, "checkpoints": checkpoints}, __doc__)

@@ -5,15 +5,12 @@
 The laptop and the box have separate caches, and the box reads none of the laptop's files.
 """
 
-import argparse
 import contextlib
 import json
 import os
 import pathlib
-import signal
 import statistics
 import sys
-import tempfile
 import time
 
 sys.path.append(str(pathlib.Path(__file__).parent.parent / "tests"))
@@ -22,6 +19,7 @@ import numpy as np
 import sshd
 from gpt2 import weights_file
 from network import BOX, Network
+from parts import run_parts
 from processes import Launcher, wait_until
 
 from pathways_plugin.transfers import blocks
@@ -72,9 +70,7 @@ def fine_tune(launch, folder):
 
     def run(is_up=True):
         if not is_up:
-            for server in sshd.own_servers(box):
-                server.send_signal(signal.SIGINT)
-            wait_until(lambda: not sshd.own_servers(box))
+            sshd.stop_servers(box)
         before, sent = compiled(), network.bytes_sent()
         seconds, losses = first_step(launch, script, **laptop)
         assert losses == expected, (losses, expected)
@@ -137,12 +133,4 @@ def batches(launch, folder):
 
 
 if __name__ == "__main__":
-    parts = {"fine-tune": fine_tune, "large": large, "batches": batches}
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--part", choices=parts, action="append")
-    for part in parser.parse_args().part or parts:
-        with (
-            tempfile.TemporaryDirectory() as name,
-            contextlib.closing(Launcher(pathlib.Path(name))) as launcher,
-        ):
-            parts[part](launcher, pathlib.Path(name))
+    run_parts({"fine-tune": fine_tune, "large": large, "batches": batches}, __doc__)

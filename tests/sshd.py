@@ -71,7 +71,7 @@ def start(launch, tmp_path, host="127.0.0.1", under=(), *options, **variables):
     ssh.chmod(0o755)
     sshd.port = port
     sshd.temporary = temporary
-    launch.at_close.callback(_stop_servers, sshd)
+    launch.at_close.callback(stop_servers, sshd)
     sshd.client = {
         "target": "ssh://GpuBox",
         "PATH": f"{ssh.parent}:{os.environ['PATH']}",
@@ -96,7 +96,7 @@ def own_servers(sshd):
     ]
 
 
-def _stop_servers(sshd):
+def stop_servers(sshd):
     for process in own_servers(sshd):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(signal.SIGINT)

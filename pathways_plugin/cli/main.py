@@ -58,11 +58,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
+    def about_a_server(name: str, text: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=text)
+        _add_target(command)
+        return command
+
     _add_run(
         commands.add_parser("run", help="run a command beside the devices", allow_abbrev=False)
     )
-    logs = commands.add_parser("logs", help="show a run's output")
-    _add_target(logs)
+    logs = about_a_server("logs", "show a run's output")
     number = values.whole_number(1, 2**63)
     logs.add_argument("number", type=number, metavar="NUMBER", help="as in `pathways status`")
     logs.add_argument(
@@ -94,11 +98,6 @@ def _parser() -> argparse.ArgumentParser:
     scheduler_flags.add_to_kubernetes(
         commands.add_parser("kubernetes", help="print a JobSet for a cluster")
     )
-
-    def about_a_server(name: str, text: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=text)
-        _add_target(command)
-        return command
 
     status = about_a_server("status", "show a server's devices, sessions and runs")
     status.add_argument("--json", action="store_true", help="print JSON instead of a table")

@@ -137,7 +137,8 @@ def _describe(report: dict[str, Any]) -> str:
 
 
 def _runs(runs: Sequence[Mapping[str, Any]]) -> list[dict[str, object]]:
-    finished = [run for run in runs if run["state"] != "running"]
+    finished = [run["number"] for run in runs if run["state"] != "running"]
+    hidden = set(finished[:-_FINISHED_RUNS])
     return [
         {
             "RUN": run["number"],
@@ -151,7 +152,7 @@ def _runs(runs: Sequence[Mapping[str, Any]]) -> list[dict[str, object]]:
             "COMMAND": _printable(shlex.join(run["command"])),
         }
         for run in runs
-        if run not in finished[:-_FINISHED_RUNS]
+        if run["number"] not in hidden
     ]
 
 

@@ -52,6 +52,7 @@ class _Copy:
         self._sent: object = None
         self._imported: dict[sources.ModuleFile, bytes] = {}
         self._tree, self._more = "", list[str]()
+        self._own_path, self._names = list[str](), list[str]()  # And its folders in the project.
         self._said = set[str]()
 
     def path_for(self, own_path: list[str], is_new: bool) -> list[str]:
@@ -61,8 +62,10 @@ class _Copy:
             if modules != self._modules or is_new:
                 self._send(modules)
             self._version, self._modules = version, modules
-        names = [name for name in map(self._name_of, own_path) if name is not None]
-        inside = [os.path.normpath(os.path.join(self._tree, name)) for name in names]
+        if own_path != self._own_path:  # Every call comes here, and resolving reads the disk.
+            self._own_path = own_path
+            self._names = [name for name in map(self._name_of, own_path) if name is not None]
+        inside = [os.path.normpath(os.path.join(self._tree, name)) for name in self._names]
         return [*inside, *self._more] if self._tree else []
 
     def _send(self, modules: Mapping[str, sources.ModuleFile]) -> None:
@@ -95,9 +98,8 @@ class _Copy:
         """A module goes as the program imported it, until the program reloads it."""
         for name, module in modules.items():
             if module in self._imported:
-                found.contents[digest := manifest.digest(self._imported[module])] = self._imported[
-                    module
-                ]
+                digest = manifest.digest(data := self._imported[module])
+                found.contents[digest] = data
                 found.files[name] = digest, False
             elif name in found.files and not module.has_changed():
                 self._imported[module] = found.contents[found.files[name][0]]

@@ -174,8 +174,12 @@ def target(configured: str) -> str:
 
 def for_client_of(server: str) -> dict[str, str]:
     """The variables that point a program at a server. It keeps a list such as "proxy,cpu"."""
+    return {"JAX_PLATFORMS": _platforms_of_a_client(), TARGET: server}
+
+
+def _platforms_of_a_client() -> str:
     given = os.environ.get("JAX_PLATFORMS", "")
-    return {"JAX_PLATFORMS": given if given.startswith("proxy,") else "proxy", TARGET: server}
+    return given if given.startswith("proxy,") else "proxy"
 
 
 def python_path() -> list[str]:
@@ -190,8 +194,7 @@ def for_a_run(named: Sequence[str]) -> dict[str, str]:
     """The variables that go with `pathways run`. Each of `named` is NAME or NAME=VALUE."""
     settings = (name for name in os.environ if _SETTINGS.match(name))
     variables = {name: os.environ[name] for name in settings if not _NOT_FOR_A_RUN.fullmatch(name)}
-    if not variables.get("JAX_PLATFORMS", "").startswith("proxy,"):
-        variables["JAX_PLATFORMS"] = "proxy"
+    variables["JAX_PLATFORMS"] = _platforms_of_a_client()
     for name, is_given, value in (text.partition("=") for text in named):
         if name in (TOKEN, PROFILING_TOKEN, TARGET):
             raise SetupError(f"{name} is never sent. A run reaches its server without it.")

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections.abc import Iterable
 
 
 def checked_name(name: str) -> str:
@@ -29,6 +30,15 @@ def make_folder(path: str, mode: int = 0o777) -> None:
 
 def is_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
+
+
+def folders_above(names: Iterable[str]) -> set[str]:
+    """Every folder on the way to those names, below the top one."""
+    folders = set[str]()
+    for name in names:
+        while (name := os.path.dirname(name)) and name not in folders:
+            folders.add(name)
+    return folders
 
 
 def portable_link(top: str, name: str) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from absl import logging
 
-from pathways_plugin.common import address, config, credentials
+from pathways_plugin.common import address, config, credentials, text_files
 from pathways_plugin.common.address import Address, TcpAddress, UnixAddress
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.common.users import Users
@@ -232,5 +232,4 @@ def _read_token(file: pathlib.Path, what: str = "--token-file") -> str:
             logging.warning("Every user can read %s. Run `chmod o-r` on it.", file)
     except OSError as error:
         raise SetupError(f"Cannot read {what} {str(file)!r}: {error.strerror}.") from None
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return credentials.checked_token(data.decode(encoding, "replace"), f"{what} {str(file)!r}")
+    return credentials.checked_token(text_files.decode(data), f"{what} {str(file)!r}")

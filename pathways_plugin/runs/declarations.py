@@ -1,6 +1,5 @@
 """Reads the files in which a project declares its packages."""
 
-import codecs
 import dataclasses
 import pathlib
 import re
@@ -11,6 +10,7 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from pathways_plugin.common import text_files
 from pathways_plugin.common.errors import SetupError
 from pathways_plugin.link.install.host.pip_settings import without_logins
 
@@ -118,9 +118,7 @@ def _read(file: pathlib.Path) -> str:
         data = file.read_bytes()
     except OSError as error:
         raise SetupError(f"Cannot read {file} on this machine: {error.strerror}.") from None
-    # PowerShell's `>` writes UTF-16.
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return "\n".join(data.decode("utf-16" if is_wide else "utf-8-sig", "replace").splitlines())
+    return "\n".join(text_files.decode(data).splitlines())
 
 
 def _read_toml(file: pathlib.Path) -> dict[str, Any]:

@@ -135,7 +135,8 @@ class _Project:
                 if os.path.isdir(side := hold.get("side", "")):
                     update(side, hold["sent"], {}, {}, lambda sent: None)
                     os.makedirs(self.path, exist_ok=True)
-                    notes += self._move_back(hold, "")
+                    code = _folders_of([*hold["files"], *self.state["sent"]])
+                    notes += self._move_back(hold, "", code)
                     os.rmdir(side)
             except OSError as error:  # It must not keep the project's later runs from starting.
                 notes.append(f"some of what this run wrote stays in {side}: {error}")
@@ -154,24 +155,21 @@ class _Project:
                 os.symlink(path, trees.place(side, name))
                 yield name
 
-    def _move_back(self, hold: dict[str, Any], folder: str) -> Iterator[str]:
-        code = _folders_of([*hold["files"], *self.state["sent"]])
+    def _move_back(self, hold: dict[str, Any], folder: str, code: Collection[str]) -> Iterator[str]:
         for child in os.listdir(os.path.join(hold["side"], folder)):
             name = os.path.join(folder, child)
             path, target = os.path.join(hold["side"], name), os.path.join(self.path, name)
             if trees.is_folder(path) and not os.access(path, os.W_OK):  # Moving it needs that.
                 os.chmod(path, os.stat(path).st_mode | 0o700)
+            if name in code and trees.is_folder(path) and not os.path.lexists(target):
+                os.mkdir(target)
             are_folders = trees.is_folder(path) and trees.is_folder(target)
             if child == _BYTECODE and trees.is_folder(path):
                 shutil.rmtree(path)
             elif os.path.islink(path) and os.readlink(path) == target:
                 os.unlink(path)
-            elif name in code and trees.is_folder(path) and not os.path.lexists(target):
-                os.mkdir(target)
-                yield from self._move_back(hold, name)
-                os.rmdir(path)
             elif are_folders and (name in code or not _collide(path, target)):
-                yield from self._move_back(hold, name)
+                yield from self._move_back(hold, name, code)
                 os.rmdir(path)
             elif not os.path.lexists(target) or (
                 name in hold["links"] and os.path.isfile(path) and os.path.isfile(target)
@@ -225,8 +223,7 @@ def _remove(top: str, name: str) -> None:
 
 
 def _folders_of(names: Collection[str]) -> set[str]:
-    folders = {os.path.dirname(name) for name in names if not _is_placeholder(name)}
-    return {str(above) for folder in folders for above in pathlib.PurePath(folder, "x").parents}
+    return trees.folders_above(name for name in names if not _is_placeholder(name))
 
 
 def _is_placeholder(name: str) -> bool:

@@ -21,12 +21,16 @@ def serve(exchange: Exchange, caller: Caller) -> None:
     """Takes the project again after each edit, and deletes the copy when the call ends."""
     with contextlib.ExitStack() as stack:
         tree = os.path.realpath(stack.enter_context(_new_folder()))
-        sent: list[folders.Sent] = [{}]
+        sent: folders.Sent = {}
         environments: dict[str, list[str]] = {}
+
+        def record(now: folders.Sent) -> None:
+            nonlocal sent
+            sent = now
+
         while True:
             packages = exchange.receive()[0]["packages"]
-            folders.update(tree, sent.pop(), *transfer.receive(exchange, caller), sent.append)
-            del sent[:-1]
+            folders.update(tree, sent, *transfer.receive(exchange, caller), record)
             if (key := json.dumps(packages)) not in environments:
                 environments[key] = _hold_environment(exchange, stack, packages, tree)
             exchange.send(tree=tree, path=environments[key])

@@ -160,7 +160,7 @@ class _Chooser:
     def _source(self, requirement: Requirement, installed: Any) -> str | None:
         """Its URL, if this machine's copy or the lock's comes from no index."""
         if installed:
-            origin = json.loads(installed.read_text("direct_url.json") or "{}")
+            origin = _origin(installed)
             path = declarations.path_in(url := origin.get("url", ""))
             is_ours = path and path.resolve().is_relative_to(self._project.root)
             if not (is_ours or requirement.specifier.contains(installed.version, prereleases=True)):
@@ -206,10 +206,14 @@ def _installed(name: str) -> Any:
     return next(iter(importlib_metadata.distributions(name=name)), None)
 
 
+def _origin(distribution: Any) -> Any:
+    """Where it was installed from, if that was no index."""
+    return json.loads(distribution.read_text("direct_url.json") or "{}")
+
+
 def _installed_from(root: pathlib.Path) -> Iterable[tuple[pathlib.Path, Any]]:
     for distribution in importlib_metadata.distributions():
-        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-        path = declarations.path_in(origin.get("url", ""))
+        path = declarations.path_in(_origin(distribution).get("url", ""))
         if path and path.is_dir() and path.resolve().is_relative_to(root):
             yield path.resolve(), distribution
 

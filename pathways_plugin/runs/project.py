@@ -128,10 +128,9 @@ def _names_from_git(root: pathlib.Path, folder: str) -> Iterator[str]:
             f"git cannot list the files of {root / folder}: {os.fsdecode(listing.stderr).strip()}"
         )
     names = sorted({os.fsdecode(name).rstrip("/") for name in listing.stdout.split(b"\0")} - {""})
-    parents = {str(parent) for name in map(os.path.dirname, names) for parent in _and_above(name)}
     unwanted = tuple(
         f"{parent}/"
-        for parent in parents
+        for parent in trees.folders_above(names)
         if os.path.basename(parent) in _NEVER_SENT
         or _is_environment(root / folder / parent)
         or (root / folder / parent).is_symlink()  # git's index may be out of date.
@@ -143,12 +142,6 @@ def _names_from_git(root: pathlib.Path, folder: str) -> Iterator[str]:
                     yield from _names_from_git(root, f"{folder}{name}/")
             elif os.path.lexists(path):
                 yield folder + name
-
-
-def _and_above(name: str) -> Iterator[str]:
-    while name:
-        yield name
-        name = os.path.dirname(name)
 
 
 def _is_environment(folder: pathlib.Path) -> bool:

@@ -73,9 +73,8 @@ def everything(folder: pathlib.Path) -> list[Run]:
     return [run for number in numbers(folder) if (run := find(folder, number))]
 
 
-def begin(folder: pathlib.Path, facts: dict[str, Any]) -> Run:
+def begin(folder: pathlib.Path, facts: dict[str, Any]) -> None:
     credentials.write_privately(folder / "run.json", json.dumps(facts))
-    return Run(folder, facts)
 
 
 def end(folder: pathlib.Path, exit_status: int, was_killed: bool) -> None:

@@ -47,6 +47,17 @@ def test_a_file_goes_into_a_folder_and_replaces_one_of_its_size(laptop):
     assert contents(there / "both") == {"f": b"two", "g": b"two"}
 
 
+def start_a_large_copy(launch, laptop, port_class):
+    """Returns once a part of it has arrived, through a port that holds back the rest."""
+    launch.at_close.callback((port := port_class(laptop.server)).close)
+    laptop.write({"big": (data := random.Random(0).randbytes(2**24))})
+    there = laptop.server.home / laptop.folder.name
+    words = "cp", "big", f"pathways://{there.name}/big"
+    first = laptop.pathways(*words, JAX_BACKEND_TARGET=port.client["target"])
+    wait_until(lambda: sum(map(len, contents(there).values())) >= 6 * 2**20)
+    return first, words, there, data
+
+
 class Stalling(ForwardedPort):
     def _deliver(self, data, target):
         if self.bytes_up < 2**23:
@@ -55,12 +66,7 @@ class Stalling(ForwardedPort):
 
 @pytest.mark.parametrize("is_edited", [False, True])
 def test_an_interrupted_copy_goes_on(launch, laptop, is_edited):
-    launch.at_close.callback((port := Stalling(laptop.server)).close)
-    laptop.write({"big": (data := random.Random(0).randbytes(2**24))})
-    there = laptop.server.home / laptop.folder.name
-    words = "cp", "big", f"pathways://{there.name}/big"
-    first = laptop.pathways(*words, JAX_BACKEND_TARGET=port.client["target"])
-    wait_until(lambda: sum(map(len, contents(there).values())) >= 6 * 2**20)
+    first, words, there, data = start_a_large_copy(launch, laptop, Stalling)
     first.close()
     assert "big" not in contents(there)
     if is_edited:
@@ -77,12 +83,7 @@ def test_two_copies_at_once_leave_one_whole_file(launch, laptop):
             assert self.bytes_up < 2**23 or go.wait(60)
             target.sendall(data)
 
-    launch.at_close.callback((port := Pausing(laptop.server)).close)
-    laptop.write({"big": (data := random.Random(0).randbytes(2**24))})
-    there = laptop.server.home / laptop.folder.name
-    words = "cp", "big", f"pathways://{there.name}/big"
-    first = laptop.pathways(*words, JAX_BACKEND_TARGET=port.client["target"])
-    wait_until(lambda: sum(map(len, contents(there).values())) >= 6 * 2**20)
+    first, words, there, data = start_a_large_copy(launch, laptop, Pausing)
     assert "16.0 MiB sent" not in laptop.pathways(*words).succeeds().stdout
     go.set()
     first.succeeds()
